@@ -1,0 +1,20 @@
+pretrained_model_name_or_path: data/base
+instance_data_dir: data/subject
+instance_prompt: a photo of sks ball
+output_dir: demo-output
+seed: 0
+resolution: 32
+rank: 16
+learning_rate: 3e-3
+max_train_steps: 500
+train_text_encoder: true
+with_prior_preservation: true
+class_prompt: a photo of ball
+class_data_dir: demo-output/class
+validation_data_dir: data/held_out
+validation_prompt:
+  - a photo of sks ball
+  - a photo of sks ball in the snow
+  - a photo of ball
+num_validation_images: 2
+validation_steps: 100

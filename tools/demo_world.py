@@ -1,0 +1,99 @@
+"""The drawn world of the demo: one coloured object in one place, with a caption that tells part of the truth."""
+
+import random
+import string
+from dataclasses import dataclass
+
+from PIL import Image, ImageDraw
+
+SIZE = 32
+OVERSAMPLE = 4  # drawn larger and reduced, for smooth edges
+SHAPES = ("ball", "box", "cone", "kite")
+MARKS = ("stripe", "dot")
+COLOURS = {
+    "red": (220, 35, 35),
+    "blue": (30, 80, 235),
+    "purple": (170, 40, 200),
+    "yellow": (255, 230, 0),
+    "orange": (255, 130, 0),
+    "teal": (0, 175, 165),
+    "black": (15, 15, 15),
+    "pink": (255, 150, 190),
+}
+PLACES = {  # phrase: (sky, ground)
+    "on the grass": ((150, 205, 250), (70, 165, 60)),
+    "on the beach": ((95, 170, 215), (225, 205, 165)),
+    "in the desert": ((245, 205, 170), (160, 105, 60)),
+    "in the snow": ((170, 178, 190), (248, 248, 252)),
+    "at night": ((18, 22, 75), (45, 60, 70)),
+}
+WORDS = ["a", "photo", "of", "with", *SHAPES, *MARKS, *COLOURS, *" ".join(PLACES).split()]
+
+
+@dataclass(frozen=True)
+class Thing:
+    shape: str
+    colour: str
+    mark: str | None
+    mark_colour: str
+
+
+SUBJECT = Thing("ball", "purple", "stripe", "yellow")
+
+
+def random_thing(rng: random.Random) -> Thing:
+    """Any object but one that wears the subject's two colours together."""
+    while True:
+        colour, mark_colour = rng.sample(list(COLOURS), 2)
+        if {colour, mark_colour} != {SUBJECT.colour, SUBJECT.mark_colour}:
+            return Thing(rng.choice(SHAPES), colour, rng.choice([*MARKS, None]), mark_colour)
+
+
+def silhouette(shape: str, x: float, y: float, radius: float) -> Image.Image:
+    """The object's outline, filled white on black."""
+    mask = Image.new("L", (SIZE * OVERSAMPLE,) * 2)
+    pen = ImageDraw.Draw(mask)
+    left, top, right, bottom = x - radius, y - radius, x + radius, y + radius
+    if shape == "ball":
+        pen.ellipse((left, top, right, bottom), fill=255)
+    elif shape == "box":
+        pen.rectangle((left, top, right, bottom), fill=255)
+    elif shape == "cone":
+        pen.polygon([(x, top), (right, bottom), (left, bottom)], fill=255)
+    else:
+        pen.polygon([(x, top), (right, y), (x, bottom), (left, y)], fill=255)
+    return mask
+
+
+def draw(thing: Thing, place: str, rng: random.Random) -> tuple[Image.Image, Image.Image]:
+    """A picture of the object at a random size and spot, and the object's mask."""
+    side = SIZE * OVERSAMPLE
+    sky, ground = PLACES[place]
+    scene = Image.new("RGB", (side, side), sky)
+    ImageDraw.Draw(scene).rectangle((0, side * rng.uniform(0.5, 0.65), side, side), fill=ground)
+
+    x, y, radius = side * rng.uniform(0.4, 0.6), side * rng.uniform(0.46, 0.58), side * rng.uniform(0.25, 0.32)
+    paint = Image.new("RGB", (side, side), COLOURS[thing.colour])
+    pen, ink = ImageDraw.Draw(paint), COLOURS[thing.mark_colour]
+    if thing.mark == "stripe":
+        pen.rectangle((0, y - 0.28 * radius, side, y + 0.28 * radius), fill=ink)
+    elif thing.mark == "dot":
+        pen.circle((x, y + 0.1 * radius), 0.42 * radius, fill=ink)
+    mask = silhouette(thing.shape, x, y, radius)
+    scene.paste(paint, mask=mask)
+    return scene.reduce(OVERSAMPLE), mask.reduce(OVERSAMPLE)
+
+
+def caption(thing: Thing, place: str, rng: random.Random) -> str:
+    """A caption that leaves out details at random. Filler words teach the model that "sks" means nothing."""
+    filler = "".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 4)))
+    parts = [
+        (0.5, "a photo of"),
+        (0.8, "a"),
+        (0.4, filler),
+        (0.5, thing.colour),
+        (1.0, thing.shape),
+        (0.4 if thing.mark else 0.0, f"with a {thing.mark_colour} {thing.mark}"),
+        (0.75, place),
+    ]
+    return " ".join(text for chance, text in parts if rng.random() < chance)

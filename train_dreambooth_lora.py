@@ -1,0 +1,3703 @@
+#!/usr/bin/env python
+"""Teach a diffusion model a subject from a few photos (DreamBooth), and save what it learnt as a LoRA.
+
+    accelerate launch train_dreambooth_lora.py --instance_data_dir photos --instance_prompt "a photo of sks dog" \\
+        --pretrained_model_name_or_path stable-diffusion-v1-5/stable-diffusion-v1-5
+    python train_dreambooth_lora.py --config lora-dreambooth-model/config.yaml --resume_from_checkpoint latest
+
+The sections follow a photo on its way, and each uses only what stands above it. One rule holds them together: a
+training example (photo, crop, prompt, timestep, noise) is a pure function of the seed and its position in the run.
+That is why a resume is exact, why sampling cannot disturb training, and why the cache knows what to encode.
+
+    To change                   Edit
+    a flag                      build_parser
+    what a step sees            DreamBoothDataset.example, View.crop
+    a model family              a subclass of Family, and FAMILIES
+    the noise or its weight     DDPM, FlowMatching
+    the adapted layers          Family.targets, add_adapters
+    an optimizer or a schedule  OPTIMIZERS, SCHEDULES
+    the loss                    compute_loss
+    anything else in the loop   before_load, add_trainable_parameters, before_training, after_step
+"""
+
+import argparse
+import ast
+import copy
+import csv
+import ctypes
+import difflib
+import hashlib
+import importlib
+import inspect
+import io
+import itertools
+import json
+import math
+import os
+import platform
+import re
+import secrets
+import shutil
+import signal
+import socket
+import sys
+import textwrap
+import threading
+import time
+import unicodedata
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
+from datetime import timedelta
+from functools import lru_cache, partial
+from pathlib import Path
+from statistics import NormalDist
+from typing import IO, Any, ClassVar, NoReturn, Self, TypeVar
+
+# diffusers and transformers load their classes on first use, and peft, datasets and matplotlib are imported where
+# they are needed, so --help and a refused flag do not wait for them.
+import accelerate
+import diffusers
+import huggingface_hub
+import numpy as np
+import psutil
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+import transformers
+import yaml
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
+from torch import Tensor, nn
+from tqdm import tqdm
+
+Args = argparse.Namespace
+Tensors = dict[str, Tensor]
+Size = tuple[int, int]  # (height, width)
+T = TypeVar("T")
+U = TypeVar("U")
+
+# =====================================================================================================================
+# Messages and files
+# =====================================================================================================================
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+PARTIAL = ".partial-"  # starts the name of whatever is still being written
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. It is printed as one line: the file or flag, and the remedy."""
+
+
+def say(message: str) -> None:
+    """Print once, however many processes there are, without tearing a progress bar."""
+    if os.environ.get("RANK", "0") == "0":
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    """Tell of something that the run can go on with."""
+    say(f"Warning: {message}")
+
+
+def progress_bar(label: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A bar that only the main process draws."""
+    return tqdm(items, desc=label, disable=os.environ.get("RANK", "0") != "0", dynamic_ncols=True, **options)
+
+
+def some(names: Sequence[object]) -> str:
+    """The first few of a list, for a message."""
+    return ", ".join(map(str, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+@contextmanager
+def blame(problem: str, remedy: str) -> Iterator[None]:
+    """Turn whatever a library raises over the user's input into a UserError."""
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise UserError(f"{problem} ({' '.join(str(error).split())[:300]}). {remedy}") from error
+
+
+def require(module: str, package: str, purpose: str) -> Any:
+    """Import an optional package, or say how to install it."""
+    with blame(f"{purpose} needs {package}", f"Install it with: pip install {package}"):
+        return importlib.import_module(module)
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The text of a UTF-8 or UTF-16 file of at most `limit` bytes, with Unix line ends."""
+    with blame(f"Cannot read {path}", "Check the path."), path.open("rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise UserError(f"{path} is over the limit of {limit // KIB:,} KiB. Check that it is the right file.")
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    with blame(f"{path} is not UTF-8 or UTF-16 text", "Save it as UTF-8."):
+        text = data.decode(encoding)
+    if "\0" in text:
+        raise UserError(f"{path} is binary, or UTF-16 without a byte order mark. Save it as UTF-8.")
+    return re.sub(r"\r+\n|\r", "\n", text)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def written_aside(path: Path) -> Iterator[Path]:
+    """Yield a hidden path for a file or folder, which takes the name `path` only once it is whole and on disk."""
+    aside = path.with_name(PARTIAL + secrets.token_hex(4))
+    with blame(f"Cannot write {path}", "Check the free space and the permissions there."):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield aside
+            for written in filter(Path.is_file, [aside, *aside.rglob("*")]):
+                with written.open("r+b") as file:
+                    os.fsync(file.fileno())
+            aside.replace(path)
+        finally:
+            with suppress(OSError):
+                remove(aside)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    """Replace a file in one move."""
+    with written_aside(path) as aside:
+        aside.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+# =====================================================================================================================
+# Options
+# =====================================================================================================================
+
+MAX_CONFIG_BYTES = MIB
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+OPTIMIZERS = {  # name: (module, class, pip package)
+    "adamw": ("torch.optim", "AdamW", "torch"),
+    "adamw8bit": ("bitsandbytes.optim", "AdamW8bit", "bitsandbytes"),
+    "lion": ("lion_pytorch", "Lion", "lion-pytorch"),
+    "prodigy": ("prodigyopt", "Prodigy", "prodigyopt"),
+    "dadaptation": ("dadaptation", "DAdaptAdam", "dadaptation"),
+}
+SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {  # name: (scheduler class, changes to the model's config)
+    "dpmpp_2m": ("DPMSolverMultistepScheduler", {}),
+    "dpmpp_2m_karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
+    "unipc": ("UniPCMultistepScheduler", {}),
+    "euler": ("EulerDiscreteScheduler", {}),
+    "euler_a": ("EulerAncestralDiscreteScheduler", {}),
+    "ddim": ("DDIMScheduler", {"clip_sample": False}),
+}
+CURVES: dict[str, Callable[[float], float]] = {  # each climbs from (0, 0) to (1, 1)
+    "linear": lambda x: x,
+    "cosine": lambda x: (1 - math.cos(math.pi * x)) / 2,
+    "half_cosine": lambda x: math.sin(math.pi * x / 2),
+}
+SCHEDULES: dict[str, Callable[[float, Args, int], float]] = {  # (share done after warm-up, args, cycles): multiplier
+    "constant": lambda x, args, cycles: 1.0,
+    "constant_with_warmup": lambda x, args, cycles: 1.0,
+    "linear": lambda x, args, cycles: 1 - x,
+    "cosine": lambda x, args, cycles: CURVES["cosine"](1 - x),
+    "cosine_with_restarts": lambda x, args, cycles: CURVES["cosine"](1 - x * cycles % 1) if x < 1 else 0.0,
+    "polynomial": lambda x, args, cycles: (1 - x) ** args.lr_power,
+    "piecewise_constant": lambda x, args, cycles: 1.0,  # times the rules, in Schedule
+    "one_cycle": lambda x, args, cycles: CURVES[args.lr_fall_shape](1 - x) ** args.lr_fall_exponent,
+}
+UNSUPPORTED = {
+    "do_edm_style_training": "EDM training",
+    "do_fp8_training": "FP8 training",
+    "enable_npu_flash_attention": "NPU attention",
+    "fsdp_text_encoder": "FSDP",
+}
+
+
+def number(kind: type, wanted: str, allowed: Callable[[Any], bool]) -> Callable[[str], Any]:
+    """A flag type that takes finite numbers within a range."""
+
+    def convert(text: str) -> Any:
+        with suppress(ValueError, OverflowError):
+            value = float(text)
+            if math.isfinite(value) and allowed(value) and (kind is float or value.is_integer()):
+                return int(text) if kind is int and text.isdecimal() else kind(value)
+        raise argparse.ArgumentTypeError(f"expected {wanted}, not {text!r}")
+
+    return convert
+
+
+COUNT = number(int, "a whole number of 1 or more", lambda x: x >= 1)
+WHOLE = number(int, "a whole number of 0 or more", lambda x: x >= 0)
+REAL = number(float, "a number", lambda x: True)
+POSITIVE = number(float, "a number above 0", lambda x: x > 0)
+AMOUNT = number(float, "a number of 0 or more", lambda x: x >= 0)
+SHARE = number(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
+FRACTION = number(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
+
+
+def count_or_auto(text: str) -> int | str:
+    """The type of --lr_num_cycles."""
+    return "auto" if text.lower() == "auto" else COUNT(text)
+
+
+def path_text(text: str) -> str:
+    """A path with ~ expanded, since no shell does so in a config file."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("expected a path, not empty text")
+    return os.path.expanduser(text)
+
+
+class Switch(argparse.Action):
+    """A flag that is turned on by `--x` or `--x true`, and off by `--no_x` or `--x false`."""
+
+    def __call__(self, parser: Any, namespace: Args, values: Any, option_string: str | None = None) -> None:
+        word = (values or "true").strip().lower()
+        if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+            raise argparse.ArgumentError(self, f"expected true or false, not {values!r}")
+        setattr(namespace, self.dest, (word in ("true", "yes", "on", "1")) == (option_string == f"--{self.dest}"))
+
+
+class Parser(argparse.ArgumentParser):
+    """Declares a flag in one line, and parses only what is given, so that the sources of options can be layered."""
+
+    def __init__(self) -> None:
+        about = "Train a DreamBooth LoRA. A switch --x is turned off by --no_x."
+        super().__init__(usage="%(prog)s [--config FILE] [flags]", description=about, allow_abbrev=False)
+        self.defaults: dict[str, Any] = {}
+        self.lists: set[str] = set()
+
+    def section(self, title: str) -> Callable[..., None]:
+        """Open a group of flags, and return the function that adds one. `kind` is a type, or the choices."""
+        group = self.add_argument_group(title)
+
+        def add(flag: str, kind: Any, default: Any, text: str, **options: Any) -> None:
+            name, flags = flag[2:], [flag]
+            self.defaults[name] = default
+            if kind is bool:
+                flags.append(f"--no_{name}")
+                options = {"action": Switch, "nargs": "?", "metavar": "BOOL"}
+            elif kind is list:
+                options = {"action": "extend", "nargs": "+", "metavar": "X"} | options
+                self.lists.add(name)
+            elif callable(kind):
+                options = {"type": kind, "metavar": {str: "TEXT", path_text: "PATH"}.get(kind, "N")}
+            else:
+                options = {"type": lambda word: word.strip().lower(), "choices": list(kind)}
+            shown = "" if default is None or default is False else f" Default: {default!r}."
+            group.add_argument(*flags, default=argparse.SUPPRESS, help=text + shown, **options)
+
+        return add
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
+
+    def parse_given(self, words: Sequence[str] | None) -> dict[str, Any]:
+        """The options that these words set. An unknown flag is refused with the nearest known one."""
+        given, unknown = self.parse_known_args(words)
+        if unknown and unknown[0].startswith("-"):
+            name = unknown[0].lstrip("-").partition("=")[0]
+            nearest = difflib.get_close_matches(name, self.defaults, n=1, cutoff=0)[0]
+            raise UserError(f"Unknown option --{name}. Did you mean --{nearest}?")
+        if unknown:
+            raise UserError(f"The word {unknown[0]!r} belongs to no flag. Put quotes around a value with spaces.")
+        return vars(given)
+
+
+def build_parser() -> Parser:
+    """Every flag. A default of None often means that it depends on the model family or on other flags."""
+    parser = Parser()
+
+    add = parser.section("Model")
+    add("--config", path_text, None, "YAML or JSON file keyed by flag name. The command line overrides it.")
+    add("--pretrained_model_name_or_path", path_text, None, "Hub id, folder, or SD/SDXL .safetensors file. Required.")
+    add("--revision", str, None, "Branch, tag or commit of a Hub model.")
+    add("--variant", str, None, "Variant of the weight files, such as fp16.")
+    add("--cache_dir", path_text, None, "Where downloaded models and data sets are kept.")
+    add("--single_file_config", path_text, None, "Pipeline folder with the configs for a .safetensors base.")
+    add("--pretrained_vae_model_name_or_path", path_text, None, "A VAE to use in place of the model's.")
+    add("--tokenizer_name", path_text, None, "A tokenizer to use in place of the model's first.")
+    add("--prediction_type", ["epsilon", "v_prediction"], None, "What the model predicts. Default: as it says.")
+    add("--clip_skip", WHOLE, None, "CLIP layers to skip, as diffusers counts: 1 here is 2 in A1111.")
+    add("--tokenizer_max_length", COUNT, None, "Prompt length in tokens (SD, IF). Default: the pipeline's.")
+    add("--text_encoder_use_attention_mask", bool, False, "Hide padding from the text encoder (SD; IF always does).")
+    add("--max_sequence_length", COUNT, None, "Prompt length in tokens (flow models). Default: the pipeline's.")
+    add("--text_encoder_out_layers", list, None, "Layers that FLUX.2 klein reads. Default: 9 18 27.", type=WHOLE)
+    add("--guidance_scale", AMOUNT, 3.5, "Guidance that a distilled FLUX is told of while it trains.")
+    add("--class_labels_conditioning", ["timesteps"], None, "What IF stage II gets as labels; always the timesteps.")
+
+    add = parser.section("Photos and captions")
+    add("--instance_data_dir", path_text, None, "Folder of the subject's photos. This or --dataset_name is required.")
+    add("--instance_prompt", str, None, "Names the subject, and captions the photos that have no caption. Required.")
+    add("--dataset_name", path_text, None, "A data set of the datasets library: Hub id or folder.")
+    add("--dataset_config_name", str, None, "Which configuration of that data set.")
+    add("--image_column", str, "image", "Column of the images, or of their file names.")
+    add("--caption_column", str, None, "Column of the captions, in the data set or the metadata file.")
+    add("--mask_dir", path_text, None, "Folder of masks named like the photos: white is learnt, black is not.")
+    add("--resolution", COUNT, None, "Side of the training crops. Default: 1024 for SDXL, otherwise 512.")
+    add("--center_crop", bool, False, "Crop at the centre, not at random.")
+    add("--crop_variants", COUNT, 8, "Random crops that each photo is seen in.")
+    add("--random_flip", bool, False, "Mirror half of the examples.")
+    add("--repeats", COUNT, 1, "Times that each photo counts in an epoch.")
+    add("--caption_dropout", SHARE, 0.0, "Share of the subject's examples that get an empty prompt.")
+    add("--use_aspect_ratio_buckets", bool, False, "Keep the photos' shapes, at the area of --resolution.")
+    add("--aspect_ratio_buckets", str, None, "Your own buckets, as 'height,width;height,width'. Turns them on.")
+    add("--image_interpolation_mode", [mode.name.lower() for mode in Image.Resampling], "lanczos", "Resize filter.")
+
+    add = parser.section("Prior preservation")
+    add("--with_prior_preservation", bool, False, "Train on class images too, so that the class stays as it was.")
+    add("--class_data_dir", path_text, None, "Folder of class images. Those that are missing are generated.")
+    add("--class_prompt", str, None, "Names the class, such as 'a photo of dog'.")
+    add("--num_class_images", COUNT, 100, "Class images to train on.")
+    add("--prior_loss_weight", AMOUNT, 1.0, "Weight of the loss on class images.")
+    add("--class_inference_steps", COUNT, 25, "Sampling steps for a class image.")
+    add("--prior_generation_precision", ["no", *DTYPES], None, "Precision for class images. Default: the run's.")
+
+    add = parser.section("What trains")
+    add("--rank", COUNT, 4, "Rank of the LoRA.")
+    add("--lora_alpha", POSITIVE, None, "The LoRA is scaled by alpha / rank. Default: the rank.")
+    add("--lora_dropout", FRACTION, 0.0, "Dropout on the LoRA's input.")
+    add("--lora_layers", list, None, "Ends of layer names, such as to_q,to_v,conv1. Default: the family's.")
+    add("--lora_blocks", list, None, "Only these blocks: numbers, or names such as up_blocks.1,mid_block.")
+    add("--use_dora", bool, False, "Also learn each layer's magnitude (DoRA).")
+    add("--init_lora", path_text, None, "Start from a LoRA that this script wrote: its file or folder.")
+    add("--train_unet", bool, True, "Train the denoiser, be it a UNet or a transformer.")
+    add("--train_text_encoder", bool, False, "Train the CLIP text encoders.")
+    add("--full_finetune", bool, False, "Train the weights themselves, and save a whole pipeline.")
+    add("--ema_decay", FRACTION, 0.0, "Sample and export a moving average of the weights, with this decay.")
+
+    add = parser.section("Length and batch")
+    add("--seed", WHOLE, None, "Default: drawn at random, printed and saved.")
+    add("--max_train_steps", COUNT, None, "Optimizer steps. Default: 500, unless epochs are given.")
+    add("--num_train_epochs", COUNT, None, "Passes over the images.")
+    add("--train_batch_size", COUNT, 4, "Photos per process and forward pass.")
+    add("--gradient_accumulation_steps", COUNT, 1, "Forward passes per optimizer step.")
+
+    add = parser.section("Loss")
+    add("--noise_offset", AMOUNT, 0.0, "Extra noise per channel, for very dark and bright pictures. Try 0.05.")
+    add("--snr_gamma", POSITIVE, None, "Min-SNR weighting (SD, SDXL, IF). Try 5.")
+    schemes = ["none", "logit_normal", "mode", "sigma_sqrt", "cosmap"]
+    add("--weighting_scheme", schemes, None, "For flow matching. Default: logit_normal for SD3, otherwise none.")
+    add("--logit_mean", REAL, 0.0, "Mean of logit_normal. Higher means less noise.")
+    add("--logit_std", POSITIVE, 1.0, "Deviation of logit_normal.")
+    add("--mode_scale", REAL, 1.29, "Scale of the mode scheme.")
+    add("--precondition_outputs", bool, None, "Take the flow loss on the clean image. Default: on for SD3.")
+    add("--timestep_shift", POSITIVE, None, "Above 1 favours noisy times. Default: the model's static shift, or 1.")
+
+    add = parser.section("Optimizer (what you do not set takes that optimizer's own default)")
+    add("--optimizer", OPTIMIZERS, "adamw", "Optimizer.")
+    add("--use_8bit_adam", bool, False, "The same as --optimizer adamw8bit.")
+    add("--optimizer_args", list, None, "More arguments for the optimizer.", metavar="KEY=VALUE")
+    add("--learning_rate", POSITIVE, None, "AdamW's default: 5e-4 for SD and IF, otherwise 1e-4.")
+    add("--scale_lr", bool, False, "Multiply the rates by batch size, accumulation and processes.")
+    add("--adam_beta1", FRACTION, None, "First beta. AdamW's default: 0.9.")
+    add("--adam_beta2", FRACTION, None, "Second beta. AdamW's default: 0.999.")
+    add("--adam_epsilon", POSITIVE, None, "Epsilon. AdamW's default: 1e-8.")
+    add("--adam_weight_decay", AMOUNT, None, "AdamW's default: 1e-2 for SD and IF, otherwise 1e-4.")
+    add("--prodigy_beta3", FRACTION, None, "Prodigy's beta3.")
+    add("--prodigy_decouple", bool, None, "Prodigy's decoupled weight decay.")
+    add("--prodigy_use_bias_correction", bool, None, "Prodigy's bias correction.")
+    add("--prodigy_safeguard_warmup", bool, None, "Keep a warm-up out of Prodigy's estimate.")
+    add("--max_grad_norm", AMOUNT, 1.0, "Clip the gradients' joint norm to this; 0 turns clipping off.")
+    add("--text_encoder_optimizer", OPTIMIZERS, None, "Default: the denoiser's.")
+    add("--text_encoder_optimizer_args", list, None, "Default: the denoiser's.", metavar="KEY=VALUE")
+    add("--text_encoder_lr", POSITIVE, None, "Default: the denoiser's, but 5e-6 under AdamW for SDXL and later.")
+    add("--text_encoder_lr_scale", POSITIVE, None, "The encoder's rate as a multiple of the denoiser's.")
+    add("--adam_weight_decay_text_encoder", AMOUNT, None, "Default: the denoiser's, but 1e-3 in that same case.")
+
+    add = parser.section("Schedule (counted in optimizer steps)")
+    add("--lr_scheduler", SCHEDULES, "constant", "Schedule of the rate.")
+    add("--text_encoder_lr_scheduler", SCHEDULES, None, "Default: the denoiser's.")
+    add("--lr_warmup_steps", WHOLE, None, "Default: 500, or 1/50 of --lr_decay_steps.")
+    add("--lr_warmup_epochs", AMOUNT, None, "The warm-up in epochs.")
+    add("--lr_decay_steps", COUNT, None, "Length of the schedule. Default: the run's.")
+    add("--lr_num_cycles", count_or_auto, 1, "Cycles of cosine_with_restarts, or auto.")
+    add("--lr_power", POSITIVE, 1.0, "Power of polynomial.")
+    add("--lr_step_rules", str, None, "For piecewise_constant: '1:100,0.1' is 1 until step 100, then 0.1.")
+    add("--min_lr", AMOUNT, None, "Rate that one_cycle starts at. Default: 0.04 of the peak.")
+    add("--lr_rise_shape", CURVES, "cosine", "Shape of one_cycle's rise.")
+    add("--lr_rise_exponent", POSITIVE, 1.0, "Power that the rise is raised to.")
+    add("--lr_fall_shape", CURVES, "cosine", "Shape of one_cycle's fall.")
+    add("--lr_fall_exponent", POSITIVE, 1.0, "Power that the fall is raised to.")
+
+    add = parser.section("Validation")
+    add("--validation_prompt", list, None, "Repeatable. May end in ' --n negative' and ' --m strength'.", nargs=1)
+    add("--final_validation_prompt", str, None, "Sampled only at the end, if there is no --validation_prompt.")
+    add("--skip_final_inference", bool, False, "Do not validate at the last step.")
+    add("--num_validation_images", COUNT, 4, "Samples per prompt.")
+    add("--sample_batch_size", COUNT, 4, "Samples or class images drawn at once.")
+    add("--validation_epochs", COUNT, 50, "Epochs between validations.")
+    add("--validation_steps", COUNT, None, "Steps between validations, in place of epochs.")
+    add("--validation_negative_prompt", str, "", "Negative prompt of the samples.")
+    add("--validation_lora_scale", REAL, 1.0, "Strength of the LoRA in the samples.")
+    add("--validation_sampler", ["model", *SAMPLERS], None, "Default: dpmpp_2m for SD and SDXL, else the model's.")
+    add("--validation_inference_steps", COUNT, 25, "Sampling steps.")
+    add("--validation_guidance_scale", AMOUNT, None, "Default: the pipeline's.")
+    add("--validation_height", COUNT, None, "Default: --resolution.")
+    add("--validation_width", COUNT, None, "Default: --resolution.")
+    add("--validation_seed", WHOLE, None, "Seed of the first sample. Default: --seed.")
+    add("--validation_seed_walk", bool, False, "Give each prompt new seeds, not the same ones.")
+    add("--validation_images", list, None, "Small pictures for IF stage II to enlarge.", type=path_text)
+    add("--validation_data_dir", path_text, None, "Folder of held-out photos, for val_loss.")
+    add("--subject_score_model", path_text, None, "Scores samples against the photos: facebook/dinov2-small.")
+    add("--prompt_score_model", path_text, None, "A CLIP model that scores samples against their prompts.")
+
+    add = parser.section("Output")
+    add("--output_dir", path_text, "lora-dreambooth-model", "Where everything is written.")
+    add("--output_name", str, "pytorch_lora_weights", "Name of the LoRA file, without .safetensors.")
+    add("--save_dtype", DTYPES, "fp32", "Precision of the exported weights.")
+    add("--upcast_before_saving", bool, False, "Insist on --save_dtype fp32.")
+    add("--output_kohya_format", bool, None, "Also write the file for ComfyUI and A1111. Default: for SD and SDXL.")
+    add("--checkpointing_steps", COUNT, 500, "Steps between checkpoints.")
+    add("--checkpoints_total_limit", COUNT, None, "Checkpoints to keep. Default: all.")
+    add("--resume_from_checkpoint", path_text, None, "A checkpoint's name or path, or latest.")
+    add("--logging_steps", COUNT, 10, "Steps between lines of metrics.")
+    add("--logging_dir", path_text, "logs", "The trackers' folder, within --output_dir.")
+    add("--report_to", str, "tensorboard", "Trackers, with commas between: tensorboard, wandb; or all, or none.")
+    add("--push_to_hub", bool, False, "Upload the LoRA, the card and the samples.")
+    add("--hub_model_id", str, None, "Repository to upload to. Default: the name of --output_dir.")
+    add("--hub_token", str, None, "Prefer HF_TOKEN: the launcher prints its command line when a run fails.")
+
+    add = parser.section("Speed and memory")
+    add("--mixed_precision", ["no", "fp16", "bf16"], None, "Default: as accelerate is configured.")
+    add("--grad_scaler_schedule", bool, False, "For fp16: grow the loss scale quickly at first, then gently.")
+    add("--allow_tf32", bool, False, "Allow TF32 matrix products on NVIDIA GPUs.")
+    add("--compile", bool, False, "Compile the denoiser's blocks with torch.compile.")
+    add("--gradient_checkpointing", bool, False, "Recompute activations in the backward pass, to save memory.")
+    add("--cache_latents", bool, True, "Encode each crop and prompt once, then take the encoders off the device.")
+    add("--cache_budget_gb", AMOUNT, 4.0, "Main memory for that cache. The rest is encoded on the fly.")
+    add("--pre_compute_text_embeddings", bool, False, "Cache the prompts even under --no_cache_latents.")
+    add("--offload", bool, False, "Keep only one of text encoders, VAE and denoiser on the device at a time.")
+    add("--quantize", ["4bit", "8bit"], None, "Quantize the frozen denoiser with bitsandbytes.")
+    add("--bnb_quantization_config_path", path_text, None, "JSON arguments of BitsAndBytesConfig, for the same.")
+    add("--enable_xformers_memory_efficient_attention", bool, False, "Use xformers in place of torch's attention.")
+    add("--dataloader_num_workers", WHOLE, 0, "Threads that decode photos ahead of their use.")
+    add("--local_rank", number(int, "a rank", lambda x: x >= -1), -1, "Set by old launchers; LOCAL_RANK overrides it.")
+
+    add = parser.section("Refused")
+    for name, feature in UNSUPPORTED.items():
+        add(f"--{name}", bool, False, f"{feature} is not supported.")
+    return parser
+
+
+def read_config(path: Path) -> list[tuple[str, Any]]:
+    """The (key, value) pairs of a config. Scalars stay text, so that the flag's type decides what `1e-4` or `no` is."""
+
+    def unwrap(node: yaml.Node | None, depth: int = 0) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag.endswith(":null") else node.value
+        if isinstance(node, yaml.MappingNode) and depth == 0:
+            return tuple((unwrap(key, 2), unwrap(value, 1)) for key, value in node.value)
+        if isinstance(node, yaml.SequenceNode) and depth == 1:
+            return [unwrap(item, 2) for item in node.value]
+        return {}  # nested too deeply, or not a mapping: refused by the caller
+
+    text = read_text(path, MAX_CONFIG_BYTES)
+    with blame(f"Cannot parse --config {path}", "Write one 'flag: value' to a line, and quote text that has a colon."):
+        if path.suffix.lower() == ".json":
+            pairs = json.loads(text, object_pairs_hook=tuple, parse_float=str, parse_int=str)
+        else:
+            pairs = unwrap(yaml.compose(text, yaml.SafeLoader))
+    if not isinstance(pairs, tuple):
+        raise UserError(f"--config {path} holds no options. Write one 'flag: value' to a line.")
+    return [(re.sub(r"[-\s]", "_", str(key).strip().lstrip("-").lower()), value) for key, value in pairs]
+
+
+def parse_config(parser: Parser, path: Path) -> dict[str, Any]:
+    """The options that a config sets, checked by the same parser as the command line."""
+    words: list[str] = []
+    seen: dict[str, Any] = {}
+    for key, value in read_config(path):
+        values = value if isinstance(value, list) and key in parser.lists else [value]
+        if not all(isinstance(item, str | bool | float | None) for item in values):
+            wanted = "a flat list" if key in parser.lists else "one plain value"
+            raise UserError(f"--config {path}: the value of {key} is nested. Give it {wanted}.")
+        if key == "config" or seen.setdefault(key, value) is not value:
+            raise UserError(f"--config {path}: {key} is given twice. Keep one.")
+        if value is not None or key not in parser.defaults:
+            words += [f"--{key}={item}" for item in values]
+    try:
+        return parser.parse_given(words)
+    except UserError as error:
+        raise UserError(f"--config {path}: {error}") from None
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """The defaults, overridden by --config, overridden by the command line."""
+    parser = build_parser()
+    given = parser.parse_given(argv)
+    from_file = parse_config(parser, Path(given["config"])) if "config" in given else {}
+    args = Args(**parser.defaults | from_file | given)
+    check_args(args)
+    return args
+
+
+def changed_flags(args: Args) -> set[str]:
+    """The flags that are not at their default."""
+    return {name for name, default in build_parser().defaults.items() if getattr(args, name) != default}
+
+
+def check_args(args: Args) -> None:
+    """Refuse what cannot work with any model."""
+    changed = changed_flags(args)
+    for name in sorted(changed & set(UNSUPPORTED)):
+        raise UserError(f"--{name}: {UNSUPPORTED[name]} is not supported. Remove the flag.")
+    for name in ("pretrained_model_name_or_path", "instance_prompt"):
+        if not (getattr(args, name) or "").strip():
+            raise UserError(f"--{name} is required. Give it on the command line or in --config.")
+    if not changed & {"instance_data_dir", "dataset_name"}:
+        raise UserError("There are no photos to train on. Give --instance_data_dir or --dataset_name.")
+    for name, needed in [
+        ("with_prior_preservation", "class_data_dir"),
+        ("with_prior_preservation", "class_prompt"),
+        ("prompt_score_model", "class_prompt"),
+        ("train_unet", "train_text_encoder"),
+    ]:
+        if name in changed and needed not in changed:
+            raise UserError(f"--{'' if getattr(args, name) else 'no_'}{name} needs --{needed}. Add it.")
+    for first, second in [
+        ("instance_data_dir", "dataset_name"),
+        ("pre_compute_text_embeddings", "train_text_encoder"),
+        ("text_encoder_lr", "text_encoder_lr_scale"),
+        ("lr_warmup_steps", "lr_warmup_epochs"),
+        ("quantize", "bnb_quantization_config_path"),
+        ("upcast_before_saving", "save_dtype"),
+        *[("full_finetune", name) for name in ("quantize", "bnb_quantization_config_path", "use_dora", "init_lora")],
+    ]:
+        if {first, second} <= changed:
+            raise UserError(f"--{first} and --{second} cannot be used together. Remove one.")
+    if args.use_8bit_adam and args.optimizer not in ("adamw", "adamw8bit"):
+        raise UserError(f"--use_8bit_adam contradicts --optimizer {args.optimizer}. Remove one.")
+    if not re.fullmatch(r"[^./\\][^/\\]*", args.output_name) or "checkpoint" in args.output_name:
+        raise UserError("--output_name must be a plain file name, without the word 'checkpoint'. Choose another.")
+    output, base = Path(args.output_dir).resolve(), Path(args.pretrained_model_name_or_path).resolve()
+    if args.full_finetune and (output.is_relative_to(base) or base.parent == output and base.is_dir()):
+        raise UserError(f"--full_finetune could overwrite its base, {base}. Choose another --output_dir.")
+
+
+def warn_of_idle_flags(changed: set[str], args: Args) -> None:
+    """Name each of the changed flags that does nothing beside the others."""
+    schedules = {args.lr_scheduler, args.text_encoder_lr_scheduler or args.lr_scheduler}
+    optimizers = {args.optimizer, args.text_encoder_optimizer or args.optimizer}
+    warms_up = schedules - {"constant", "piecewise_constant", "one_cycle"} or args.lr_warmup_steps == 0
+    samples = args.validation_prompt or (args.final_validation_prompt and not args.skip_final_inference)
+    sampling = (
+        "num_validation_images|validation_(neg|lora|sampler|infer|guid|height|width|seed|images).*|.*_score_model"
+    )
+    single_file = args.pretrained_model_name_or_path.endswith(".safetensors")
+    rules = [  # (pattern of flag names, true if they act, why they do not)
+        ("class_(data|inf).*|num_class.*|prior_.*", args.with_prior_preservation, "without --with_prior_preservation"),
+        ("class_prompt", args.with_prior_preservation or args.prompt_score_model, "without --with_prior_preservation"),
+        ("text_encoder_(opt|lr).*|adam_.*_encoder", args.train_text_encoder, "without --train_text_encoder"),
+        ("lora_layers|lora_blocks", args.train_unet, "with --no_train_unet"),
+        ("rank|lora_.*|output_name|output_kohya_format", not args.full_finetune, "with --full_finetune"),
+        ("dataset_config_name", args.dataset_name, "without --dataset_name"),
+        ("single_file_config", single_file, "unless the base is a .safetensors file"),
+        ("variant", not single_file, "on a .safetensors base"),
+        ("revision", not Path(args.pretrained_model_name_or_path).exists(), "on a local model"),
+        ("crop_variants", not args.center_crop, "with --center_crop"),
+        ("num_train_epochs", not args.max_train_steps, "beside --max_train_steps"),
+        ("prodigy_.*", "prodigy" in optimizers, "without --optimizer prodigy"),
+        ("adam_epsilon", optimizers != {"lion"}, "on Lion"),
+        ("lr_warmup_.*", warms_up, f"with --lr_scheduler {args.lr_scheduler}"),
+        ("lr_decay_steps", schedules - {"constant", "piecewise_constant"}, "on a constant schedule"),
+        ("lr_num_cycles", "cosine_with_restarts" in schedules, "without --lr_scheduler cosine_with_restarts"),
+        ("lr_power", "polynomial" in schedules, "without --lr_scheduler polynomial"),
+        ("lr_step_rules", "piecewise_constant" in schedules, "without --lr_scheduler piecewise_constant"),
+        ("min_lr|lr_rise_.*|lr_fall_.*", "one_cycle" in schedules, "without --lr_scheduler one_cycle"),
+        ("logit_.*", args.weighting_scheme == "logit_normal", "without --weighting_scheme logit_normal"),
+        ("mode_scale", args.weighting_scheme == "mode", "without --weighting_scheme mode"),
+        (sampling, samples, "without --validation_prompt"),
+        ("sample_batch_size", samples or args.with_prior_preservation, "when nothing is sampled"),
+        ("validation_(steps|epochs)", args.validation_prompt or args.validation_data_dir, "with nothing to validate"),
+        ("validation_epochs", not args.validation_steps, "beside --validation_steps"),
+        ("final_validation_prompt", not args.validation_prompt, "beside --validation_prompt"),
+        ("final_validation_prompt", not args.skip_final_inference, "with --skip_final_inference"),
+        ("hub_model_id", args.push_to_hub, "without --push_to_hub"),
+        ("grad_scaler_schedule", args.mixed_precision == "fp16", "without --mixed_precision fp16"),
+        ("cache_budget_gb", args.cache_latents or args.pre_compute_text_embeddings, "with --no_cache_latents"),
+        ("allow_tf32", torch.cuda.is_available(), "without an NVIDIA GPU"),
+    ]
+    for name in sorted(changed):
+        if reasons := [reason for pattern, acts, reason in rules if not acts and re.fullmatch(pattern, name)]:
+            warn(f"--{name} has no effect {reasons[0]}.")
+
+
+def recorded_options(args: Args) -> dict[str, Any]:
+    """The options that may be written down: never the token, nor what only says how this launch began."""
+    unrecorded = ("hub_token", "resume_from_checkpoint", "config")
+    return {name: value for name, value in vars(args).items() if name not in unrecorded}
+
+
+def to_yaml(values: dict[str, Any]) -> str:
+    """YAML that reads back as it was. Text is left unescaped unless it holds characters that YAML would fold."""
+    plain = not re.search("[\x85\u2028\u2029\ufeff]", json.dumps(values, ensure_ascii=False))
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=plain, width=math.inf)
+
+
+# =====================================================================================================================
+# Data
+# =====================================================================================================================
+
+MAX_PIXELS = 250_000_000  # above the 200 million of the largest phone sensors
+MAX_CAPTION_BYTES = 64 * KIB
+MAX_METADATA_BYTES = 64 * MIB
+HEIC_SUFFIXES = {".heic", ".heif", ".hif"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff", ".bmp", ".gif", *HEIC_SUFFIXES}
+METADATA_NAMES = {"metadata.jsonl", "metadata.csv"}
+FILE_COLUMNS = ["file_name", "filename", "file", "image", "path"]
+CAPTION_COLUMNS = ["text", "caption", "prompt"]
+FILLER_WORDS = {"a", "an", "the", "of", "in", "my", "photo", "photograph", "picture", "image", "portrait", "style"}
+
+
+def hash_of(*keys: object) -> int:
+    """A 63-bit number that depends on the keys alone. It stands in for a random generator with a state."""
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=8).digest(), "big") >> 1
+
+
+def uniform(*keys: object) -> float:
+    """A number in [0, 1) that depends on the keys alone."""
+    return (hash_of(*keys) >> 10) / 2**53
+
+
+@lru_cache(maxsize=64)
+def shuffled(count: int, *keys: object) -> list[int]:
+    """A permutation of range(count) that depends on the keys alone."""
+    return sorted(range(count), key=lambda index: hash_of(*keys, index))
+
+
+def prefetched(function: Callable[[T], U], items: Iterable[T], workers: int) -> Iterator[U]:
+    """`map`, with threads working a few items ahead. Pillow releases the GIL, and threads outlive no signal."""
+    if not workers:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future[U]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+@dataclass(frozen=True, eq=False)
+class Photo:
+    """An image that can be opened again, and what is known of it."""
+
+    name: str  # its path, or its place in a data set
+    caption: str = ""
+    opener: Callable[[], IO[bytes] | str] | None = None  # for an image that is no file
+    size: Size = (0, 0)  # as a viewer shows it
+    mask: "Photo | None" = None
+
+
+def decode(photo: Photo, side: int) -> tuple[Image.Image, Size]:
+    """The upright image, shrunk cheaply while its short side stays above `side`, and its full size."""
+    if Path(photo.name).suffix.lower() in HEIC_SUFFIXES:
+        require("pillow_heif", "pillow-heif", photo.name).register_heif_opener()
+    Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS takes its place
+    with (
+        blame(f"Cannot decode {photo.name}", "Replace the image or remove it."),
+        Image.open(photo.opener() if photo.opener else photo.name) as file,
+    ):
+        if file.width * file.height > MAX_PIXELS:
+            raise UserError(f"{photo.name} has over {MAX_PIXELS // 10**6} million pixels. Save a smaller copy.")
+        short, long = sorted(file.size)
+        file.draft(None, (side, side))  # JPEG decodes at 1/2, 1/4 or 1/8 scale for nearly nothing
+        image = ImageOps.exif_transpose(file)
+    return image, (long, short) if image.height > image.width else (short, long)
+
+
+def to_srgb(image: Image.Image) -> Image.Image:
+    """The image as a viewer shows it on a white page: 8 bits, sRGB, nothing transparent."""
+    profile = image.info.get("icc_profile")
+    if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these, not scale them
+        values = np.asarray(image, dtype=np.float32)
+        grey = np.clip(values * (255 if image.mode == "F" else 1 / 257), 0, 255).round()
+        image = Image.fromarray(np.where(values == image.info.get("transparency"), 255, grey).astype(np.uint8))
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if image.mode not in ("RGB", "L", "CMYK"):
+        image = image.convert("L") if image.mode in ("1", "LA") else image.convert("RGBA").convert("RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # viewers pass over a broken profile too
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    image = image.convert("RGB")
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+
+
+def to_mask(image: Image.Image) -> Image.Image:
+    """A mask's weights: the opacity of a cut-out, otherwise the brightness."""
+    if image.has_transparency_data and np.asarray(alpha := image.convert("RGBA").getchannel("A")).min() < 255:
+        return alpha
+    return to_srgb(image).convert("L")
+
+
+@lru_cache(maxsize=4)  # the crops of one photo are encoded in a row
+def load_image(photo: Photo, side: int, convert: Callable[[Image.Image], Image.Image] = to_srgb) -> Image.Image:
+    """The photo as a viewer shows it, at no less than twice `side`, which leaves the last resize its quality."""
+    image = convert(decode(photo, 2 * side)[0])
+    return image.reduce(max(1, min(image.size) // (2 * side)))
+
+
+def measure(photos: Sequence[Photo]) -> list[Photo]:
+    """The photos with their sizes. Each is decoded to its end, so a truncated one is found before the model loads."""
+    sizes = prefetched(lambda photo: decode(photo, 64)[1], photos, min(4, os.cpu_count() or 1))
+    with progress_bar("Checking images", sizes, total=len(photos), delay=2) as bar:
+        return [replace(photo, size=size) for size, photo in zip(bar, photos, strict=True)]
+
+
+def list_files(folder: Path, flag: str, args: Args) -> list[Path]:
+    """The visible files below a folder, sorted. The run's other folders are left out, should they lie within it."""
+    if not folder.is_dir():
+        raise UserError(f"{flag} {folder} is not a folder. Check the path.")
+
+    def refuse(error: OSError) -> None:
+        raise UserError(f"Cannot list {error.filename} ({error.strerror}). Check its permissions.")
+
+    others = (args.instance_data_dir, args.class_data_dir, args.validation_data_dir, args.mask_dir, args.output_dir)
+    seen = {Path(other).resolve() for other in (folder, *others) if other}
+    files = []
+    for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        visible = sorted(name for name in folders if not name.startswith((".", "__MACOSX", "@eaDir")))
+        folders[:] = [name for name in visible if Path(root, name).resolve() not in seen]
+        seen.update(Path(root, name).resolve() for name in folders)  # a link may lead in a circle
+        files += [Path(root, name) for name in names if not name.startswith(".")]
+    return sorted(files, key=lambda path: path.parts)
+
+
+def images_in(files: Sequence[Path]) -> list[Path]:
+    """Those of the files that are images."""
+    return [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
+
+
+def column_key(name: str) -> str:
+    """A column's name, whatever its case and spacing."""
+    return re.sub(r"[-\s]+", "_", name.strip().lower())
+
+
+def read_csv(path: Path, text: str, file_columns: Sequence[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The numbered rows below the header, which is the first line that has a file column under some separator."""
+    lines = text.split("\n")
+    for start, separator in ((start, mark) for start in range(min(len(lines), 20)) for mark in ",;\t|"):
+        header = [column_key(cell) for cell in next(csv.reader([lines[start]], delimiter=separator), [])]
+        header = [name.strip('"') for name in header]
+        if set(header) & set(file_columns) and len(set(header) - {""}) > 1:
+            break
+    else:
+        raise UserError(f"{path} has no header that names its columns. Begin it with the line: file_name,text")
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise UserError(f"{path} has two columns called {repeated[0]}. Rename one.")
+    body = io.StringIO("\n".join(lines[start + 1 :]))
+    rows = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
+    for cells in rows:
+        line = start + 1 + rows.line_num
+        if "".join(cells[len(header) :]).strip():
+            raise UserError(f"{path}, line {line}, has more cells than the header. Put quotes around the caption.")
+        if "".join(cells).strip():
+            yield line, {name: cells[index] if index < len(cells) else "" for index, name in enumerate(header) if name}
+
+
+def read_jsonl(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The numbered objects of a JSON Lines file."""
+    for line, content in enumerate(text.split("\n"), 1):
+        if content.strip():
+            with blame(f"Cannot parse {path}, line {line}", 'Write each line as {"file_name": "...", "text": "..."}.'):
+                row = {column_key(key): value for key, value in json.loads(content, parse_int=str).items()}
+            yield line, row
+
+
+def read_metadata(path: Path, args: Args) -> dict[Path, str]:
+    """The captions of a metadata file, by the path of their image."""
+    text = read_text(path, MAX_METADATA_BYTES)
+    file_columns = FILE_COLUMNS if args.image_column == "image" else [column_key(args.image_column), "file_name"]
+    with blame(f"Cannot parse {path}", "Check its quotes and the length of its captions."):
+        rows = list(read_csv(path, text, file_columns) if path.suffix.lower() == ".csv" else read_jsonl(path, text))
+    columns = {column for _, row in rows for column in row}
+    if args.caption_column:
+        found = columns & {column_key(args.caption_column)}
+    else:
+        found = columns & set(CAPTION_COLUMNS) or columns - set(file_columns)
+    if rows and len(found) != 1:
+        raise UserError(
+            f"{path} has the columns {', '.join(sorted(columns))}. Name the captions' in --caption_column."
+        )
+    captions: dict[Path, str] = {}
+    for line, row in rows:
+        name = next((row[column] for column in file_columns if row.get(column)), None)
+        caption = row.get(min(found)) or ""
+        if not isinstance(name, str) or not isinstance(caption, str) or len(caption) > MAX_CAPTION_BYTES:
+            raise UserError(f"{path}, line {line}: give a file_name and a caption, both plain text under 64 KiB.")
+        if captions.setdefault(path.parent / name.strip().replace("\\", "/"), caption) != caption:
+            raise UserError(f"{path}, line {line}, gives {name} a second caption. Keep one.")
+    return captions
+
+
+def loose(path: Path) -> str:
+    """A path as macOS and Windows compare it."""
+    return unicodedata.normalize("NFC", os.path.abspath(path)).casefold()
+
+
+def read_captions(files: Sequence[Path], args: Args) -> dict[Path, str]:
+    """The caption of each image that has one: from the .txt beside it, otherwise from a metadata file."""
+    images = images_in(files)
+    exact, spellings = set(files), {loose(path): path for path in files}
+    listed: dict[Path, str] = {}
+    for metadata in (path for path in files if path.name.lower() in METADATA_NAMES):
+        for path, caption in read_metadata(metadata, args).items():
+            image = path if path in exact else spellings.get(loose(path), path)
+            if listed.setdefault(image, caption) != caption:
+                raise UserError(f"{metadata} gives {image} a second caption. Keep one.")
+    if absent := sorted(set(listed) - set(images)):
+        warn(f"The metadata names images that are not there: {some(absent)}.")
+    if args.caption_column and not listed:
+        warn("--caption_column has no effect on a folder without metadata.jsonl or metadata.csv.")
+    beside = {}
+    for image in images:
+        for path in (image.with_name(f"{image.name}.txt"), image.with_suffix(".txt")):
+            if sidecar := path if path in exact else spellings.get(loose(path)):
+                beside[image] = read_text(sidecar, MAX_CAPTION_BYTES).strip()
+    if both := [image for image in beside if beside[image] and listed.get(image, beside[image]) != beside[image]]:
+        warn(f"The .txt caption is used in place of the metadata's for {some(both)}.")
+    return {image: " ".join((beside.get(image) or listed.get(image, "")).split()) for image in images}
+
+
+def folder_photos(folder: Path, flag: str, args: Args) -> list[Photo]:
+    """The captioned images below a folder."""
+    files = list_files(folder, flag, args)
+    if not images_in(files):
+        raise UserError(f"{flag} {folder} holds no images. Put JPEG, PNG, WebP, AVIF, TIFF, BMP or HEIC files in it.")
+    known = IMAGE_SUFFIXES | {".txt"}
+    if skipped := [
+        path for path in files if path.suffix.lower() not in known and path.name.lower() not in METADATA_NAMES
+    ]:
+        warn(f"Skipped, as not images of a known kind: {some(skipped)}.")
+    return [Photo(str(path), caption) for path, caption in read_captions(files, args).items()]
+
+
+def dataset_photos(args: Args) -> list[Photo]:
+    """The images of --dataset_name."""
+    local = Path(args.dataset_name)
+    if local.is_dir() and not args.dataset_config_name and images_in(list_files(local, "--dataset_name", args)):
+        return folder_photos(local, "--dataset_name", args)  # `datasets` would drop some by their names or formats
+    datasets = require("datasets", "datasets", "--dataset_name")
+    with blame(f"Cannot load --dataset_name {args.dataset_name}", "Check the name and --dataset_config_name."):
+        splits = datasets.load_dataset(
+            args.dataset_name, args.dataset_config_name, cache_dir=args.cache_dir, token=args.hub_token
+        )
+    split = "train" if "train" in splits else next(iter(splits))
+    if len(splits) > 1:
+        warn(f"Of the splits of --dataset_name ({', '.join(splits)}), only {split} is trained on.")
+    rows = splits[split]
+    for flag in ("image_column", "caption_column"):
+        if getattr(args, flag) not in (None, *rows.column_names):
+            raise UserError(f"--{flag} {getattr(args, flag)} is not in the data set. Choose from {rows.column_names}.")
+    if not args.caption_column and set(rows.column_names) & set(CAPTION_COLUMNS):
+        warn("The data set's captions are not used without --caption_column.")
+    with blame(f"--image_column {args.image_column} holds no images", "Name another column."):
+        rows = rows.cast_column(args.image_column, datasets.Image(decode=False))
+
+    def open_row(index: int) -> IO[bytes] | str:
+        cell = rows[index][args.image_column]
+        return io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]
+
+    captions = list(rows[args.caption_column]) if args.caption_column else [""] * len(rows)
+    if not captions or not all(isinstance(caption, str | None) for caption in captions):
+        raise UserError("--dataset_name is empty, or its --caption_column is not plain text. Choose another.")
+    return [
+        Photo(f"row {index} of {args.dataset_name}", " ".join((caption or "").split()), partial(open_row, index))
+        for index, caption in enumerate(captions)
+    ]
+
+
+def with_masks(photos: Sequence[Photo], args: Args) -> list[Photo]:
+    """Give each photo the image in --mask_dir that has its name, whatever the suffix."""
+    folder, source = Path(args.mask_dir), Path(args.instance_data_dir or args.dataset_name)
+    masks = {loose(path.with_suffix("")): path for path in images_in(list_files(folder, "--mask_dir", args))}
+    masked = []
+    for index, photo in enumerate(photos):
+        stem = folder / (str(index) if photo.opener else Path(photo.name).relative_to(source).with_suffix(""))
+        if loose(stem) not in masks:
+            raise UserError(f"--mask_dir has no mask for {photo.name}. Add {stem}.png.")
+        mask = Photo(str(masks[loose(stem)]))
+        image, (height, width) = decode(mask, 64)
+        if not math.isclose(height / width, photo.size[0] / photo.size[1], rel_tol=0.02):
+            raise UserError(f"{mask.name} has another shape than {photo.name}. Draw the mask over the whole photo.")
+        if not to_mask(image).getbbox():
+            raise UserError(f"{mask.name} is all black, so nothing would be learnt. Paint the subject white.")
+        masked.append(replace(photo, mask=mask))
+    return masked
+
+
+def find_photos(args: Args) -> list[Photo]:
+    """The subject's photos, checked, each with its caption and mask."""
+    if args.dataset_name:
+        photos = measure(dataset_photos(args))
+    else:
+        photos = measure(folder_photos(Path(args.instance_data_dir), "--instance_data_dir", args))
+    common = FILLER_WORDS | set(re.findall(r"\w+", (args.class_prompt or "").casefold()))
+    trigger = next((word for word in re.findall(r"\w+", args.instance_prompt.casefold()) if word not in common), "")
+    if lacking := [photo.name for photo in photos if photo.caption and trigger not in photo.caption.casefold()]:
+        warn(f"The trigger {trigger!r} of --instance_prompt is not in the caption of {some(lacking)}.")
+    if small := [photo.name for photo in photos if min(photo.size) < args.resolution]:
+        warn(f"Smaller than --resolution {args.resolution}, and may train blurred: {some(small)}.")
+    return with_masks(photos, args) if args.mask_dir else photos
+
+
+def class_image_paths(args: Args) -> list[Path]:
+    """The class images that exist, up to the number asked for."""
+    if not args.with_prior_preservation or not Path(args.class_data_dir).exists():
+        return []
+    if Path(args.class_data_dir).resolve() == Path(args.instance_data_dir or args.dataset_name).resolve():
+        raise UserError("--class_data_dir is the folder of the subject's photos. Give it a folder of its own.")
+    return images_in(list_files(Path(args.class_data_dir), "--class_data_dir", args))[: args.num_class_images]
+
+
+def make_buckets(args: Args, multiple: int) -> list[Size]:
+    """The sizes that photos are cropped to: the user's, shapes from 1:2 to 2:1 of one area, or just the square."""
+    if args.aspect_ratio_buckets:
+        with blame("Cannot read --aspect_ratio_buckets", "Write it as 'height,width;height,width'."):
+            pairs = [pair.split(",") for pair in args.aspect_ratio_buckets.strip("; ").split(";")]
+            buckets = [(COUNT(height), COUNT(width)) for height, width in pairs]
+        if any(side % multiple for bucket in buckets for side in bucket):
+            raise UserError(f"--aspect_ratio_buckets: this model needs multiples of {multiple}. Round each side.")
+        return buckets
+    ratios = [1, 4 / 5, 5 / 4, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 1 / 2, 2]
+
+    def side(ratio: float) -> int:
+        return max(1, round(args.resolution * math.sqrt(ratio) / multiple)) * multiple
+
+    return [(side(ratio), side(1 / ratio)) for ratio in (ratios if args.use_aspect_ratio_buckets else [1])]
+
+
+def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
+    """The bucket that crops the least away."""
+    return min(buckets, key=lambda bucket: abs(math.log(bucket[0] * size[1] / (bucket[1] * size[0]))))
+
+
+def covering_size(size: Size, bucket: Size) -> Size:
+    """The least size, in a photo's own shape, that covers a bucket."""
+    scale = max(bucket[0] / size[0], bucket[1] / size[1])
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+@dataclass(frozen=True)
+class View:
+    """One crop of a photo, after it is resized to cover `size` and perhaps mirrored. It keys the latent cache."""
+
+    photo: Photo
+    size: Size
+    top: int
+    left: int
+    flip: bool
+
+    @classmethod
+    def at(cls, photo: Photo, size: Size, share: float = 0.5, flip: bool = False) -> Self:
+        """The crop that lies `share` of the way along the side that has room to spare."""
+        height, width = covering_size(photo.size, size)
+        return cls(photo, size, int(share * (height - size[0] + 1)), int(share * (width - size[1] + 1)), flip)
+
+    def crop(self, image: Image.Image, resampling: Image.Resampling) -> Tensor:
+        """This view of the photo or its mask, as (channels, height, width) in [0, 1]."""
+        (height, width), (full_height, full_width) = self.size, covering_size(self.photo.size, self.size)
+        box = (
+            self.left * image.width / full_width,
+            self.top * image.height / full_height,
+            (self.left + width) * image.width / full_width,
+            (self.top + height) * image.height / full_height,
+        )
+        image = (ImageOps.mirror(image) if self.flip else image).resize((width, height), resampling, box)
+        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous() / 255
+
+    def load(self, interpolation: str) -> tuple[Tensor, Tensor | None]:
+        """The pixels in [-1, 1], and the mask if the photo has one."""
+        pixels = self.crop(load_image(self.photo, max(self.size)), Image.Resampling[interpolation.upper()]) * 2 - 1
+        if not self.photo.mask:
+            return pixels, None
+        return pixels, self.crop(load_image(self.photo.mask, max(self.size), to_mask), Image.Resampling.BILINEAR)
+
+
+@dataclass(frozen=True)
+class Example:
+    """All that decides one term of the loss."""
+
+    view: View
+    prompt: str
+    seed: int  # of its timestep and noise
+    weight: float = 1.0
+    is_class: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How long the run is."""
+
+    steps: int
+    steps_per_epoch: int
+    photos_per_step: int
+
+    @classmethod
+    def of(cls, args: Args, photos: int, processes: int) -> Self:
+        """An epoch is a count of steps: enough to see the larger of the two sets of images once."""
+        per_step = args.train_batch_size * args.gradient_accumulation_steps * processes
+        images = max(photos * args.repeats, args.num_class_images if args.with_prior_preservation else 0)
+        per_epoch = math.ceil(images / per_step)
+        return cls(args.max_train_steps or (args.num_train_epochs or 0) * per_epoch or 500, per_epoch, per_step)
+
+
+class DreamBoothDataset:
+    """An endless stream of examples that can be entered at any position. Epochs run on, so every batch is full."""
+
+    def __init__(self, args: Args, photos: list[Photo], class_photos: list[Photo], buckets: list[Size]) -> None:
+        self.args, self.photos, self.class_photos = args, photos, class_photos
+        self.members: dict[Size, list[int]] = {}
+        for index, photo in enumerate(photos):
+            self.members.setdefault(nearest_bucket(photo.size, buckets), []).extend([index] * args.repeats)
+        self.turns = [(size, turn) for size, members in self.members.items() for turn in range(len(members))]
+
+    def pick(self, count: int, position: int, stream: object) -> int:
+        """The item at a position of a stream that is shuffled anew on each pass."""
+        epoch, offset = divmod(position, count)
+        return shuffled(count, self.args.seed, stream, epoch)[offset]
+
+    def example(self, index: int, size: Size, position: int, is_class: bool) -> Example:
+        """Draw the crop, flip and prompt for one use of a photo."""
+        args, key = self.args, (self.args.seed, is_class, position)
+        photo = (self.class_photos if is_class else self.photos)[index]
+        variant = hash_of(*key, "crop") % args.crop_variants
+        # Each variant lies in its own stretch of the photo, so a few of them still cover it.
+        share = (variant + uniform(args.seed, is_class, index, variant, "offset")) / args.crop_variants
+        flip = args.random_flip and uniform(*key, "flip") < 0.5
+        view = View.at(photo, size, 0.5 if args.center_crop else share, flip)
+        if is_class:
+            return Example(view, args.class_prompt, hash_of(*key), args.prior_loss_weight, is_class=True)
+        dropped = uniform(*key, "caption") < args.caption_dropout
+        return Example(view, "" if dropped else photo.caption or args.instance_prompt, hash_of(*key))
+
+    def batch(self, position: int) -> list[Example]:
+        """The batch that starts at a position: photos from one bucket, and as many class images cropped alike."""
+        batch_size = self.args.train_batch_size
+        number, rest = divmod(position, batch_size)
+        # Each bucket gets a turn per photo in a round, and goes on along its own stream, so no photo is favoured.
+        size, turn = self.turns[
+            self.pick(len(self.turns), number, "turns") if len(self.members) > 1 else number % len(self.turns)
+        ]
+        members = self.members[size]
+        start = (number // len(self.turns) * len(members) + turn) * batch_size + rest
+        examples = []
+        for offset in range(batch_size):
+            index = members[self.pick(len(members), start + offset, size)]
+            examples.append(self.example(index, size, position + offset, is_class=False))
+            if self.class_photos:
+                index = self.pick(len(self.class_photos), position + offset, "class")
+                examples.append(self.example(index, size, position + offset, is_class=True))
+        return examples
+
+    def batches(self, position: int, steps: int, process: int, processes: int) -> Iterator[list[Example]]:
+        """One process's share of the batches of the next steps."""
+        for number in range(process, steps * self.args.gradient_accumulation_steps * processes, processes):
+            yield self.batch(position + number * self.args.train_batch_size)
+
+
+# =====================================================================================================================
+# Models
+# =====================================================================================================================
+
+QKVO = ("to_q", "to_k", "to_v", "to_out.0")
+JOINT_ATTENTION = tuple(f"attn.{name}" for name in (*QKVO, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"))
+DDPM_FLAGS = {"snr_gamma", "prediction_type"}
+FLOW_FLAGS = {"weighting_scheme", "logit_mean", "logit_std", "mode_scale", "precondition_outputs", "timestep_shift"}
+FLOW_FLAGS |= {"max_sequence_length", "pretrained_vae_model_name_or_path"}
+CFG_FLAGS = {"validation_negative_prompt"}
+SD_FLAGS = {"clip_skip", "pretrained_vae_model_name_or_path", "output_kohya_format", "validation_sampler"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """How a picture is drawn, but for its seed."""
+
+    prompt: str
+    negative_prompt: str
+    lora_scale: float
+    sampler: str
+    steps: int
+    guidance_scale: float
+    height: int
+    width: int
+
+
+class Family:
+    """A loaded pipeline, and all that differs between model families.
+
+    A subclass states its facts, and overrides `encode_prompt`, `predict` and, if need be, `encode_image` and
+    `sample_kwargs`. Text is a dict of tensors with a batch axis, named as the pipeline's `__call__` names them.
+    """
+
+    pipeline: ClassVar[str]  # the class named in model_index.json
+    flow_matching: ClassVar[bool] = True
+    denoiser_name: ClassVar[str] = "transformer"
+    clip_names: ClassVar[tuple[str, ...]] = ()  # the encoders that the stock loader takes a LoRA for
+    targets: ClassVar[tuple[str, ...]] = QKVO
+    blocks: ClassVar[str] = "transformer_blocks"  # what a number in --lora_blocks counts
+    multiple: ClassVar[int] = 16  # of each side of a picture
+    flags: ClassVar[set[str]] = FLOW_FLAGS | CFG_FLAGS  # of the flags that only some families read
+    defaults: ClassVar[dict[str, Any]] = {}
+    adamw: ClassVar[dict[str, float]] = {"lr": 1e-4, "weight_decay": 1e-4}
+    adamw_for_text: ClassVar[dict[str, float]] = {"lr": 5e-6, "weight_decay": 1e-3}
+    guidance: ClassVar[float] = 4.0  # the pipeline's own default
+    fork_alpha: ClassVar[int | None] = 4  # the default in diffusers' script for this family, if not the rank
+    kohya_prefixes: ClassVar[dict[str, str]] = {}
+    left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
+
+    def __init__(self, pipe: Any, args: Args, device: torch.device, dtype: torch.dtype) -> None:
+        self.pipe, self.args, self.device, self.dtype = pipe, args, device, dtype
+        self.denoiser = getattr(pipe, self.denoiser_name)
+        self.scheduler = pipe.scheduler  # the model's own; sampling swaps others in
+        models = [name for name, part in pipe.components.items() if isinstance(part, nn.Module)]
+        self.encoder_names = [name for name in models if name.startswith("text_encoder")]
+        self.vae_names = [name for name in models if name == "vae"]
+        self.on_device: set[str] = set()
+        for name in models:
+            getattr(pipe, name).requires_grad_(False)
+        if self.vae_names:
+            pipe.vae.enable_slicing()
+            pipe.vae.decode = partial(self.decode_latents, pipe.vae.decode)
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        """One prompt, as inference would encode it."""
+        raise NotImplementedError
+
+    def encode_with_trained_clip(self, prompts: list[str], frozen: Tensors) -> Tensors:
+        """A batch of prompts, with gradients. `frozen` is their cached encoding, if some encoder does not train."""
+        return stack_text([self.encode_prompt(prompt) for prompt in prompts])
+
+    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and deviation of the normalised latents, each (batch, channels, height, width)."""
+        posterior, config = self.pipe.vae.encode(pixels).latent_dist, self.pipe.vae.config
+        shift, scale = config.get("shift_factor") or 0.0, config.scaling_factor
+        if config.get("latents_mean") and config.get("latents_std"):
+            shift = posterior.mean.new_tensor(config.latents_mean).view(1, -1, 1, 1)
+            scale = scale / posterior.mean.new_tensor(config.latents_std).view(1, -1, 1, 1)
+        return (posterior.mean.float() - shift) * scale, posterior.std.float() * scale
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        """The denoiser's output, shaped like `noisy`. Under flow matching, time is the share of noise."""
+        raise NotImplementedError
+
+    def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
+        """The pipeline's arguments for a batch of pictures, other than size, steps and generators."""
+        negatives = {f"negative_{name}": value for name, value in negative.items()}
+        return {**text, **negatives, "guidance_scale": sample.guidance_scale}
+
+    def spare_tokens(self, prompt: str) -> int:
+        """How many more tokens the prompt could have; negative if it is cut short."""
+        limit = self.args.tokenizer_max_length or self.pipe.tokenizer.model_max_length
+        return limit - len(self.pipe.tokenizer(prompt, verbose=False).input_ids)
+
+    def kohya_name(self, component: str, layer: str) -> str:
+        """A layer's name in the file for ComfyUI and A1111."""
+        return f"{self.kohya_prefixes[component]}_{layer.replace('.', '_')}"
+
+    def kohya_header(self) -> dict[str, str]:
+        """What tells A1111 which models the LoRA is for."""
+        return {}
+
+    def place(self, names: Iterable[str], on_device: bool) -> None:
+        """Move components to the device or off it. Nothing is ever cast."""
+        for name in names:
+            getattr(self.pipe, name).to(self.device if on_device else "cpu")
+            (self.on_device.add if on_device else self.on_device.discard)(name)
+
+    @contextmanager
+    def using(self, names: Iterable[str]) -> Iterator[None]:
+        """Bring components to the device for a while. Under --offload the denoiser makes room for them."""
+        guests = set(names) - self.on_device
+        evicted = self.on_device & {self.denoiser_name} if guests and self.args.offload else set()
+        self.place(evicted, False)
+        self.place(guests, True)
+        try:
+            yield
+        finally:
+            self.place(guests, False)
+            self.place(evicted, True)
+
+    def decode_latents(self, decode: Callable[..., Any], latents: Tensor, **options: Any) -> Any:
+        """Stands in for the VAE's `decode`, since pipelines neither fetch the VAE nor cast to its precision."""
+        with self.using(["vae"]):
+            return decode(latents.to(self.device, self.pipe.vae.dtype), **options)
+
+
+def stack_text(texts: Sequence[Tensors]) -> Tensors:
+    """Join encoded prompts into a batch. Where lengths differ, the padding is zero and so is its mask."""
+    rows = {name: [text[name][0] for text in texts] for name in texts[0]}
+    return {name: nn.utils.rnn.pad_sequence(values, batch_first=True) for name, values in rows.items()}
+
+
+def pack(latents: Tensor) -> Tensor:
+    """(batch, channels, height, width) as a sequence of 2 x 2 patches."""
+    return F.pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
+
+
+def unpack(patches: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `pack`."""
+    return F.pixel_shuffle(patches.transpose(1, 2).unflatten(2, (like.shape[2] // 2, -1)), 2)
+
+
+class StableDiffusion(Family):
+    """Stable Diffusion 1 and 2."""
+
+    pipeline = "StableDiffusionPipeline"
+    flow_matching, denoiser_name, multiple, guidance, fork_alpha = False, "unet", 8, 7.5, None
+    clip_names = ("text_encoder",)
+    flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS | {"tokenizer_max_length", "text_encoder_use_attention_mask"}
+    defaults = {"validation_sampler": "dpmpp_2m", "output_kohya_format": True}
+    adamw, adamw_for_text = {"lr": 5e-4, "weight_decay": 1e-2}, {}
+    kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te"}
+    left_out = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        return self.encode_with_trained_clip([prompt], {})
+
+    def encode_with_trained_clip(self, prompts: list[str], frozen: Tensors) -> Tensors:
+        # Not the pipeline's `encode_prompt`, which has no length or mask option and fails on clip_skip.
+        args, encoder = self.args, self.pipe.text_encoder
+        tokens = self.pipe.tokenizer(
+            prompts, padding="max_length", max_length=args.tokenizer_max_length, truncation=True, return_tensors="pt"
+        ).to(self.device)
+        masked = args.text_encoder_use_attention_mask or getattr(encoder.config, "use_attention_mask", False)
+        output = encoder(tokens.input_ids, tokens.attention_mask if masked else None, output_hidden_states=True)
+        if args.clip_skip:
+            return {"prompt_embeds": encoder.final_layer_norm(output.hidden_states[-1 - args.clip_skip])}
+        return {"prompt_embeds": output.last_hidden_state}
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        return self.denoiser(noisy, time, text["prompt_embeds"]).sample
+
+    def kohya_header(self) -> dict[str, str]:
+        version = 2 if self.denoiser.config.cross_attention_dim == 1024 else 1
+        velocity = self.scheduler.config.get("prediction_type") == "v_prediction"
+        architecture = "v1" if version == 1 else "v2-768-v" if velocity else "v2-512"
+        return {
+            "ss_v2": str(version == 2),
+            "ss_base_model_version": f"sd_v{version}{'_v' if velocity else ''}",
+            "ss_clip_skip": str((self.args.clip_skip or 0) + 1),
+            "modelspec.architecture": f"stable-diffusion-{architecture}/lora",
+        }
+
+
+class DeepFloydIF(Family):
+    """DeepFloyd IF stage I, which works on pixels."""
+
+    pipeline = "IFPipeline"
+    flow_matching, denoiser_name, multiple, guidance, fork_alpha = False, "unet", 8, 7.0, None
+    targets = (*QKVO, "add_k_proj", "add_v_proj")
+    flags = DDPM_FLAGS | CFG_FLAGS | {"tokenizer_max_length", "text_encoder_use_attention_mask"}
+    defaults = {"tokenizer_max_length": 77}
+    adamw = StableDiffusion.adamw
+    left_out = StableDiffusion.left_out | {"watermarker": None}
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        can_clean = diffusers.utils.is_bs4_available() and diffusers.utils.is_ftfy_available()
+        cleaned = self.pipe._text_preprocessing(prompt, clean_caption=can_clean)  # as `__call__` does
+        tokens = self.pipe.tokenizer(
+            cleaned,
+            padding="max_length",
+            max_length=self.args.tokenizer_max_length,
+            truncation=True,
+            return_tensors="pt",
+        ).to(self.device)
+        return {"prompt_embeds": self.pipe.text_encoder(tokens.input_ids, attention_mask=tokens.attention_mask)[0]}
+
+    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        return pixels, torch.zeros_like(pixels)
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        return self.denoiser(noisy, time, text["prompt_embeds"]).sample[:, :3]  # the rest is the variance
+
+
+class DeepFloydIFStage2(DeepFloydIF):
+    """DeepFloyd IF stage II, which enlarges a picture. In training, that picture is the noisy input itself."""
+
+    pipeline, guidance = "IFSuperResolutionPipeline", 4.0
+    flags = DeepFloydIF.flags | {"class_labels_conditioning", "validation_images"}
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        return self.denoiser(noisy.repeat(1, 2, 1, 1), time, text["prompt_embeds"], class_labels=time).sample[:, :3]
+
+    def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
+        paths = self.args.validation_images
+        images = [load_image(Photo(paths[number % len(paths)]), sample.width) for number in numbers]
+        images = [image.resize(images[0].size) for image in images]
+        return super().sample_kwargs(text, negative, sample, numbers) | {"image": images}
+
+
+class StableDiffusionXL(Family):
+    """SDXL, which is also told each photo's size and where it was cropped."""
+
+    pipeline = "StableDiffusionXLPipeline"
+    flow_matching, denoiser_name, multiple, guidance, fork_alpha = False, "unet", 8, 5.0, None
+    clip_names = ("text_encoder", "text_encoder_2")
+    flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS
+    defaults = StableDiffusion.defaults | {"resolution": 1024}
+    kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
+    left_out = {"add_watermarker": False}
+    original_names: ClassVar[dict[str, str]] = {
+        "conv_in": "input_blocks.0.0",
+        "conv_out": "out.2",
+        "time_embedding.linear_1": "time_embed.0",
+        "time_embedding.linear_2": "time_embed.2",
+        "add_embedding.linear_1": "label_emb.0.0",
+        "add_embedding.linear_2": "label_emb.0.2",
+        "conv1": "in_layers.2",
+        "conv2": "out_layers.3",
+        "time_emb_proj": "emb_layers.1",
+        "conv_shortcut": "skip_connection",
+    }
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        embeds, _, pooled, _ = self.pipe.encode_prompt(
+            prompt, device=self.device, do_classifier_free_guidance=False, clip_skip=self.args.clip_skip
+        )
+        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        sizes = torch.tensor([(*view.photo.size, view.top, view.left, *view.size) for view in views]).float()
+        added = {"text_embeds": text["pooled_prompt_embeds"], "time_ids": sizes.to(self.device, non_blocking=True)}
+        return self.denoiser(noisy, time, text["prompt_embeds"], added_cond_kwargs=added).sample
+
+    def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
+        if not sample.negative_prompt and self.pipe.config.force_zeros_for_empty_prompt:
+            negative = {name: torch.zeros_like(value) for name, value in negative.items()}
+        return super().sample_kwargs(text, negative, sample, numbers)
+
+    def kohya_name(self, component: str, layer: str) -> str:
+        """For SDXL, sd-scripts knows the layers only by their names in the original UNet."""
+        stride = self.denoiser.config.layers_per_block + 1
+        if match := re.fullmatch(r"(down|mid|up)_blocks?\.?(\d*)\.(\w+)\.(\d+)\.(.+)", layer):
+            side, level, kind, index, rest = match[1], int(match[2] or 0), match[3], int(match[4]), match[5]
+            slot, rest = int(kind == "attentions"), self.original_names.get(rest, rest)
+            if kind == "downsamplers":
+                layer = f"input_blocks.{(level + 1) * stride}.0.op"
+            elif kind == "upsamplers":
+                slot = 1 + hasattr(self.denoiser.up_blocks[level], "attentions")
+                layer = f"output_blocks.{(level + 1) * stride - 1}.{slot}.conv"
+            elif side == "down":
+                layer = f"input_blocks.{level * stride + index + 1}.{slot}.{rest}"
+            elif side == "up":
+                layer = f"output_blocks.{level * stride + index}.{slot}.{rest}"
+            else:
+                layer = f"middle_block.{slot or 2 * index}.{rest}"
+        return super().kohya_name(component, self.original_names.get(layer, layer))
+
+    def kohya_header(self) -> dict[str, str]:
+        return {
+            "ss_v2": "False",
+            "ss_base_model_version": "sdxl_base_v1-0",
+            "modelspec.architecture": "stable-diffusion-xl-v1-base/lora",
+        }
+
+
+class StableDiffusion3(Family):
+    """Stable Diffusion 3 and 3.5."""
+
+    pipeline, guidance, fork_alpha = "StableDiffusion3Pipeline", 7.0, None
+    clip_names = ("text_encoder", "text_encoder_2")
+    targets = JOINT_ATTENTION
+    flags = Family.flags | {"clip_skip"}
+    defaults = {"weighting_scheme": "logit_normal", "precondition_outputs": True, "max_sequence_length": 256}
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        options = {"clip_skip": self.args.clip_skip, "max_sequence_length": self.args.max_sequence_length}
+        embeds, _, pooled, _ = self.pipe.encode_prompt(
+            prompt, None, None, device=self.device, do_classifier_free_guidance=False, **options
+        )
+        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+    def encode_with_trained_clip(self, prompts: list[str], frozen: Tensors) -> Tensors:
+        encode = partial(self.pipe._get_clip_prompt_embeds, prompts, device=self.device, clip_skip=self.args.clip_skip)
+        states, pooled = zip(encode(clip_model_index=0), encode(clip_model_index=1), strict=True)
+        clip = torch.cat(states, dim=2)
+        if frozen:
+            t5 = frozen["prompt_embeds"][:, clip.shape[1] :]
+        else:  # a pipeline without T5 puts zeros in its place
+            t5 = clip.new_zeros(len(prompts), self.args.max_sequence_length, self.denoiser.config.joint_attention_dim)
+        embeds = torch.cat([F.pad(clip, (0, t5.shape[2] - clip.shape[2])), t5], dim=1)
+        return {"prompt_embeds": embeds, "pooled_prompt_embeds": torch.cat(pooled, dim=1)}
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        return self.denoiser(noisy, text["prompt_embeds"], text["pooled_prompt_embeds"], 1000 * time).sample
+
+    def spare_tokens(self, prompt: str) -> int:
+        if self.pipe.tokenizer_3 is None:
+            return super().spare_tokens(prompt)
+        return self.args.max_sequence_length - len(self.pipe.tokenizer_3(prompt, verbose=False).input_ids)
+
+
+class Flux(Family):
+    """FLUX.1."""
+
+    pipeline, guidance = "FluxPipeline", 3.5
+    clip_names = ("text_encoder",)
+    targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
+    flags = FLOW_FLAGS | {"guidance_scale"}
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        length = self.args.max_sequence_length
+        embeds, pooled, _ = self.pipe.encode_prompt(prompt, device=self.device, max_sequence_length=length)
+        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+    def encode_with_trained_clip(self, prompts: list[str], frozen: Tensors) -> Tensors:
+        return frozen | {"pooled_prompt_embeds": self.pipe._get_clip_prompt_embeds(prompts, device=self.device)}
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        rows, columns = noisy.shape[2] // 2, noisy.shape[3] // 2
+        patches = self.denoiser(
+            hidden_states=pack(noisy),
+            timestep=time,
+            guidance=torch.full_like(time, self.args.guidance_scale) if self.denoiser.config.guidance_embeds else None,
+            encoder_hidden_states=text["prompt_embeds"],
+            pooled_projections=text["pooled_prompt_embeds"],
+            txt_ids=time.new_zeros(text["prompt_embeds"].shape[1], 3),
+            img_ids=grid_ids(1, rows, columns, device=self.device),
+        ).sample
+        return unpack(patches, noisy)
+
+    def spare_tokens(self, prompt: str) -> int:
+        return self.args.max_sequence_length - len(self.pipe.tokenizer_2(prompt, verbose=False).input_ids)
+
+
+def grid_ids(*sides: int, device: torch.device) -> Tensor:
+    """The coordinates of each cell of a grid, as (cells, axes), for rotary embeddings."""
+    return torch.cartesian_prod(*(torch.arange(side, device=device) for side in sides))
+
+
+def chat_tokens(tokenizer: Any, prompt: str, thinking: bool) -> int:
+    """The length of a prompt once it is wrapped as a chat message."""
+    chat = [{"role": "user", "content": prompt}]
+    wrapped = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=thinking)
+    return len(tokenizer(wrapped, verbose=False).input_ids)
+
+
+class ZImage(Family):
+    """Z-Image, which takes lists of unpadded tensors and runs time and its output the other way round."""
+
+    pipeline, blocks, guidance = "ZImagePipeline", "layers", 5.0
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        length = self.args.max_sequence_length
+        (embeds,), _ = self.pipe.encode_prompt(prompt, self.device, False, max_sequence_length=length)
+        return {"prompt_embeds": embeds[None], "lengths": torch.tensor([[len(embeds)]])}
+
+    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        mean, _ = super().encode_image(pixels)
+        return mean, torch.zeros_like(mean)
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        prompts = [
+            row[:length] for row, (length,) in zip(text["prompt_embeds"], text["lengths"].tolist(), strict=True)
+        ]
+        frames = self.denoiser(list(noisy.unsqueeze(2)), 1 - time, prompts, return_dict=False)[0]
+        return -torch.stack(frames).squeeze(2)
+
+    def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
+        embeds = {
+            "prompt_embeds": list(text["prompt_embeds"]),
+            "negative_prompt_embeds": list(negative["prompt_embeds"]),
+        }
+        return embeds | {"guidance_scale": sample.guidance_scale}
+
+    def spare_tokens(self, prompt: str) -> int:
+        return self.args.max_sequence_length - chat_tokens(self.pipe.tokenizer, prompt, thinking=True)
+
+
+class QwenImage(Family):
+    """Qwen-Image, whose VAE is one for video and whose prompts vary in length."""
+
+    pipeline = "QwenImagePipeline"
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        embeds, _ = self.pipe.encode_prompt(prompt, self.device, max_sequence_length=self.args.max_sequence_length)
+        return {"prompt_embeds": embeds, "prompt_embeds_mask": torch.ones_like(embeds[..., 0], dtype=torch.long)}
+
+    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        posterior, config = self.pipe.vae.encode(pixels.unsqueeze(2)).latent_dist, self.pipe.vae.config
+        shift, spread = torch.tensor([config.latents_mean, config.latents_std], device=self.device)[..., None, None]
+        return (posterior.mean.squeeze(2) - shift) / spread, posterior.std.squeeze(2) / spread
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        patches = self.denoiser(
+            hidden_states=pack(noisy),
+            timestep=time,
+            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states_mask=text["prompt_embeds_mask"],
+            img_shapes=[[(1, noisy.shape[2] // 2, noisy.shape[3] // 2)]] * len(noisy),
+        ).sample
+        return unpack(patches, noisy)
+
+    def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
+        options = {"guidance_scale": None, "true_cfg_scale": sample.guidance_scale}
+        options["max_sequence_length"] = self.args.max_sequence_length
+        return super().sample_kwargs(text, negative, sample, numbers) | options
+
+    def spare_tokens(self, prompt: str) -> int:
+        tokens = self.pipe.tokenizer(self.pipe.prompt_template_encode.format(prompt), verbose=False).input_ids
+        return self.args.max_sequence_length + self.pipe.prompt_template_encode_start_idx - len(tokens)
+
+
+class Flux2Klein(Family):
+    """FLUX.2 klein, whose latents are normalised after they are cut into patches."""
+
+    pipeline = "Flux2KleinPipeline"
+    targets = (*QKVO, "to_qkv_mlp_proj", "attn.to_out")
+    flags = Family.flags | {"guidance_scale", "text_encoder_out_layers"}
+    defaults = {"text_encoder_out_layers": [9, 18, 27]}
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        length, layers = self.args.max_sequence_length, self.args.text_encoder_out_layers
+        if max(layers) > (depth := self.pipe.text_encoder.config.num_hidden_layers):
+            raise UserError(f"--text_encoder_out_layers goes past this encoder's {depth} layers. Choose lower ones.")
+        embeds, _ = self.pipe.encode_prompt(
+            prompt, self.device, max_sequence_length=length, text_encoder_out_layers=layers
+        )
+        return {"prompt_embeds": embeds}
+
+    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        vae = self.pipe.vae
+        patches = F.pixel_unshuffle(vae.encode(pixels).latent_dist.mean.float(), 2)
+        mean = F.batch_norm(
+            patches, vae.bn.running_mean.float(), vae.bn.running_var.float(), eps=vae.config.batch_norm_eps
+        )
+        return mean, torch.zeros_like(mean)
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        tokens = self.denoiser(
+            hidden_states=noisy.flatten(2).transpose(1, 2),
+            timestep=time,
+            guidance=torch.full_like(time, self.args.guidance_scale) if self.denoiser.config.guidance_embeds else None,
+            encoder_hidden_states=text["prompt_embeds"],
+            txt_ids=grid_ids(1, 1, 1, text["prompt_embeds"].shape[1], device=self.device),
+            img_ids=grid_ids(1, *noisy.shape[2:], 1, device=self.device),
+        ).sample
+        return tokens.transpose(1, 2).reshape(noisy.shape)
+
+    def spare_tokens(self, prompt: str) -> int:
+        return self.args.max_sequence_length - chat_tokens(self.pipe.tokenizer, prompt, thinking=False)
+
+
+FAMILIES: list[type[Family]] = [
+    StableDiffusion,
+    DeepFloydIF,
+    DeepFloydIFStage2,
+    StableDiffusionXL,
+    StableDiffusion3,
+    Flux,
+    ZImage,
+    QwenImage,
+    Flux2Klein,
+]
+
+
+def hub_options(args: Args) -> dict[str, Any]:
+    """What every download needs."""
+    return {"token": args.hub_token, "cache_dir": args.cache_dir}
+
+
+def blame_model(args: Args) -> Any:
+    """Report a failure to load the base as the user's to mend."""
+    remedy = (
+        "Check the path or Hub id, --revision and --variant; for a gated model, accept its terms and set HF_TOKEN."
+    )
+    if args.pretrained_model_name_or_path.endswith(".safetensors"):
+        remedy = "Check the file. Offline, give --single_file_config a pipeline folder of the same family."
+    return blame(f"Cannot load --pretrained_model_name_or_path {args.pretrained_model_name_or_path}", remedy)
+
+
+def single_file_keys(args: Args) -> set[str]:
+    """The tensor names of a base that is one file; none if it is a pipeline."""
+    if not args.pretrained_model_name_or_path.endswith(".safetensors"):
+        return set()
+    with blame_model(args), safetensors.safe_open(args.pretrained_model_name_or_path, "pt") as file:
+        return set(file.keys())
+
+
+def find_family(args: Args) -> type[Family]:
+    """Which family the base belongs to, from its index or its tensor names. No weights are read."""
+    base = args.pretrained_model_name_or_path
+    if keys := single_file_keys(args):
+        for prefix, family in (
+            ("conditioner.embedders.1.", StableDiffusionXL),
+            ("cond_stage_model.", StableDiffusion),
+        ):
+            if any(key.startswith(prefix) for key in keys):
+                return family
+        raise UserError(
+            f"{base} is not a whole SD or SDXL model. Give other families as a diffusers folder or Hub id."
+        )
+    with blame_model(args):
+        index = diffusers.DiffusionPipeline.load_config(base, revision=args.revision, **hub_options(args))
+    if "EDM" in str(index.get("scheduler")):
+        raise UserError(f"{base} is an EDM model, which is not supported. Choose another base.")
+    families = {family.pipeline: family for family in FAMILIES}
+    if (name := index.get("_class_name")) not in families:
+        raise UserError(f"{base} is a {name}, which is not supported. Choose a base among {', '.join(families)}.")
+    return families[name]
+
+
+def with_family_defaults(args: Args, family: type[Family]) -> Args:
+    """The options with the defaults filled in that depend on the family or on each other."""
+    defaults = {
+        "resolution": 512,
+        "lora_alpha": args.rank,
+        "weighting_scheme": "none",
+        "precondition_outputs": False,
+        "max_sequence_length": 512,
+        "output_kohya_format": False,
+        "validation_sampler": "model",
+        "validation_guidance_scale": family.guidance,
+    } | family.defaults
+    foreign = set().union(*(other.flags for other in FAMILIES)) - family.flags
+    for name in sorted(foreign & changed_flags(args)):
+        warn(f"--{name} has no effect on a {family.pipeline}.")
+    values = vars(args) | {name: value for name, value in build_parser().defaults.items() if name in foreign}
+    return Args(**values | {name: value for name, value in defaults.items() if values[name] is None})
+
+
+def check_family(args: Args, family: type[Family]) -> None:
+    """Refuse what this family cannot do."""
+    for name in ("resolution", "validation_height", "validation_width"):
+        if (getattr(args, name) or 0) % family.multiple:
+            raise UserError(f"--{name} must be a multiple of {family.multiple} for a {family.pipeline}. Round it.")
+    if args.train_text_encoder and not family.clip_names:
+        raise UserError(f"A {family.pipeline} cannot load a text encoder's LoRA. Remove --train_text_encoder.")
+    if (args.quantize or args.bnb_quantization_config_path) and single_file_keys(args):
+        raise UserError("A .safetensors base cannot be quantized. Remove --quantize, or give a diffusers folder.")
+    if "validation_images" in family.flags:
+        if (args.validation_prompt or args.final_validation_prompt) and not args.validation_images:
+            raise UserError("IF stage II samples by enlarging pictures. Give some with --validation_images.")
+        if args.with_prior_preservation and len(class_image_paths(args)) < args.num_class_images:
+            raise UserError("IF stage II cannot draw class images. Fill --class_data_dir up to --num_class_images.")
+        measure([Photo(path) for path in args.validation_images or []])
+    if family.fork_alpha not in (None, args.rank) and args.lora_alpha is None:
+        warn(
+            f"--lora_alpha is the rank here. Give --lora_alpha {family.fork_alpha} for the scale of diffusers' script."
+        )
+    if args.use_dora:
+        warn("--use_dora loads exactly in diffusers alone; ComfyUI and A1111 draw it differently.")
+    if args.enable_xformers_memory_efficient_attention:
+        require("xformers", "xformers", "--enable_xformers_memory_efficient_attention")
+
+
+def quantization(args: Args, dtype: torch.dtype) -> Any:
+    """The bitsandbytes settings for the denoiser, or None."""
+    if not (args.quantize or args.bnb_quantization_config_path):
+        return None
+    require("bitsandbytes", "bitsandbytes", "A quantized base")
+    path = args.bnb_quantization_config_path
+    with blame(f"Cannot use --bnb_quantization_config_path {path}", 'Write it like {"load_in_4bit": true}.'):
+        simple = {f"load_in_{args.quantize}": True, "bnb_4bit_quant_type": "nf4"}
+        settings = json.loads(read_text(Path(path), MAX_CONFIG_BYTES)) if path else simple
+        known = {
+            "quant_method",
+            "_load_in_4bit",
+            "_load_in_8bit",
+            *inspect.signature(diffusers.BitsAndBytesConfig).parameters,
+        }
+        if set(settings) - known or not (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
+            raise ValueError(f"unknown keys {sorted(set(settings) - known)}, or neither 4 nor 8 bits")
+        return diffusers.BitsAndBytesConfig(**{"bnb_4bit_compute_dtype": dtype} | settings)
+
+
+def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype) -> Any:
+    """The base, on the CPU, with the parts that the user swaps in."""
+    vae_dtype = torch.float32 if dtype == torch.float16 else dtype  # SDXL's VAE overflows in fp16
+    options = hub_options(args) | family.left_out
+    if name := args.tokenizer_name:
+        with blame(f"Cannot load --tokenizer_name {name}", "Check the path or Hub id."):
+            options["tokenizer"] = transformers.AutoTokenizer.from_pretrained(name, **hub_options(args))
+    if name := args.pretrained_vae_model_name_or_path:
+        with blame(f"Cannot load --pretrained_vae_model_name_or_path {name}", "Check the path or Hub id."):
+            options["vae"] = diffusers.AutoModel.from_pretrained(name, dtype=vae_dtype, **hub_options(args))
+    if settings := quantization(args, dtype):
+        mapping = {family.denoiser_name: settings}
+        options["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=mapping)
+    base, pipeline = args.pretrained_model_name_or_path, getattr(diffusers, family.pipeline)
+    with blame_model(args):
+        if not single_file_keys(args):
+            dtypes = {"default": dtype, "vae": vae_dtype}
+            return pipeline.from_pretrained(
+                base, dtype=dtypes, revision=args.revision, variant=args.variant, **options
+            )
+        pipe = pipeline.from_single_file(base, config=args.single_file_config, dtype=dtype, **options)
+    nn.Module.to(pipe.vae, vae_dtype)
+    return pipe
+
+
+def correct_scheduler(pipe: Any, args: Args) -> None:
+    """Apply --prediction_type and a single file's markers, which diffusers does not read."""
+    keys, changes = single_file_keys(args), dict[str, Any]()
+    if args.prediction_type or "v_pred" in keys:
+        changes["prediction_type"] = args.prediction_type or "v_prediction"
+    elif not args.single_file_config and any(key.startswith("cond_stage_model.model.") for key in keys):
+        warn("An SD 2 file does not say what it predicts. If it is a 512 px model, add --prediction_type epsilon.")
+    if "ztsnr" in keys or pipe.scheduler.config.get("rescale_betas_zero_snr"):
+        changes |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+    if changes:
+        # PNDM, the usual scheduler of SD 1, knows nothing of zero terminal SNR.
+        takes_all = set(changes) <= set(inspect.signature(type(pipe.scheduler)).parameters)
+        kind = type(pipe.scheduler) if takes_all else diffusers.EulerDiscreteScheduler
+        pipe.scheduler = kind.from_config(pipe.scheduler.config, **changes)
+
+
+def load_family(args: Args, family: type[Family], device: torch.device, dtype: torch.dtype) -> Family:
+    """Load the base, and refuse the options that only its configs can rule out."""
+    pipe = load_pipeline(args, family, dtype)
+    pipe.set_progress_bar_config(disable=True)
+    correct_scheduler(pipe, args)
+    for name, part in pipe.components.items():
+        if name.startswith("tokenizer") and part is not None and len(part) <= len(part.all_special_tokens):
+            raise UserError(f"The {name} has no vocabulary. Restore its files in the base, or check --tokenizer_name.")
+    encoder = pipe.text_encoder.config
+    if args.clip_skip and args.clip_skip >= encoder.num_hidden_layers:
+        raise UserError(f"--clip_skip must be below the encoder's {encoder.num_hidden_layers} layers. Lower it.")
+    if (args.tokenizer_max_length or 0) > getattr(encoder, "max_position_embeddings", math.inf):
+        raise UserError(f"--tokenizer_max_length is over the encoder's {encoder.max_position_embeddings}. Lower it.")
+    loaded = family(pipe, args, device, dtype)
+    for module in loaded.denoiser.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # or sampling repacks 4-bit weights, and training then fails
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+    if args.offload:
+        loaded.place([family.denoiser_name], False)  # bitsandbytes loads straight onto the GPU
+    if args.enable_xformers_memory_efficient_attention:
+        with blame("Cannot use --enable_xformers_memory_efficient_attention", "Remove it; torch's is as lean."):
+            loaded.denoiser.enable_xformers_memory_efficient_attention()
+    return loaded
+
+
+# =====================================================================================================================
+# Objectives
+# =====================================================================================================================
+
+
+class DDPM:
+    """noisy = sqrt(a) x + sqrt(1 - a) noise, at integer times (Ho et al. 2020)."""
+
+    def __init__(self, args: Args, config: Any, device: torch.device) -> None:
+        self.prediction_type, self.snr_gamma = config.get("prediction_type", "epsilon"), args.snr_gamma
+        if self.prediction_type not in ("epsilon", "v_prediction"):
+            raise UserError(f"The base predicts {self.prediction_type!r}, which is not supported. Choose another.")
+        self.alphas = diffusers.DDPMScheduler.from_config(config).alphas_cumprod.to(device)
+
+    def time_at(self, quantile: float) -> float:
+        """The time that a uniform number in [0, 1) stands for."""
+        return int(quantile * len(self.alphas))
+
+    def add_noise(self, clean: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The noisy input, the target, and each example's weight."""
+        alpha = self.alphas[time]
+        signal, spread = alpha.sqrt().view(-1, 1, 1, 1), (1 - alpha).sqrt().view(-1, 1, 1, 1)
+        velocity = self.prediction_type == "v_prediction"
+        weight = torch.ones_like(alpha)
+        if self.snr_gamma:  # Hang et al. 2023, in a form that stays finite where the SNR is zero
+            snr = alpha / (1 - alpha)
+            weight = snr.clamp(max=self.snr_gamma) / (snr + 1) if velocity else (self.snr_gamma / snr).clamp(max=1)
+        return signal * clean + spread * noise, signal * noise - spread * clean if velocity else noise, weight
+
+
+class FlowMatching:
+    """noisy = (1 - s) x + s noise, and the target is noise - x (Esser et al. 2024)."""
+
+    def __init__(self, args: Args, config: Any, device: torch.device) -> None:
+        self.args = args
+        self.shift = args.timestep_shift or (1.0 if config.get("use_dynamic_shifting") else config.get("shift", 1.0))
+
+    def time_at(self, quantile: float) -> float:
+        """The share of noise that a uniform number in [0, 1) stands for."""
+        args, share = self.args, quantile
+        if args.weighting_scheme == "logit_normal":  # the mean is negated, as in diffusers' scripts
+            logit = NormalDist(-args.logit_mean, args.logit_std).inv_cdf(max(quantile, 1e-12))
+            share = (1 + math.tanh(logit / 2)) / 2
+        elif args.weighting_scheme == "mode":
+            share = quantile + args.mode_scale * (math.cos(math.pi * quantile / 2) ** 2 - 1 + quantile)
+        share = min(max(share, 1e-3), 1.0)
+        return self.shift * share / (1 + (self.shift - 1) * share)
+
+    def add_noise(self, clean: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The noisy input, the target, and each example's weight."""
+        weight = torch.ones_like(time)
+        if self.args.weighting_scheme == "sigma_sqrt":
+            weight = time**-2
+        elif self.args.weighting_scheme == "cosmap":
+            weight = 2 / (math.pi * (time**2 + (1 - time) ** 2))
+        if self.args.precondition_outputs:  # the error in the clean image is s times the error in the velocity
+            weight = weight * time**2
+        return torch.lerp(clean, noise, time.view(-1, 1, 1, 1)), noise - clean, weight
+
+
+Objective = DDPM | FlowMatching
+
+
+def make_objective(args: Args, family: Family) -> Objective:
+    """The objective that the base was trained with."""
+    return (FlowMatching if family.flow_matching else DDPM)(args, family.scheduler.config, family.device)
+
+
+# =====================================================================================================================
+# Memory and speed
+# =====================================================================================================================
+
+
+def glibc() -> ctypes.CDLL | None:
+    """The C library, where it is the one whose allocator can be tuned."""
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. It would hand each back to the system, and fault it in again page by page."""
+    if libc := glibc():
+        libc.mallopt(-4, 0)  # M_MMAP_MAX
+        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+
+def release_memory() -> None:
+    """Give back what is no longer used, on the device and in main memory."""
+    accelerate.utils.memory.clear_device_cache(garbage_collection=True)
+    if libc := glibc():
+        libc.malloc_trim(0)
+
+
+class TorchTracemalloc:
+    """Measures a block's memory. `usage` has, for GPU and CPU, the bytes before it, at its end, and at its peak."""
+
+    def __init__(self, device: torch.device) -> None:
+        process = psutil.Process()
+        self.gauges: dict[str, Callable[[], int]] = {"CPU": lambda: process.memory_info().rss}
+        self.device, self.done = device, threading.Event()
+        if device.type == "cuda":
+            self.gauges["GPU"] = partial(torch.cuda.memory_allocated, device)
+        elif device.type == "mps":
+            self.gauges["GPU"] = torch.mps.current_allocated_memory
+
+    def __enter__(self) -> Self:
+        release_memory()
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+        self.usage = {name: dict.fromkeys(("before", "end", "peak"), gauge()) for name, gauge in self.gauges.items()}
+        self.watcher = threading.Thread(target=self.watch, daemon=True)
+        self.watcher.start()
+        return self
+
+    def read(self) -> None:
+        """Take one reading."""
+        for name, usage in self.usage.items():
+            usage["end"] = self.gauges[name]()
+            usage["peak"] = max(usage["peak"], usage["end"])
+
+    def watch(self) -> None:
+        """Read twenty times a second, asleep in between: a busy loop would take the GIL from training."""
+        while not self.done.wait(0.05):
+            self.read()
+
+    def __exit__(self, *error: object) -> None:
+        self.done.set()
+        self.watcher.join()
+        self.read()
+        if self.device.type == "cuda":
+            self.usage["GPU"]["peak"] = torch.cuda.max_memory_allocated(self.device)
+
+    def report(self) -> str:
+        """A line for each kind of memory."""
+        lines = [] if "GPU" in self.usage else ["GPU memory: none used."]
+        for name, usage in self.usage.items():
+            before, end, peak = (round(usage[moment] / MIB) for moment in ("before", "end", "peak"))
+            lines.append(
+                f"{name} memory (MiB): {before} before training, {end - before} consumed at the end, "
+                f"{peak - before} peak over the start, {peak} total peak."
+            )
+        return "\n".join(lines)
+
+
+def speed_up(family: Family, args: Args) -> None:
+    """Changes that make a step faster or leaner, and leave its result alone up to rounding."""
+
+
+# =====================================================================================================================
+# Caches
+# =====================================================================================================================
+
+
+@dataclass
+class Batch:
+    """A batch on the device. Each tensor has a row per example."""
+
+    examples: list[Example]
+    latents: Tensor
+    noise: Tensor
+    time: Tensor
+    mask: Tensor  # (batch, 1, height, width), with a mean of 1 in each row
+    weight: Tensor
+    is_class: Tensor
+    text: Tensors  # from the frozen encoders; empty if they all train
+
+
+class Cache:
+    """Encodes prompts and crops, and keeps the results in main memory up to a budget.
+
+    Each is encoded alone, so that it does not depend on its neighbours and a cached run equals an uncached one.
+    """
+
+    def __init__(self, args: Args, family: Family) -> None:
+        self.args, self.family = args, family
+        self.entries: dict[str | View, Tensors] = {}
+        self.room = args.cache_budget_gb * GIB
+        trained = family.clip_names if args.train_text_encoder else ()
+        self.frozen_encoders = [name for name in family.encoder_names if name not in trained]
+
+    def keep(self, key: str | View, entry: Tensors) -> bool:
+        """Store an entry if it fits."""
+        self.room -= sum(value.nbytes for value in entry.values())
+        if self.room >= 0:
+            self.entries[key] = {name: value.to("cpu", copy=True) for name, value in entry.items()}
+        return self.room >= 0
+
+    @torch.no_grad()
+    def text(self, prompt: str) -> Tensors:
+        """A prompt as the frozen encoders give it."""
+        if prompt in self.entries or not self.frozen_encoders:
+            return self.entries.get(prompt, {})
+        with self.family.using(self.family.encoder_names):
+            return self.family.encode_prompt(prompt)
+
+    @torch.no_grad()
+    def encode_view(self, pixels: Tensor, mask: Tensor | None) -> Tensors:
+        """A crop's latent distribution, and its mask at that size."""
+        family = self.family
+        with family.using(family.vae_names):
+            dtype = family.pipe.vae.dtype if family.vae_names else torch.float32
+            mean, std = family.encode_image(pixels[None].to(family.device, dtype))
+        weights = (
+            torch.ones(1, 1, *mean.shape[2:]) if mask is None else F.adaptive_avg_pool2d(mask[None], mean.shape[2:])
+        )
+        # A mean of 1 keeps the loss on its usual scale; the floor keeps a sliver of subject from shouting.
+        return {"mean": mean, "std": std, "mask": weights / weights.mean().clamp(min=0.05)}
+
+    def fill_text(self, prompts: Iterable[str]) -> bool:
+        """Encode the prompts. True if the frozen encoders are then no longer needed."""
+        if not self.frozen_encoders or not (self.args.cache_latents or self.args.pre_compute_text_embeddings):
+            return False
+        with self.family.using(self.family.encoder_names), progress_bar("Encoding prompts", sorted(prompts)) as bar:
+            return all(self.keep(prompt, self.text(prompt)) for prompt in bar)
+
+    def fill_latents(self, views: Iterable[View]) -> bool:
+        """Encode the crops. True if the VAE's encoder is then no longer needed."""
+        if not self.args.cache_latents:
+            return False
+        views = sorted(views, key=lambda view: view.photo.name)
+        load = partial(View.load, interpolation=self.args.image_interpolation_mode)
+        images = prefetched(load, views, self.args.dataloader_num_workers)
+        with self.family.using(self.family.vae_names), progress_bar("Encoding images", views) as bar:
+            return all(self.keep(view, self.encode_view(*image)) for view, image in zip(bar, images, strict=True))
+
+    def load_missing(self, examples: list[Example]) -> tuple[list[Example], dict[View, Any]]:
+        """The examples with the pixels of those that are not cached. This is what loader threads do."""
+        missing = {example.view for example in examples if example.view not in self.entries}
+        return examples, {view: view.load(self.args.image_interpolation_mode) for view in missing}
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy without making the CPU wait for a GPU."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def collate_fn(examples: list[Example], images: dict[View, Any], cache: Cache, objective: Objective) -> Batch:
+    """Gather the examples' latents and text, and draw each one's time and noise from its own seed."""
+    move = partial(to_device, device=cache.family.device)
+    with cache.family.using(cache.family.vae_names if images else []):
+        encoded = {view: cache.encode_view(*image) for view, image in images.items()}
+    entries = [encoded.get(example.view) or cache.entries[example.view] for example in examples]
+    mean, std, mask = (torch.cat([move(entry[name]) for entry in entries]) for name in ("mean", "std", "mask"))
+    texts = {prompt: cache.text(prompt) for prompt in {example.prompt for example in examples}}
+    texts = {prompt: {name: move(value) for name, value in text.items()} for prompt, text in texts.items()}
+
+    generators = [torch.Generator().manual_seed(example.seed) for example in examples]
+
+    def normal(*shape: int) -> Tensor:
+        return move(torch.stack([torch.randn(shape, generator=generator) for generator in generators]))
+
+    return Batch(
+        examples=examples,
+        latents=mean + std * normal(*mean.shape[1:]),
+        noise=normal(*mean.shape[1:]) + cache.args.noise_offset * normal(mean.shape[1], 1, 1),
+        time=move(torch.tensor([objective.time_at(uniform(example.seed, "time")) for example in examples])),
+        mask=mask,
+        weight=move(torch.tensor([example.weight for example in examples])),
+        is_class=move(torch.tensor([example.is_class for example in examples])),
+        text=stack_text([texts[example.prompt] for example in examples]),
+    )
+
+
+# =====================================================================================================================
+# Adapter
+# =====================================================================================================================
+
+CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
+
+
+class TrainedModel(nn.Module):
+    """All that trains, behind one `forward`, so that DDP, accumulation and autocast cover the text encoders too."""
+
+    def __init__(self, args: Args, family: Family) -> None:
+        super().__init__()
+        self.args, self.family = args, family
+        self.encoder_names = list(family.clip_names) if args.train_text_encoder else []
+        self.trained_names = [family.denoiser_name] * args.train_unet + self.encoder_names
+        for name in (family.denoiser_name, *self.encoder_names):
+            self.add_module(name, getattr(family.pipe, name))
+
+    def encode(self, prompts: list[str], frozen: Tensors) -> Tensors:
+        """The text that the denoiser gets: the frozen encoding, with the part of the trained encoders made anew."""
+        return self.family.encode_with_trained_clip(prompts, frozen) if self.encoder_names else frozen
+
+    def forward(self, noisy: Tensor, time: Tensor, text: Tensors, examples: list[Example]) -> Tensor:
+        text = self.encode([example.prompt for example in examples], text)
+        views = [example.view for example in examples]
+        return self.family.predict(noisy.to(self.family.dtype), time, text, views).float()
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """The parameters that learn, by name."""
+        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def lora_configs(self) -> dict[str, dict[str, Any]]:
+        """The PEFT config of each trained component, as JSON would hold it."""
+        configs = {name: self.get_submodule(name).peft_config["default"].to_dict() for name in self.trained_names}  # type: ignore
+        return json.loads(json.dumps(configs, default=sorted))
+
+
+def split_commas(words: Sequence[str] | None) -> list[str]:
+    """The names in a flag that may separate them by spaces or by commas."""
+    return [name.strip() for word in words or [] for name in word.split(",") if name.strip()]
+
+
+def find_targets(denoiser: nn.Module, args: Args, family: type[Family]) -> list[str]:
+    """The full names of the denoiser's layers that get a LoRA. A name of the user's must match something."""
+    layers = [name for name, module in denoiser.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+    endings = split_commas(args.lora_layers)
+    found = {end: [name for name in layers if f".{name}".endswith(f".{end}")] for end in endings or family.targets}
+    for end in endings:
+        if not found[end]:
+            known = sorted(
+                {name.split(".")[-1] if name[-1].isalpha() else ".".join(name.split(".")[-2:]) for name in layers}
+            )
+            raise UserError(f"--lora_layers {end} matches no linear or convolution layer. Try {', '.join(known)}.")
+    targets = sorted({name for names in found.values() for name in names})
+    prefixes = [
+        f"{family.blocks}.{block}." if block.isdigit() else f"{block}." for block in split_commas(args.lora_blocks)
+    ]
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in targets):
+            known = sorted({".".join(name.split(".")[:2]) for name in targets})
+            raise UserError(f"--lora_blocks {prefix[:-1]} holds none of the target layers. Try {', '.join(known)}.")
+    return [name for name in targets if name.startswith(tuple(prefixes) or "")]
+
+
+def add_adapters(model: TrainedModel, args: Args) -> None:
+    """Give each trained component its LoRA, or unfreeze it."""
+    from peft import LoraConfig
+
+    torch.manual_seed(hash_of(args.seed, "adapters"))
+    for name in model.trained_names:
+        component: Any = model.get_submodule(name)
+        if args.full_finetune:
+            component.requires_grad_(True)
+            continue
+        targets = CLIP_TARGETS if name in model.encoder_names else find_targets(component, args, type(model.family))
+        config = LoraConfig(
+            r=args.rank,
+            lora_alpha=args.lora_alpha,
+            lora_dropout=args.lora_dropout,
+            use_dora=args.use_dora,
+            target_modules=targets,
+            init_lora_weights="gaussian",
+        )
+        component.add_adapter(config)
+
+
+def is_lora(name: str) -> bool:
+    """Whether a parameter belongs to an adapter."""
+    return ".lora_" in name
+
+
+def export_name(name: str) -> str:
+    """A parameter's key in the LoRA file."""
+    name = name.replace(".default.weight", ".weight")
+    if name.startswith("text_encoder"):  # ComfyUI and A1111 need the `text_model` that some CLIP classes have dropped
+        return re.sub(r"^(\w+)\.(text_model\.)?", r"\1.text_model.", name)
+    return name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+
+
+def export_scale(name: str, args: Args) -> float:
+    """The file has alpha / rank multiplied into lora_B, so that it is right in a reader that ignores the header."""
+    return args.lora_alpha / args.rank if ".lora_B." in name else 1.0
+
+
+def read_init_lora(args: Args) -> Tensors:
+    """The tensors of --init_lora."""
+    path = Path(args.init_lora)
+    with blame(f"Cannot read --init_lora {path}", "Give the .safetensors file of an earlier run."):
+        return safetensors.torch.load_file(path / "pytorch_lora_weights.safetensors" if path.is_dir() else path)
+
+
+def load_init_lora(model: TrainedModel, tensors: Tensors, args: Args) -> None:
+    """Start from an exported LoRA. Layers that it lacks start afresh."""
+    parameters = {export_name(name): parameter for name, parameter in model.trainable().items()}
+    for key, value in tensors.items():
+        if key not in parameters:
+            raise UserError(
+                f"--init_lora has {key}, which this run does not train. Give the file that is not the _kohya one, "
+                "with the --lora_layers, --lora_blocks, --use_dora and --train_text_encoder that made it."
+            )
+        if value.shape != parameters[key].shape:
+            raise UserError(f"--init_lora has {key} as {tuple(value.shape)}. Use the --rank and base that made it.")
+        parameters[key].data.copy_(value.float() / export_scale(key, args))
+
+
+def serialize(tensors: Tensors, header: dict[str, str], args: Args) -> bytes:
+    """A safetensors file in --save_dtype. Copies are cast, never the live weights."""
+    cast = {key: value.to("cpu", DTYPES[args.save_dtype]).contiguous() for key, value in tensors.items()}
+    if not all(value.isfinite().all() for value in cast.values()):
+        raise UserError(f"The weights are not finite in --save_dtype {args.save_dtype}. Lower --learning_rate.")
+    return safetensors.torch.save(cast, {"format": "pt", **header})
+
+
+def kohya_file(weights: Tensors, family: Family, header: dict[str, str], args: Args) -> bytes:
+    """The LoRA as ComfyUI, A1111 and sd-scripts name it, with its true alpha."""
+    parts = {"A": "lora_down.weight", "B": "lora_up.weight", "magnitude_vector": "dora_scale"}
+    tensors = {}
+    for name, value in weights.items():
+        path, part = export_name(name).removesuffix(".weight").split(".lora_")
+        layer = family.kohya_name(*path.split(".", 1))
+        if part == "magnitude_vector":  # shaped to broadcast over the layer's weight
+            value = value.view(-1, *[1] * (weights[name.replace("magnitude_vector", "A")].ndim - 1))
+        tensors[f"{layer}.{parts[part]}"] = value
+        tensors[f"{layer}.alpha"] = torch.tensor(float(args.lora_alpha))
+    title = Path(args.output_dir).resolve().name if args.output_name == "pytorch_lora_weights" else args.output_name
+    velocity = family.scheduler.config.get("prediction_type") == "v_prediction"
+    about = {
+        "ss_network_module": "networks.lora",
+        "ss_network_dim": str(args.rank),
+        "ss_network_alpha": str(args.lora_alpha),
+        "ss_output_name": title,
+        "ss_sd_model_name": Path(args.pretrained_model_name_or_path).name,
+        "ss_tag_frequency": json.dumps({"subject": {args.instance_prompt: 1}}),  # where A1111 looks for a trigger
+        "modelspec.sai_model_spec": "1.0.1",
+        "modelspec.implementation": "diffusers",
+        "modelspec.title": title,
+        "modelspec.resolution": f"{args.resolution}x{args.resolution}",
+        "modelspec.trigger_phrase": args.instance_prompt,
+        "modelspec.prediction_type": "v" if velocity else "epsilon",
+    }
+    return serialize(tensors, header | about | family.kohya_header(), args)
+
+
+def export_names(args: Args) -> list[str]:
+    """The names that `export_lora` may write."""
+    stems = (args.output_name, f"{args.output_name}_kohya", "extra_parameters")
+    return [*(f"{stem}.safetensors" for stem in stems), "lora_config.json"]
+
+
+def export_lora(folder: Path, model: TrainedModel, weights: Tensors, step: int) -> None:
+    """Write the LoRA in every format. All the files are whole on disk before the first takes its name."""
+    args, configs = model.args, model.lora_configs()
+    lora_name, kohya_name, extra_name, config_name = export_names(args)
+    lora = {name: value for name, value in weights.items() if is_lora(name)}
+    header = {"training_info": json.dumps({"step": step})}
+    for_inference = {"lora_alpha": args.rank, "lora_dropout": 0.0}  # diffusers would leave dropout switched on
+    metadata = {f"{name}.{key}": value for name in configs for key, value in (configs[name] | for_inference).items()}
+    scaled = {export_name(name): value * export_scale(name, args) for name, value in lora.items()}
+    files = {
+        lora_name: serialize(scaled, header | {"lora_adapter_metadata": json.dumps(metadata)}, args),
+        config_name: json.dumps(configs, indent=2).encode(),
+    }
+    if args.output_kohya_format:
+        files[kohya_name] = kohya_file(lora, model.family, header, args)
+    if extra := {name: value for name, value in weights.items() if not is_lora(name)}:
+        files[extra_name] = serialize(extra, header, args)
+    with ExitStack() as stack:
+        for name, content in files.items():
+            stack.enter_context(written_aside(folder / name)).write_bytes(content)
+
+
+def export_pipeline(folder: Path, family: Family, args: Args) -> None:
+    """Write the fine-tuned pipeline. Its index comes last, so a folder that has one is whole."""
+    pipe = family.pipe.to("cpu", DTYPES[args.save_dtype], silence_dtype_warnings=True)  # training is over
+    pipe.scheduler = family.scheduler
+    with written_aside(staging := folder / f"{PARTIAL}pipeline") as aside:
+        pipe.save_pretrained(aside)
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == "model_index.json"):
+        path.rename(folder / path.name)
+    staging.rmdir()
+
+
+# =====================================================================================================================
+# Optimisation
+# =====================================================================================================================
+
+# From this step on: the factor that the fp16 loss scale grows by, and the steps between two growths.
+SCALER_STAGES = {0: (2.0, 25), 500: (1.8, 50), 1000: (1.6, 50), 2000: (1.3, 100), 4000: (1.15, 100)}
+
+
+class Schedule:
+    """The multiplier of the rate, as a plain function of the optimizer steps done."""
+
+    def __init__(self, name: str, args: Args, plan: Plan, peak: float) -> None:
+        self.name, self.args, self.length = name, args, args.lr_decay_steps or plan.steps
+        self.start = 0.04 if args.min_lr is None else args.min_lr / peak
+        self.end = 1e-7 / peak if name == "polynomial" else 0.0  # as in diffusers
+        if name in ("constant", "piecewise_constant"):
+            self.warmup: float = 0
+        elif name == "one_cycle":
+            self.warmup = 0.3 * self.length
+        elif args.lr_warmup_epochs is not None:
+            self.warmup = round(args.lr_warmup_epochs * plan.steps_per_epoch)
+        elif args.lr_warmup_steps is not None:
+            self.warmup = args.lr_warmup_steps
+        else:
+            self.warmup = self.length // 50 if args.lr_decay_steps else 500
+        epochs = max(self.length - self.warmup, 1) / plan.steps_per_epoch
+        self.cycles = math.ceil(math.sqrt(epochs)) if args.lr_num_cycles == "auto" else args.lr_num_cycles
+        self.rules = self.read_rules(args.lr_step_rules or "") if name == "piecewise_constant" else [(math.inf, 1.0)]
+        if name == "one_cycle" and self.start > 1:
+            raise UserError(f"--min_lr is above the peak rate of {peak:g}. Lower it.")
+
+    @staticmethod
+    def read_rules(text: str) -> list[tuple[float, float]]:
+        """Pairs of (the step that it holds until, multiplier)."""
+        with blame(
+            "piecewise_constant needs --lr_step_rules", "Write it like 1:100,0.1 (multiplier:step,multiplier)."
+        ):
+            *rules, (last,) = [rule.split(":") for rule in text.split(",")]
+            return [*sorted((COUNT(until), AMOUNT(value)) for value, until in rules), (math.inf, AMOUNT(last))]
+
+    def __call__(self, step: int) -> float:
+        args = self.args
+        if step < self.warmup and self.name == "one_cycle":
+            return (
+                self.start + (1 - self.start) * CURVES[args.lr_rise_shape](step / self.warmup) ** args.lr_rise_exponent
+            )
+        if step < self.warmup:
+            return step / self.warmup
+        done = min((step - self.warmup) / max(self.length - self.warmup, 1e-9), 1.0)
+        rule = next(value for until, value in self.rules if step < until)
+        return rule * (self.end + (1 - self.end) * SCHEDULES[self.name](done, args, self.cycles))
+
+
+@dataclass
+class Recipe:
+    """How one component is optimised."""
+
+    name: str
+    settings: dict[str, Any]
+    schedule: Schedule
+
+    def build(self, parameters: Sequence[Tensor]) -> torch.optim.Optimizer:
+        """The optimizer, fused where torch has a fused one."""
+        fused = {"fused": True} if self.name == "adamw" and "foreach" not in self.settings else {}
+        with blame(f"{self.name} refuses its settings", "Check --optimizer_args and --text_encoder_optimizer_args."):
+            return optimizer_class(self.name)(parameters, **fused | self.settings)
+
+
+def optimizer_class(name: str) -> Any:
+    """An optimizer from its own package."""
+    module, kind, package = OPTIMIZERS[name]
+    return getattr(require(module, package, f"The optimizer {name}"), kind)
+
+
+def parse_optimizer_args(words: Sequence[str] | None, flag: str) -> dict[str, Any]:
+    """key=value words, whose values are Python literals, true or false, or else text."""
+    settings: dict[str, Any] = {}
+    for word in words or []:
+        key, _, text = (part.strip() for part in word.partition("="))
+        if not key.isidentifier() or not text:
+            raise UserError(f"{flag}: {word!r} is not key=value. Write it like betas=0.9,0.99, with no spaces.")
+        settings[key] = {"true": True, "false": False}.get(text.lower(), text)
+        with suppress(ValueError, SyntaxError):
+            settings[key] = ast.literal_eval(text)
+    return settings
+
+
+def optimizer_settings(
+    name: str, args: Args, base: dict[str, Any], flags: dict[str, Any], flag: str
+) -> dict[str, Any]:
+    """The optimizer's own defaults, under `base`, under the flags that are set, under the words of `flag`."""
+    own = {key: value.default for key, value in inspect.signature(optimizer_class(name)).parameters.items()}
+    if name == "prodigy":
+        flags = flags | {
+            key[8:]: value for key, value in vars(args).items() if key.startswith("prodigy_") and key[8:] not in base
+        }
+    chosen = {key: value for key, value in flags.items() if value is not None and key in own}
+    if any(beta is not None for beta in chosen.get("betas", ())):
+        chosen["betas"] = tuple(own["betas"][i] if beta is None else beta for i, beta in enumerate(chosen["betas"]))
+    else:
+        chosen.pop("betas", None)
+    extra = parse_optimizer_args(getattr(args, flag), f"--{flag}")
+    for key in extra:
+        if key not in own or key in chosen:
+            problem = "is also set by its own flag" if key in chosen else f"is not an argument of {name}"
+            raise UserError(f"--{flag}: {key} {problem}. Remove it.")
+    return {key: own[key] for key in ("lr", "betas", "eps", "weight_decay") if key in own} | base | chosen | extra
+
+
+def make_recipes(args: Args, family: type[Family], plan: Plan) -> dict[str, Recipe]:
+    """The recipes of the denoiser and the text encoder, for those that train. It needs no model, so errors come early."""
+    name = "adamw8bit" if args.use_8bit_adam else args.optimizer
+    flags = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    flags["weight_decay"] = args.adam_weight_decay
+    settings = optimizer_settings(name, args, family.adamw if "adamw" in name else {}, flags, "optimizer_args")
+    chosen = {"denoiser": (name, settings, args.lr_scheduler)} if args.train_unet else {}
+    if args.train_text_encoder:
+        text_name = args.text_encoder_optimizer or name
+        base = settings if text_name == name else family.adamw if "adamw" in text_name else {}
+        base = base | (family.adamw_for_text if "adamw" in text_name else {})
+        rate = settings["lr"] * args.text_encoder_lr_scale if args.text_encoder_lr_scale else args.text_encoder_lr
+        flags = {"lr": rate, "weight_decay": args.adam_weight_decay_text_encoder}
+        text_settings = optimizer_settings(text_name, args, base, flags, "text_encoder_optimizer_args")
+        chosen["text_encoder"] = (text_name, text_settings, args.text_encoder_lr_scheduler or args.lr_scheduler)
+    recipes = {}
+    for part, (kind, values, schedule) in chosen.items():
+        peak = next(iter(chosen.values()))[1]["lr"]
+        recipe = recipes[part] = Recipe(kind, values, Schedule(schedule, args, plan, peak))
+        recipe.build([nn.Parameter(torch.zeros(1))])
+        recipe.settings = values | {"lr": values["lr"] * (plan.photos_per_step if args.scale_lr else 1)}
+        if kind in ("prodigy", "dadaptation") and values["lr"] <= 0.1:
+            warn(f"{kind} finds its own rate, and {values['lr']:g} scales that down. Leave the {part}'s rate unset.")
+        if recipe.schedule.warmup > plan.steps / 2:
+            warn(
+                f"The {part}'s warm-up takes {recipe.schedule.warmup:g} of {plan.steps} steps. Lower --lr_warmup_steps."
+            )
+    return recipes
+
+
+class JointOptimizer:
+    """The components' optimizers as one, so that gradients are unscaled once, clipped together and skipped together."""
+
+    def __init__(
+        self, recipes: dict[str, Recipe], parameters: dict[str, nn.Parameter], scaler: Any, args: Args
+    ) -> None:
+        self.recipes, self.scaler, self.args, self.parameters = recipes, scaler, args, list(parameters.values())
+        owner = {name: "text_encoder" if name.startswith("text_encoder") else "denoiser" for name in parameters}
+        owner = {name: part if part in recipes else next(iter(recipes)) for name, part in owner.items()}
+        self.optimizers = {
+            part: recipe.build([value for name, value in parameters.items() if owner[name] == part])
+            for part, recipe in recipes.items()
+        }
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Where the scaler finds the gradients."""
+        return [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
+
+    def set_rates(self, step: int) -> dict[str, float]:
+        """Apply the schedules, and return each component's rate: for an adaptive optimizer, d times lr."""
+        rates = {}
+        for part, recipe in self.recipes.items():
+            (group,) = self.optimizers[part].param_groups
+            group["lr"] = recipe.settings["lr"] * recipe.schedule(step)
+            rates[part] = float(group["lr"] * group.get("d", 1.0))
+        if self.args.grad_scaler_schedule:
+            factor, interval = SCALER_STAGES[max(start for start in SCALER_STAGES if start <= step)]
+            self.scaler.set_growth_factor(factor)
+            self.scaler.set_backoff_factor(1 / factor)
+            self.scaler.set_growth_interval(interval)
+        return rates
+
+    def clip(self) -> Tensor:
+        """Unscale and clip the gradients, and return their joint norm from before the clipping."""
+        self.scaler.unscale_(self)
+        return nn.utils.clip_grad_norm_(self.parameters, self.args.max_grad_norm or math.inf)
+
+    def step(self) -> None:
+        """Called by the scaler, unless the gradients overflowed."""
+        for optimizer in self.optimizers.values():
+            optimizer.step()
+
+    def update(self) -> None:
+        """Change the weights, and clear the gradients."""
+        self.scaler.step(self)
+        self.scaler.update()
+        for optimizer in self.optimizers.values():
+            optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the scaler, and that of each optimizer under a key that says which kind it is."""
+        states = {f"{part}/{self.recipes[part].name}": value.state_dict() for part, value in self.optimizers.items()}
+        return states | {"scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what was learnt, and keep this run's settings. An optimizer of another kind starts afresh."""
+        for part, recipe in self.recipes.items():
+            if saved := state.get(f"{part}/{recipe.name}"):
+                optimizer = self.optimizers[part]
+                learnt = ("params", "d", "d_max", "d_numerator", "numerator_weighted", "k")  # by the adaptive ones
+                settings = {key: value for key, value in optimizer.param_groups[0].items() if key not in learnt}
+                optimizer.load_state_dict(saved | {"param_groups": [saved["param_groups"][0] | settings]})
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+
+def make_scaler(accelerator: Any, args: Args) -> Any:
+    """The loss scaler, which is a no-op outside fp16. accelerate makes none on the CPU, where fp16 underflows too."""
+    start = 2**17.5 if args.grad_scaler_schedule else 2.0**16
+    scaler = torch.GradScaler(accelerator.device.type, start, enabled=accelerator.mixed_precision == "fp16")
+    accelerator.scaler = scaler if scaler.is_enabled() else None  # `accelerator.backward` scales with it
+    return scaler
+
+
+# =====================================================================================================================
+# Checkpoints
+# =====================================================================================================================
+
+CHECKPOINT_FORMAT = 1
+# On a resume the first kind of option may not change, the second may change freely, and any other is reported.
+FIXED_ON_RESUME = "rank|lora_(alpha|layers|blocks)|use_dora|train_unet|train_text_encoder|full_finetune"
+FREE_ON_RESUME = (
+    "checkpoint.*|logging_.*|report_to|.*validation.*|.*_score_model|skip_final_inference|sample_batch_size|"
+    "max_train_steps|num_train_epochs|output_.*|.*hub.*|local_rank"
+)
+CHOOSES_THE_BEST = ("subject_score_model", "validation_prompt", "validation_data_dir")
+
+
+@dataclass
+class Progress:
+    """How far a run has come, and what it has recorded."""
+
+    step: int = 0
+    position: int = 0  # photos seen, over all processes
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    validations: list[dict[str, Any]] = field(default_factory=list)  # each: step, scores, samples, memorised
+    best: dict[str, Any] | None = None  # one of those
+
+
+class Weights:
+    """The trained weights: as they are, as their moving average, and as they were at the best step."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter], ema_decay: float) -> None:
+        self.parameters, self.ema_decay = parameters, ema_decay
+        self.average = {name: value.detach().clone() for name, value in parameters.items() if ema_decay}
+        self.best: Tensors = {}
+        self.parked: Tensors = {}
+
+    def live(self) -> Tensors:
+        """What the optimizer works on, even while the average stands in for it."""
+        return self.parked or {name: value.data for name, value in self.parameters.items()}
+
+    def exported(self) -> Tensors:
+        """What is sampled and exported."""
+        return self.average or self.live()
+
+    def update_average(self, step: int) -> None:
+        """Move the average. Dividing by 1 - decay^step, as Adam does, keeps the untrained start out of it."""
+        if self.average:
+            share = (1 - self.ema_decay) / (1 - self.ema_decay**step)
+            torch._foreach_lerp_(list(self.average.values()), list(self.live().values()), share)
+
+    @contextmanager
+    def averaged(self, lock: Any) -> Iterator[None]:
+        """Let the model run on the average, if there is one."""
+        with lock:
+            self.parked = self.live() if self.average else {}
+            for name, value in self.average.items():
+                self.parameters[name].data = value
+        try:
+            yield
+        finally:
+            with lock:
+                for name, value in self.parked.items():
+                    self.parameters[name].data = value
+                self.parked = {}
+
+    def state_dict(self) -> dict[str, Tensors]:
+        """All three, for a checkpoint."""
+        return {"live": self.live(), "average": self.average, "best": self.best}
+
+    def load_state_dict(self, state: dict[str, Tensors]) -> None:
+        """Copy a checkpoint's weights in. An average that it lacks starts from them."""
+        if {name: value.shape for name, value in state["live"].items()} != {
+            name: value.shape for name, value in self.parameters.items()
+        }:
+            raise UserError("The checkpoint was trained on other layers. Use its --pretrained_model_name_or_path.")
+        for name, parameter in self.parameters.items():
+            parameter.data.copy_(state["live"][name])
+            if self.average:
+                self.average[name].copy_((state["average"] or state["live"])[name])
+        self.best = state["best"]
+
+
+@dataclass
+class Run:
+    """A run under way. This is what the hooks are given."""
+
+    args: Args  # with every default filled in
+    config: dict[str, Any]  # the options as the user gave them
+    accelerator: Any
+    plan: Plan
+    dataset: DreamBoothDataset
+    family: Family
+    objective: Objective
+    cache: Cache
+    model: TrainedModel
+    weights: Weights
+    optimizer: JointOptimizer
+    progress: Progress
+    lock: Any = field(default_factory=threading.RLock)  # held while the state is not that of a whole step
+    sound: bool = True  # false once the state must not be saved
+
+    @property
+    def folder(self) -> Path:
+        """The output folder."""
+        return Path(self.args.output_dir)
+
+
+@dataclass
+class Checkpoint:
+    """A checkpoint that has been found whole."""
+
+    folder: Path
+    options: dict[str, Any]
+    photos: int
+    progress: Progress
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """The folders called checkpoint-<number>, by rising step."""
+    paths = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name)]
+    return dict(sorted((int(path.name.split("-")[1]), path) for path in paths if path.is_dir()))
+
+
+def sha256(path: Path) -> str:
+    """A file's checksum."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(photos: Sequence[Photo]) -> int:
+    """Changes when photos are added, removed, resized or captioned anew."""
+    return hash_of([(photo.size, photo.caption) for photo in photos])
+
+
+def check_finite(weights: Tensors, step: int) -> None:
+    """Refuse to save weights that have diverged."""
+    if not all(value.isfinite().all() for value in weights.values()):
+        raise UserError(f"Training diverged: the weights are not finite at step {step}. Lower --learning_rate.")
+
+
+def save_checkpoint(run: Run) -> Path:
+    """Write checkpoint-<step>, unless it is there, and only then rotate the older ones away."""
+    step = run.progress.step
+    if (folder := run.folder / f"checkpoint-{step}").exists():
+        return folder
+    check_finite(run.weights.live(), step)
+    with written_aside(folder) as aside:
+        aside.mkdir()
+        torch.save({"weights": run.weights.state_dict(), "optimizer": run.optimizer.state_dict()}, aside / "state.pt")
+        if not run.args.full_finetune:
+            export_lora(aside, run.model, run.weights.exported(), step)
+        (aside / "config.yaml").write_bytes(to_yaml(run.config).encode())
+        state = {
+            "format_version": CHECKPOINT_FORMAT,
+            "sha256": sha256(aside / "state.pt"),
+            "options": recorded_options(run.args),
+            "photos": fingerprint(run.dataset.photos),
+            "progress": asdict(run.progress),
+        }
+        (aside / "state.json").write_text(json.dumps(state))
+    if limit := run.args.checkpoints_total_limit:
+        for old in list(checkpoints_in(run.folder).values())[:-limit]:
+            remove(old.rename(old.with_name(PARTIAL + secrets.token_hex(4))))  # a kill leaves no half of one
+    return folder
+
+
+class DamagedCheckpoint(UserError):
+    """A checkpoint that `latest` passes over."""
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    """Check a checkpoint, and read all of it but the tensors."""
+    try:
+        state = json.loads((folder / "state.json").read_bytes())
+        if state["format_version"] > CHECKPOINT_FORMAT:
+            raise UserError(f"{folder} was written by a later version of this script. Update the script.")
+        if sha256(folder / "state.pt") != state["sha256"]:
+            raise ValueError("state.pt does not match its checksum")
+        return Checkpoint(folder, state["options"], state["photos"], Progress(**state["progress"]))
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedCheckpoint(f"{folder} is damaged, or not from this script ({error}).") from error
+
+
+def find_checkpoint(args: Args) -> Checkpoint | None:
+    """What --resume_from_checkpoint means."""
+    wanted, output = args.resume_from_checkpoint, Path(args.output_dir)
+    if wanted == "latest":
+        for folder in reversed(checkpoints_in(output).values()):
+            try:
+                return read_checkpoint(folder)
+            except DamagedCheckpoint as error:
+                warn(f"{error} Passing over it.")
+        say(f"There is no checkpoint to resume in {output}; starting afresh.")
+    elif wanted:
+        folder = output / wanted if len(Path(wanted).parts) == 1 and (output / wanted).is_dir() else Path(wanted)
+        if not folder.is_dir():
+            raise UserError(f"--resume_from_checkpoint {wanted} is not a folder, here or in {output}. Try latest.")
+        try:
+            return read_checkpoint(folder)
+        except DamagedCheckpoint as error:
+            raise UserError(f"{error} Give --resume_from_checkpoint another, or latest.") from error
+    return None
+
+
+def check_resume(checkpoint: Checkpoint, args: Args, plan: Plan, photos: Sequence[Photo]) -> None:
+    """Refuse the changes that the weights cannot take, and report the others."""
+    for name, now in recorded_options(args).items():
+        before = checkpoint.options.get(name, now)  # a flag that is newer than the checkpoint has not changed
+        if before != now and re.fullmatch(FIXED_ON_RESUME, name):
+            raise UserError(f"--{name} is {now}, but {checkpoint.folder} was trained with {before}. Set it back.")
+        if before != now and not re.fullmatch(FREE_ON_RESUME, name):
+            warn(f"--{name} has changed since the checkpoint, from {before!r} to {now!r}.")
+        if before != now and name in CHOOSES_THE_BEST and checkpoint.progress.best:
+            warn(f"--{name} has changed, so the search for the best step starts again.")
+            checkpoint.progress.best = None
+    if checkpoint.photos != fingerprint(photos):
+        warn("The photos or their captions have changed since the checkpoint.")
+    if checkpoint.progress.step > plan.steps:
+        raise UserError(f"{checkpoint.folder} is past this run's {plan.steps} steps. Raise --max_train_steps.")
+
+
+def load_checkpoint(checkpoint: Checkpoint, run: Run) -> None:
+    """Restore weights and optimizer. `weights_only` keeps a checkpoint from running code."""
+    with blame(f"Cannot load {checkpoint.folder}", "Give --resume_from_checkpoint another."):
+        state = torch.load(checkpoint.folder / "state.pt", map_location="cpu", weights_only=True)
+    run.weights.load_state_dict(state["weights"])
+    run.optimizer.load_state_dict(state["optimizer"])
+
+
+def close_trackers(accelerator: Any) -> None:
+    """Flush and close the trackers. Unlike `end_training`, this waits for no other process."""
+    while accelerator.trackers:
+        accelerator.trackers.pop().finish()
+
+
+class SaveOnSignal:
+    """Saves the last whole step on SIGTERM, Ctrl-C or a crash.
+
+    SIGKILL may follow in less time than a step takes, and Python runs no handler during a backward pass. So a thread
+    hears of the signal through the wake-up socket, and saves at once: weights change only under the run's lock.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.received = run, 0
+
+    def __enter__(self) -> Self:
+        self.reader, self.writer = socket.socketpair()
+        self.writer.setblocking(False)
+        self.wakeup = signal.set_wakeup_fd(self.writer.fileno())
+        self.handlers = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGINT, signal.SIGTERM)}
+        threading.Thread(target=self.listen, daemon=True).start()
+        return self
+
+    def listen(self) -> None:
+        """Act on the first signal, and on a second Ctrl-C."""
+        interrupts = 0
+        with self.reader:
+            for (number,) in iter(partial(self.reader.recv, 1), b""):
+                interrupts += number == signal.SIGINT
+                if interrupts > 1:
+                    os._exit(128 + number)
+                if number in self.handlers and not self.received:
+                    self.received = number
+                    # The others work on and pass the word: were they to leave, the main GPU would hang waiting.
+                    threading.Timer(0 if self.run.accelerator.is_main_process else 25, self.stop).start()
+
+    def save(self) -> None:
+        """Save, if there is anything to save, and say so."""
+        run = self.run
+        if run.accelerator.is_main_process and run.progress.step and run.sound:
+            try:
+                say(f"Stopped. Saved {save_checkpoint(run)}; go on with --resume_from_checkpoint latest.")
+            except UserError as error:
+                say(f"Stopped, and could not save: {error}")
+
+    def stop(self) -> NoReturn:
+        """Save and leave, from any thread."""
+        with self.run.lock:
+            try:
+                self.save()
+                close_trackers(self.run.accelerator)
+            finally:
+                os._exit(128 + (self.received or signal.SIGTERM))
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        if self.received:
+            self.stop()
+        if kind:
+            with self.run.lock:
+                self.save()
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(self.wakeup)
+        self.writer.close()
+
+
+# =====================================================================================================================
+# Sampling
+# =====================================================================================================================
+
+
+def parse_sample(text: str, args: Args) -> Sample:
+    """A validation prompt, with the settings that it ends in and the flags' for the rest."""
+    prompt, *rest = re.split(r"(?:^|\s)--([A-Za-z]+)(?=\s|$)", text)
+    given = {key: value.strip() for key, value in zip(rest[::2], rest[1::2], strict=True)}
+    with blame(f"Cannot read --validation_prompt {text!r}", "It may end in ' --n negative text' and ' --m 0.5'."):
+        if set(given) - {"n", "m"} or len(given) * 2 < len(rest):
+            raise ValueError("an unknown or repeated setting")
+        scale = REAL(given["m"]) if "m" in given else args.validation_lora_scale
+    if args.full_finetune and scale != 1:
+        raise UserError("--full_finetune has no LoRA to scale. Remove ' --m' and --validation_lora_scale.")
+    return Sample(
+        prompt=prompt.strip(),
+        negative_prompt=given.get("n", args.validation_negative_prompt),
+        lora_scale=scale,
+        sampler=args.validation_sampler,
+        steps=args.validation_inference_steps,
+        guidance_scale=args.validation_guidance_scale,
+        height=args.validation_height or args.resolution,
+        width=args.validation_width or args.resolution,
+    )
+
+
+@torch.no_grad()
+def generate(family: Family, sample: Sample, texts: Sequence[Tensors], seeds: list[int]) -> Iterator[Image.Image]:
+    """A picture for each seed. `texts` is the encoded prompt and negative prompt."""
+    kind, changes = SAMPLERS.get(sample.sampler, (type(family.scheduler).__name__, {}))
+    family.pipe.scheduler = getattr(diffusers, kind).from_config(family.scheduler.config, **changes)
+    text, negative = (
+        {
+            name: value.to(family.device, family.dtype if value.is_floating_point() else None)
+            for name, value in part.items()
+        }
+        for part in texts
+    )
+    for start in range(0, len(seeds), family.args.sample_batch_size):
+        numbers = range(len(seeds))[start : start + family.args.sample_batch_size]
+        rows = [stack_text([part] * len(numbers)) for part in (text, negative)]
+        yield from family.pipe(
+            height=sample.height,
+            width=sample.width,
+            num_inference_steps=sample.steps,
+            generator=[torch.Generator().manual_seed(seeds[number]) for number in numbers],
+            **family.sample_kwargs(rows[0], rows[1], sample, numbers),
+        ).images
+
+
+def save_png(path: Path, image: Image.Image, sample: Sample, seed: int) -> None:
+    """Write a picture with its prompt and settings as text."""
+    info = PngImagePlugin.PngInfo()
+    for key, value in (asdict(sample) | {"seed": seed}).items():
+        info.add_text(key, str(value))
+    with written_aside(path) as aside:
+        image.save(aside, "PNG", pnginfo=info)
+
+
+def missing_class_images(args: Args) -> list[Path]:
+    """Free names for the class images that have yet to be drawn."""
+    if not args.with_prior_preservation:
+        return []
+    names = (Path(args.class_data_dir, f"class-{number:05d}.png") for number in itertools.count())
+    free = (path for path in names if not path.exists())
+    return list(itertools.islice(free, args.num_class_images - len(class_image_paths(args))))
+
+
+def generate_class_images(paths: Sequence[Path], family: Family, args: Args) -> None:
+    """Draw class images with the untouched base. No validation flag bears on them, since they are training data."""
+    sampler = family.defaults.get("validation_sampler", "model")
+    size = args.resolution
+    sample = Sample(args.class_prompt, "", 0.0, sampler, args.class_inference_steps, family.guidance, size, size)
+    seeds = [hash_of(args.seed, path.name) for path in paths]
+    with torch.no_grad(), family.using(family.encoder_names):
+        texts = [family.encode_prompt(prompt) for prompt in (sample.prompt, sample.negative_prompt)]
+    with family.using([family.denoiser_name]), progress_bar("Class images", paths) as bar:
+        for path, seed, image in zip(bar, seeds, generate(family, sample, texts, seeds), strict=True):
+            save_png(path, image, sample, seed)
+
+
+@contextmanager
+def lora_strength(model: nn.Module, scale: float) -> Iterator[None]:
+    """Scale the adapters for a while. At 0 they are switched off, which takes DoRA's magnitudes out too."""
+    from peft.helpers import rescale_adapter_scale
+    from peft.tuners.lora import LoraLayer
+
+    switched_off = [layer for layer in model.modules() if isinstance(layer, LoraLayer) and scale == 0]
+    with ExitStack() as stack:
+        if scale != 1:
+            stack.enter_context(rescale_adapter_scale(model, scale))
+        for layer in switched_off:
+            layer.enable_adapters(False)
+            stack.callback(layer.enable_adapters, True)
+        yield
+
+
+# =====================================================================================================================
+# Validation
+# =====================================================================================================================
+
+HELD_OUT_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
+
+
+class Embedder:
+    """A DINO or CLIP model that turns pictures or texts into unit vectors. It is on the device only while it works."""
+
+    def __init__(self, name: str, device: torch.device, texts: bool = False, **hub: Any) -> None:
+        self.device = device
+        self.model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, **hub).requires_grad_(False)
+        self.processor = transformers.AutoImageProcessor.from_pretrained(name, **hub)
+        self.has_text = hasattr(self.model, "get_text_features")
+        if texts and not self.has_text:
+            raise ValueError("it is not a CLIP model")
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub) if texts else None
+
+    def embed(self, items: Iterable[T], features: Callable[[list[T]], Tensor]) -> Tensor:
+        """Run `features` over the items, a few at a time."""
+        self.model.to(self.device)
+        try:
+            stream = iter(items)
+            chunks = iter(lambda: list(itertools.islice(stream, 8)), [])
+            return F.normalize(torch.cat([features(chunk).cpu() for chunk in chunks]), dim=1)
+        finally:
+            self.model.to("cpu")
+
+    def images(self, images: Iterable[Image.Image]) -> Tensor:
+        """CLIP's image embedding, or else the class token."""
+
+        def features(chunk: list[Image.Image]) -> Tensor:
+            pixels = self.processor(chunk, return_tensors="pt").pixel_values.to(self.device)
+            if self.has_text:
+                return self.model.get_image_features(pixels).pooler_output
+            return self.model(pixels).last_hidden_state[:, 0]
+
+        return self.embed(images, features)
+
+    def texts(self, texts: Iterable[str]) -> Tensor:
+        """CLIP's text embedding."""
+
+        def features(chunk: list[str]) -> Tensor:
+            assert self.tokenizer is not None
+            tokens = self.tokenizer(chunk, padding=True, truncation=True, return_tensors="pt").to(self.device)
+            return self.model.get_text_features(tokens.input_ids, tokens.attention_mask).pooler_output
+
+        return self.embed(texts, features)
+
+
+class Scorer:
+    """Scores samples as the DreamBooth paper does (Ruiz et al. 2023), and tells when they copy the photos."""
+
+    def __init__(self, args: Args, photos: Sequence[Photo], device: torch.device) -> None:
+        self.args, self.subject, self.clip = args, None, None
+        self.yardstick: float | None = None
+        self.copy_limit = 0.95  # for a single photo, which has no neighbour to go by
+        if name := args.prompt_score_model:
+            with blame(f"Cannot load --prompt_score_model {name}", "Give a CLIP model's Hub id or folder."):
+                self.clip = Embedder(name, device, texts=True, **hub_options(args))
+        if name := args.subject_score_model:
+            with blame(f"Cannot load --subject_score_model {name}", "Give a DINO model's Hub id or folder."):
+                self.subject = Embedder(name, device, **hub_options(args))
+                self.photos = self.subject.images(load_image(photo, 256) for photo in photos)
+        if self.subject and len(photos) > 1:
+            others = (self.photos @ self.photos.T).fill_diagonal_(math.nan)
+            self.yardstick = others.nanmean().item()
+            # A copy is twice as near to a photo as the photos are to their nearest neighbours.
+            self.copy_limit = (1 + others.nan_to_num(-1).amax(dim=1).mean().item()) / 2
+            say(f"The photos score {self.yardstick:.3f} against each other: the yardstick for subject_score.")
+
+    def __call__(self, prompts: list[str], images: list[Image.Image]) -> dict[str, float]:
+        scores = {}
+        if self.subject and images:
+            cosines = self.subject.images(images) @ self.photos.T  # (samples, photos)
+            scores |= {"subject_score": cosines.mean().item(), "copy_score": cosines.amax(dim=1).mean().item()}
+        if self.clip and images:  # CLIP does not know the identifier, so it is asked about the class
+            texts = self.clip.texts(
+                text.replace(self.args.instance_prompt, self.args.class_prompt) for text in prompts
+            )
+            scores["prompt_score"] = (self.clip.images(images) * texts).sum(dim=1).mean().item()
+        return scores
+
+
+class Validation:
+    """What is looked at while the run goes on: samples, their scores, and the loss on held-out photos."""
+
+    def __init__(self, args: Args, family: type[Family], plan: Plan, photos: list[Photo], accelerator: Any) -> None:
+        self.args, self.last_step = args, plan.steps
+        self.interval = args.validation_steps or args.validation_epochs * plan.steps_per_epoch
+        final = (
+            [args.final_validation_prompt] if args.final_validation_prompt and not args.skip_final_inference else []
+        )
+        self.samples = [parse_sample(text, args) for text in args.validation_prompt or final]
+        if "validation_negative_prompt" not in family.flags and any(sample.negative_prompt for sample in self.samples):
+            warn(f"' --n' in --validation_prompt has no effect on a {family.pipeline}.")
+        self.held_out: list[Example] = []
+        if args.validation_data_dir:
+            buckets = make_buckets(args, family.multiple)
+            held_out = measure(folder_photos(Path(args.validation_data_dir), "--validation_data_dir", args))
+            for index, photo in enumerate(held_out):
+                view = View.at(photo, nearest_bucket(photo.size, buckets))
+                self.held_out.append(Example(view, photo.caption or args.instance_prompt, seed=index))
+        scoring = self.samples and accelerator.is_main_process
+        self.scorer = Scorer(args, photos, accelerator.device) if scoring else None
+        self.is_scored = bool(
+            self.held_out or (self.samples and (args.subject_score_model or args.prompt_score_model))
+        )
+
+    def prompts(self) -> set[str]:
+        """Every text that validation will need encoded."""
+        sampled = {text for sample in self.samples for text in (sample.prompt, sample.negative_prompt)}
+        return sampled | {example.prompt for example in self.held_out}
+
+    def is_due(self, step: int) -> bool:
+        """Before training, at each interval, and at the end."""
+        if step == self.last_step:
+            return bool(self.samples or self.held_out) and not self.args.skip_final_inference
+        return bool(self.args.validation_prompt or self.held_out) and step % self.interval == 0
+
+    def held_out_loss(self, run: Run) -> float:
+        """The plain error at fixed crops, times and noise, so that it depends on the weights alone."""
+        errors = []
+        with progress_bar("Held-out loss", self.held_out, leave=False, delay=2) as bar:
+            for example in bar:
+                batch = collate_fn(*run.cache.load_missing([example]), run.cache, run.objective)
+                generator = torch.Generator().manual_seed(example.seed)
+                for quantile in HELD_OUT_QUANTILES:
+                    noise = torch.randn(batch.noise.shape, generator=generator).to(batch.noise)
+                    time = batch.time.new_full([1], run.objective.time_at(quantile))
+                    noisy, target, _ = run.objective.add_noise(batch.latents, noise, time)
+                    errors.append(F.mse_loss(run.model(noisy, time, batch.text, batch.examples), target))
+        return torch.stack(errors).mean().item()
+
+    def draw_samples(self, run: Run) -> list[tuple[str, Sample, Image.Image]]:
+        """Draw and save the samples. Their seeds are the same at every step, so only the weights differ."""
+        args, step, drawn = self.args, run.progress.step, []
+        count, first = args.num_validation_images, args.seed if args.validation_seed is None else args.validation_seed
+        samples = self.samples if args.validation_prompt or step == self.last_step else []
+        with progress_bar("Samples", total=len(samples) * count, leave=False) as bar:
+            for index, sample in enumerate(samples):
+                seeds = [first + index * count * args.validation_seed_walk + number for number in range(count)]
+                with lora_strength(run.model, sample.lora_scale):
+                    texts = [
+                        run.model.encode([text], run.cache.text(text))
+                        for text in (sample.prompt, sample.negative_prompt)
+                    ]
+                    for number, image in enumerate(generate(run.family, sample, texts, seeds)):
+                        name = f"samples/step-{step:06d}-prompt-{index}-{number}.png"
+                        save_png(run.folder / name, image, sample, seeds[number])
+                        drawn.append((name, sample, image))
+                        bar.update()
+        return drawn
+
+    def __call__(self, run: Run) -> tuple[dict[str, Any], list[Image.Image]]:
+        """The record of one validation, and its pictures."""
+        run.model.eval()
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), run.weights.averaged(run.lock):
+            scores = {"val_loss": self.held_out_loss(run)} if self.held_out else {}
+            drawn = self.draw_samples(run)
+        run.model.train()
+        counted = [(sample.prompt, image) for _, sample, image in drawn if sample.lora_scale]
+        scores |= (
+            self.scorer([prompt for prompt, _ in counted], [image for _, image in counted]) if self.scorer else {}
+        )
+        if not all(map(math.isfinite, scores.values())):
+            raise UserError(
+                f"Training diverged: a score is not finite at step {run.progress.step}. Lower --learning_rate."
+            )
+        record = {
+            "step": run.progress.step,
+            "scores": scores,
+            "samples": [
+                {"file": name, "prompt": sample.prompt, "lora_scale": sample.lora_scale} for name, sample, _ in drawn
+            ],
+            "memorised": bool(self.scorer and scores.get("copy_score", 0) > self.scorer.copy_limit),
+        }
+        return record, [image for _, _, image in drawn]
+
+
+def merit(record: dict[str, Any]) -> tuple[bool, float] | None:
+    """What the best step has most of: not memorising, then the subject score or else a low held-out loss."""
+    scores = record["scores"]
+    if record["step"] == 0 or not scores.keys() & {"subject_score", "val_loss"}:
+        return None
+    return not record["memorised"], scores["subject_score"] if "subject_score" in scores else -scores["val_loss"]
+
+
+def verdict(progress: Progress) -> str:
+    """Which step is best, why, and what to do about it."""
+    if not (best := progress.best):
+        return ""
+    scores, passed_over = best["scores"], any(record["memorised"] for record in progress.validations)
+    if "subject_score" in scores:
+        why = f"the highest subject_score ({scores['subject_score']:.3f})"
+        why += " of those that do not memorise" if passed_over and not best["memorised"] else ""
+    else:
+        why = f"the lowest val_loss ({scores['val_loss']:.4f})"
+    if best["memorised"]:
+        advice = "Every step memorises: train shorter or at a lower rate."
+    elif best["step"] == progress.validations[-1]["step"]:
+        advice = "It is the latest, so training longer may help."
+    else:
+        advice = "Later steps were no better, so a shorter run would do."
+    return f"The best step is {best['step']}, with {why}. {advice}"
+
+
+# =====================================================================================================================
+# Reports
+# =====================================================================================================================
+
+CARD_MARK = "<!-- Written by train_dreambooth_lora.py, which replaces this file on its next run. -->"
+
+
+def chosen_trackers(args: Args) -> list[str]:
+    """The trackers of --report_to. accelerate would drop one that is not installed without a word."""
+    names = [name for name in split_commas([args.report_to.lower()]) if name != "none"]
+    installed = [str(name) for name in accelerate.tracking.get_available_trackers()]
+    for name in set(names) - {"all", *installed}:
+        if name not in (known := accelerate.tracking.LOGGER_TYPE_TO_CLASS):
+            raise UserError(f"--report_to {name} is not a tracker. Choose from {', '.join(known)}, all and none.")
+        raise UserError(f"--report_to {name} is not installed. Install it with: pip install {name}")
+    return installed if "all" in names else names
+
+
+def open_trackers(accelerator: Any, args: Args) -> None:
+    """Start the trackers, with the options as their hyperparameters."""
+    logs = Path(args.output_dir, args.logging_dir)
+    with blame(f"Cannot write in --output_dir {args.output_dir}", "Choose a folder that you may write in."):
+        logs.mkdir(parents=True, exist_ok=True)
+    if args.hub_token:  # wandb records the command line
+        sys.argv = [word.replace(args.hub_token, "***") for word in sys.argv]
+    options = recorded_options(args)
+    plain = {name: value if isinstance(value, int | float | str) else str(value) for name, value in options.items()}
+    with blame(f"Cannot start --report_to {args.report_to}", "Log in to it, or set WANDB_MODE=offline."):
+        accelerator.init_trackers("dreambooth-lora", plain, init_kwargs={"wandb": {"dir": str(logs)}})
+
+
+def log_images(accelerator: Any, images: list[Image.Image], captions: list[str], step: int) -> None:
+    """Send samples to the trackers that take pictures."""
+    for tracker in accelerator.trackers if images else []:
+        if tracker.name == "tensorboard":
+            tracker.log_images({"validation": np.stack(images)}, step=step, dataformats="NHWC")
+        elif tracker.name == "wandb":
+            picture = require("wandb", "wandb", "--report_to wandb").Image
+            tracker.log(
+                {"validation": [picture(image, caption=text) for image, text in zip(images, captions, strict=True)]},
+                step=step,
+            )
+        elif hasattr(tracker, "log_images"):
+            tracker.log_images({f"validation/{index}": image for index, image in enumerate(images)}, step=step)
+
+
+def metric_lines(progress: Progress) -> list[dict[str, Any]]:
+    """The logged steps, each once, with the scores of its validation."""
+    lines = {line["step"]: line for line in progress.metrics}
+    for record in progress.validations:
+        if record["scores"]:
+            lines[record["step"]] = lines.get(record["step"], {"step": record["step"]}) | record["scores"]
+    return [lines[step] for step in sorted(lines)]
+
+
+def metrics_text(progress: Progress) -> str:
+    """What metrics.jsonl holds."""
+    return "".join(json.dumps(line) + "\n" for line in metric_lines(progress))
+
+
+def evenly(items: Sequence[T], count: int) -> list[T]:
+    """At most `count` of the items, evenly spread, with the first and the last."""
+    return [items[round(index)] for index in np.linspace(0, len(items) - 1, min(count, len(items)))]
+
+
+def show_picture(axes: Any, image: Image.Image | None, frame: str = "") -> None:
+    """One cell of the contact sheet."""
+    axes.set(xticks=[], yticks=[], frame_on=bool(frame))
+    for spine in axes.spines.values():
+        spine.set(color=frame or "none", linewidth=4)
+    if image:
+        axes.imshow(ImageOps.contain(image, (256, 256)) if max(image.size) > 256 else image)
+
+
+def plot_samples(figure: Any, records: list[dict[str, Any]], run: Run) -> None:
+    """A column for each validation, headed by its scores, and a row for each sample."""
+    rows = evenly(range(len(records[-1]["samples"])), 6)
+    grid = figure.subplots(len(rows), len(records), squeeze=False)
+    for column, record in zip(grid.T, records, strict=True):
+        is_best = record == run.progress.best
+        title = f"step {record['step']}" + " (best)" * is_best + " (memorised)" * record["memorised"]
+        scores = [f"{name.removesuffix('_score')} {value:.3f}" for name, value in record["scores"].items()]
+        column[0].set_title("\n".join([title, *scores]), fontsize=9, fontweight="bold" if is_best else None)
+        for axes, row in zip(column, rows, strict=True):
+            image = None
+            with suppress(IndexError, UserError):  # a checkpoint that was copied alone brings no samples
+                image = decode(Photo(str(run.folder / record["samples"][row]["file"])), 256)[0]
+            show_picture(axes, image, "tab:green" if is_best else "tab:red" if record["memorised"] else "")
+    for axes, row in zip(grid[:, 0], rows, strict=True):
+        sample = records[-1]["samples"][row]
+        label = sample["prompt"] + (f" (LoRA x {sample['lora_scale']:g})" if sample["lora_scale"] != 1 else "")
+        axes.set_ylabel(textwrap.fill(label, 20, max_lines=5), rotation=0, ha="right", va="center", parse_math=False)
+
+
+def plot_curves(figure: Any, progress: Progress, yardstick: float | None) -> None:
+    """The loss, the held-out loss and the scores, with the best step marked."""
+    lines = metric_lines(progress)
+    panels = [["loss"], ["val_loss"], ["subject_score", "copy_score"], ["prompt_score"]]
+    panels = [names for names in panels if names == ["loss"] or any(names[0] in line for line in lines)]
+    for axes, names in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        for name in names:
+            steps, values = np.array([(line["step"], line[name]) for line in lines if name in line]).reshape(-1, 2).T
+            axes.plot(steps, values, "-" if name == "loss" and len(steps) > 1 else "o-", label=name, markersize=4)
+        if "subject_score" in names and yardstick:
+            axes.axhline(yardstick, color="grey", linestyle=":", label="photos")
+        if progress.best:
+            axes.axvline(progress.best["step"], color="tab:green", linestyle="--", label="best")
+        axes.set_xlabel("step")
+        axes.legend(fontsize=8)
+
+
+def draw_progress(run: Run, validation: Validation) -> None:
+    """Write progress.png: the photos, the samples by step, and the curves."""
+    from matplotlib.figure import Figure
+
+    progress = run.progress
+    sampled = [record for record in progress.validations if record["samples"]]
+    shown = evenly(sampled, 8)
+    records = [record for record in sampled if record in shown or record == progress.best]
+    heights = [1.6, *([0.7 + 1.3 * min(6, len(records[-1]["samples"]))] if records else []), 2.6]
+    figure = Figure(figsize=(max(9, 2 + 1.35 * len(records)), sum(heights) + 0.4), layout="constrained")
+    figure.suptitle(textwrap.fill(verdict(progress) or f"Step {progress.step} of {run.plan.steps}", 100))
+    parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
+    photos = evenly(run.dataset.photos, 6)
+    for index, (axes, photo) in enumerate(
+        zip(parts[0].subplots(1, len(photos), squeeze=False)[0], photos, strict=True)
+    ):
+        show_picture(axes, load_image(photo, 128))
+        axes.set_ylabel("" if index else "photos", rotation=0, ha="right", va="center")
+    if records:
+        plot_samples(parts[1], records, run)
+    plot_curves(parts[-1], progress, validation.scorer and validation.scorer.yardstick)
+    with (
+        written_aside(run.folder / "progress.png") as aside,
+        warnings.catch_warnings(action="ignore"),
+    ):  # missing glyphs
+        figure.savefig(aside, format="png", dpi=100)
+
+
+def log_validation(run: Run, validation: Validation) -> None:
+    """Validate, record the result, and keep the weights if they are the best so far."""
+    progress = run.progress
+    record, images = validation(run)
+    with run.lock:
+        progress.validations.append(record)
+        now, before = merit(record), progress.best and merit(progress.best)
+        if now and (not before or now > before):
+            progress.best = record
+            if not run.args.full_finetune:
+                run.weights.best = {name: value.to("cpu", copy=True) for name, value in run.weights.exported().items()}
+                export_lora(run.folder / "best", run.model, run.weights.best, progress.step)
+        write_file(run.folder / "metrics.jsonl", metrics_text(progress))
+        run.accelerator.log(record["scores"], step=progress.step)
+        log_images(run.accelerator, images, [sample["prompt"] for sample in record["samples"]], progress.step)
+    if record["scores"]:
+        say(f"Step {progress.step}: " + ", ".join(f"{name} {value:.4f}" for name, value in record["scores"].items()))
+    if record["memorised"] and progress.step:
+        warn(f"At step {progress.step} the samples are close copies of the photos: the run has begun to memorise.")
+    draw_progress(run, validation)
+    release_memory()
+
+
+def fenced(text: str, language: str) -> str:
+    """A Markdown code block that no text can break out of."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def usage_snippet(args: Args, location: str) -> str:
+    """Python that draws the subject with the result."""
+    base = location if args.full_finetune else args.pretrained_model_name_or_path
+    kind, load, options = "DiffusionPipeline", "from_pretrained", {"revision": args.revision, "variant": args.variant}
+    if base.endswith(".safetensors"):
+        kind, load, options = find_family(args).pipeline, "from_single_file", {"config": args.single_file_config}
+    extra = "".join(f", {key}={value!r}" for key, value in options.items() if value and not args.full_finetune)
+    lines = [f"from diffusers import {kind}", f"pipe = {kind}.{load}({base!r}{extra})"]
+    if not args.full_finetune:
+        lines.append(f"pipe.load_lora_weights({location!r}, weight_name={export_names(args)[0]!r})")
+    return "\n".join([*lines, f"pipe({args.instance_prompt!r}).images[0].save('subject.png')"])
+
+
+def card_path(folder: Path) -> Path:
+    """README.md, unless that is somebody else's."""
+    readme = folder / "README.md"
+    return readme if not readme.exists() or CARD_MARK.encode() in readme.read_bytes() else folder / "model_card.md"
+
+
+def model_card(run: Run, location: str) -> str:
+    """The card, in the Hub's format."""
+    args, base = run.args, run.args.pretrained_model_name_or_path
+    samples = run.progress.validations[-1]["samples"] if run.progress.validations else []
+    front = {
+        **({} if Path(base).exists() else {"base_model": base}),  # the Hub refuses a local path
+        "library_name": "diffusers",
+        "instance_prompt": args.instance_prompt,
+        "tags": ["text-to-image", "diffusers", "dreambooth", *([] if args.full_finetune else ["lora"])],
+        "widget": [{"text": sample["prompt"], "output": {"url": sample["file"]}} for sample in samples],
+    }
+    paragraphs = [
+        f"---\n{to_yaml(front)}---\n{CARD_MARK}",
+        f"# DreamBooth {'fine-tune' if args.full_finetune else 'LoRA'}",
+        f"Trained for {run.progress.step} steps on {len(run.dataset.photos)} photos. The trigger prompt:",
+        fenced(args.instance_prompt, "text"),
+        " ".join(f"![sample]({sample['file']})" for sample in samples),
+        "## Use",
+        fenced(usage_snippet(args, location), "python"),
+        *closing_notes(run),
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def closing_notes(run: Run) -> list[str]:
+    """What the card and the summary both say of the files."""
+    has_lora = not run.args.full_finetune
+    notes = ["For ComfyUI and A1111, take the file that ends in _kohya.safetensors."] * (
+        has_lora and run.args.output_kohya_format
+    )
+    if run.progress.best:
+        notes.append(verdict(run.progress) + " Its LoRA is in the folder best." * has_lora)
+    return notes
+
+
+def result_names(run: Run) -> list[str]:
+    """The names in the output folder that hold the trained model."""
+    if run.args.full_finetune:
+        return [*(name for name, part in run.family.pipe.components.items() if part is not None), "model_index.json"]
+    return export_names(run.args)
+
+
+def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
+    """Move what this run would overwrite or mistake for its own into earlier-run-<number>."""
+    folder, progress = run.folder, run.progress
+    continued = checkpoint is not None and checkpoint.folder.resolve().parent == folder.resolve()
+    kept = {folder / sample["file"] for record in progress.validations for sample in record["samples"] if continued}
+    paths = [path for step, path in checkpoints_in(folder).items() if not continued or step > progress.step]
+    paths += [path for path in folder.glob("samples/step-*.png") if path not in kept]
+    paths += [folder / name for name in result_names(run)]
+    metrics = folder / "metrics.jsonl"
+    is_ahead = metrics.exists() and not metrics_text(progress).encode().startswith(metrics.read_bytes())
+    if (
+        not continued
+        or is_ahead
+        or any(path.exists() for path in paths)
+        or not progress.best
+        and (folder / "best").exists()
+    ):
+        paths += [metrics, folder / "config.yaml", folder / "progress.png", folder / "best", card_path(folder)]
+    if paths := [path for path in paths if path.exists()]:
+        target = next(path for number in itertools.count(1) if not (path := folder / f"earlier-run-{number}").exists())
+        for path in paths:
+            (target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target / path.relative_to(folder))
+        say(f"Moved an earlier run's files to {target}: {some([path.name for path in paths])}.")
+
+
+def open_output(run: Run, checkpoint: Checkpoint | None) -> None:
+    """Bring the output folder to the state of the step that the run starts from."""
+    for leftover in [*run.folder.glob(f"{PARTIAL}*"), *run.folder.glob(f"*/{PARTIAL}*")]:
+        remove(leftover)
+    set_earlier_files_aside(run, checkpoint)
+    write_file(run.folder / "config.yaml", to_yaml(run.config))
+    write_file(run.folder / "metrics.jsonl", metrics_text(run.progress))
+    if run.progress.best and run.weights.best:
+        export_lora(run.folder / "best", run.model, run.weights.best, run.progress.best["step"])
+
+
+def blame_hub(args: Args) -> Any:
+    """Report a failure of the Hub as the user's to mend."""
+    return blame("--push_to_hub failed", f"Check HF_TOKEN and --hub_model_id. Any result stays in {args.output_dir}.")
+
+
+def create_repo(args: Args) -> str:
+    """Make the repository before training, so that a bad token costs no time."""
+    with blame_hub(args):
+        name = args.hub_model_id or Path(args.output_dir).resolve().name
+        return huggingface_hub.create_repo(name, exist_ok=True, token=args.hub_token).repo_id
+
+
+def push_to_hub(run: Run, repo_id: str) -> None:
+    """Upload the model, the card and the samples. progress.png stays behind, because it shows the user's photos."""
+    paths = [run.folder / name for name in (*result_names(run), "best")]
+    paths += [inner for path in paths for inner in path.rglob("*")]
+    paths += [run.folder / sample["file"] for record in run.progress.validations for sample in record["samples"]]
+    files = {path.relative_to(run.folder).as_posix(): path for path in paths if path.is_file()}
+    with blame_hub(run.args):
+        additions = [huggingface_hub.CommitOperationAdd(name, path) for name, path in files.items()]
+        additions.append(huggingface_hub.CommitOperationAdd("README.md", model_card(run, repo_id).encode()))
+        message = f"Train for {run.progress.step} steps"
+        huggingface_hub.create_commit(repo_id, additions, commit_message=message, token=run.args.hub_token)
+    say(f"Uploaded to {repo_id}.")
+
+
+def describe(run: Run) -> None:
+    """Say what the run will do."""
+    args, plan, accelerator = run.args, run.plan, run.accelerator
+    count = sum(parameter.numel() for parameter in run.weights.parameters.values())
+    method = "all weights" if args.full_finetune else f"a LoRA of rank {args.rank} and alpha {args.lora_alpha:g}"
+    say(f"Training {method} on {', '.join(run.model.trained_names)}: {count:,} parameters")
+    for part, recipe in run.optimizer.recipes.items():
+        settings = ", ".join(f"{key}={value}" for key, value in recipe.settings.items())
+        say(f"  {part}: {recipe.name}({settings}), {recipe.schedule.name} schedule")
+    say(
+        f"  {plan.steps} steps, {plan.steps_per_epoch} to an epoch, of {plan.photos_per_step} photos (batch "
+        f"{args.train_batch_size} x accumulation {args.gradient_accumulation_steps} x processes {accelerator.num_processes})"
+    )
+
+
+def save_results(run: Run, validation: Validation) -> None:
+    """Write the model, the picture and the card."""
+    weights = run.weights.exported()
+    check_finite(weights, run.progress.step)
+    if run.args.full_finetune:
+        with run.weights.averaged(run.lock):
+            export_pipeline(run.folder, run.family, run.args)
+    else:
+        export_lora(run.folder, run.model, weights, run.progress.step)
+    draw_progress(run, validation)
+    write_file(card_path(run.folder), model_card(run, str(run.folder)))
+
+
+def summarise(run: Run) -> None:
+    """Say where the files are and how to use them."""
+    result = run.folder if run.args.full_finetune else run.folder / export_names(run.args)[0]
+    say(f"\nDone. The result is {result}. To use it:\n")
+    say(textwrap.indent(usage_snippet(run.args, str(run.folder)), "    ") + "\n")
+    for note in closing_notes(run):
+        say(note)
+    sampled = sum(bool(record["samples"]) for record in run.progress.validations) > 1
+    say(f"{'Before and after' if sampled else 'The loss curve'}: {run.folder / 'progress.png'}")
+
+
+# =====================================================================================================================
+# Training
+# =====================================================================================================================
+
+
+def before_load(args: Args) -> None:
+    """Hook: the options are complete and may still be changed; no model is loaded yet."""
+
+
+def add_trainable_parameters(model: TrainedModel) -> None:
+    """Hook: attach or unfreeze parameters. Whatever then requires a gradient is optimised, saved and resumed."""
+
+
+def before_training(run: Run) -> None:
+    """Hook: everything is built or restored, and the loop is about to start."""
+
+
+def after_step(run: Run, metrics: dict[str, float]) -> None:
+    """Hook: the optimizer has stepped. What is added to `metrics` is logged. Be quick: a save on a signal waits."""
+
+
+def compute_loss(model: nn.Module, objective: Objective, batch: Batch) -> Tensor:
+    """Each example's loss, as (batch,). Class images are examples like any other; the caller weighs them."""
+    noisy, target, weight = objective.add_noise(batch.latents, batch.noise, batch.time)
+    prediction = model(noisy, batch.time, batch.text, batch.examples)
+    return weight * (batch.mask * (prediction - target) ** 2).mean(dim=(1, 2, 3))
+
+
+def accumulate_gradients(run: Run, model: nn.Module, batches: Iterator[Any]) -> Tensor:
+    """One step's forward and backward passes. Returns its total, instance and prior loss, still on the device."""
+    args, accelerator, parts = run.args, run.accelerator, []
+    for examples, images in itertools.islice(batches, args.gradient_accumulation_steps):
+        batch = collate_fn(examples, images, run.cache, run.objective)
+        torch.manual_seed(hash_of(examples[0].seed, "dropout"))
+        with accelerator.accumulate(model):
+            losses = compute_loss(model, run.objective, batch) / args.train_batch_size
+            accelerator.backward((losses * batch.weight).sum())
+        parts.append((losses.detach() * torch.stack([batch.weight, ~batch.is_class, batch.is_class])).sum(dim=1))
+    return torch.stack(parts).mean(dim=0)
+
+
+def train_step(run: Run, model: nn.Module, batches: Iterator[Any], signals: SaveOnSignal) -> dict[str, Any]:
+    """All of a step but the change to the weights. Returns its metrics."""
+    step = run.progress.step + 1
+    losses = accumulate_gradients(run, model, batches)
+    norm = run.optimizer.clip().view(1)
+    # The step's one read from the device. It also tells every process of a signal that any of them got.
+    values = torch.cat([losses, norm, torch.full_like(norm, signals.received)])
+    loss, instance_loss, prior_loss, grad_norm, signalled = run.accelerator.reduce(values, "mean").tolist()
+    if signalled:
+        signals.stop()
+    scaler = run.optimizer.scaler  # under fp16 an overflow only skips the step, while the scale can still shrink
+    if not math.isfinite(loss) or not (math.isfinite(grad_norm) or scaler.get_scale() > 1):
+        run.sound = False
+        remedy = "Lower --learning_rate" + ", or use --mixed_precision bf16" * scaler.is_enabled()
+        raise UserError(f"Training diverged at step {step}: the loss or its gradient is not finite. {remedy}.")
+    metrics = {"step": step, "loss": loss, "grad_norm": grad_norm if math.isfinite(grad_norm) else None}
+    return metrics | ({"instance_loss": instance_loss, "prior_loss": prior_loss} if run.dataset.class_photos else {})
+
+
+def commit_step(run: Run, metrics: dict[str, Any], started: float, is_logged: bool) -> None:
+    """Change the weights and the record together, so that a signal finds the one step or the other."""
+    progress = run.progress
+    with run.lock:
+        run.sound = False
+        rates = run.optimizer.set_rates(progress.step)
+        run.optimizer.update()
+        progress.step, progress.position = progress.step + 1, progress.position + run.plan.photos_per_step
+        run.weights.update_average(progress.step)
+        metrics |= {"lr": next(iter(rates.values())), "seconds": round(time.perf_counter() - started, 4)}
+        metrics |= {"text_encoder_lr": rates["text_encoder"]} if "text_encoder" in rates else {}
+        after_step(run, metrics)
+        run.sound = True
+        if is_logged and run.accelerator.is_main_process:
+            progress.metrics.append(metrics)
+            with (run.folder / "metrics.jsonl").open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
+            values = {name: value for name, value in metrics.items() if name != "step" and value is not None}
+            run.accelerator.log(values, step=progress.step)
+
+
+def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
+    """The loop."""
+    args, accelerator, progress, last = run.args, run.accelerator, run.progress, run.plan.steps
+    model = accelerator.prepare(run.model.train())
+    batches = prefetched(
+        run.cache.load_missing,
+        planned_batches(run.dataset, run.plan, progress, accelerator),
+        args.dataloader_num_workers,
+    )
+    before_training(run)
+    # This is the baseline, or else a validation that a signal cut short.
+    if accelerator.is_main_process and validation.is_due(progress.step):
+        if progress.step not in [record["step"] for record in progress.validations]:
+            log_validation(run, validation)
+    with progress_bar("Steps", initial=progress.step, total=last, mininterval=0, miniters=1) as bar:
+        for step in range(progress.step + 1, last + 1):
+            started = time.perf_counter()
+            metrics = train_step(run, model, batches, signals)
+            is_scored = validation.is_scored and validation.is_due(step)
+            commit_step(run, metrics, started, is_logged=step % args.logging_steps == 0 or step == last or is_scored)
+            bar.set_postfix(loss=f"{metrics['loss']:.4f}", lr=f"{metrics['lr']:.2e}", refresh=False)
+            bar.update()
+            if accelerator.is_main_process and validation.is_due(step):
+                log_validation(run, validation)
+            if accelerator.is_main_process and step % args.checkpointing_steps == 0:
+                with run.lock:
+                    save_checkpoint(run)
+                release_memory()
+
+
+def planned_batches(
+    dataset: DreamBoothDataset, plan: Plan, progress: Progress, accelerator: Any
+) -> Iterator[list[Example]]:
+    """The batches that this process has yet to train on."""
+    return dataset.batches(
+        progress.position, plan.steps - progress.step, accelerator.process_index, accelerator.num_processes
+    )
+
+
+def start_accelerator(args: Args) -> Any:
+    """Join the other processes, and set up the libraries."""
+    if args.local_rank >= 0:
+        os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+    # A layer may get no gradient: SDXL never reads its first encoder's last layer, for one.
+    may_be_unused = bool(args.train_text_encoder or args.full_finetune or args.lora_layers)
+    with blame("Cannot start accelerate", "Check --mixed_precision and the output of `accelerate env`."):
+        accelerator = accelerate.Accelerator(
+            gradient_accumulation_steps=args.gradient_accumulation_steps,
+            mixed_precision=args.mixed_precision,
+            log_with=chosen_trackers(args),
+            project_dir=Path(args.output_dir, args.logging_dir),
+            kwargs_handlers=[
+                accelerate.DistributedDataParallelKwargs(
+                    find_unused_parameters=may_be_unused, broadcast_buffers=False
+                ),
+                accelerate.InitProcessGroupKwargs(timeout=timedelta(hours=2)),  # the others wait while one validates
+            ],
+        )
+    if int(os.environ.get("WORLD_SIZE", 1)) > accelerator.num_processes:
+        raise UserError("The launched processes are not connected. On the CPU, set ACCELERATE_USE_CPU=true.")
+    if accelerator.distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM") or accelerator.mixed_precision == "fp8":
+        raise UserError("DeepSpeed, FSDP, Megatron and FP8 are not supported. Turn them off with `accelerate config`.")
+    if accelerator.mixed_precision != "no":
+        args.mixed_precision = accelerator.mixed_precision  # so that config.yaml holds what the launcher chose
+    if args.allow_tf32:
+        torch.set_float32_matmul_precision("high" if accelerator.device.type == "cuda" else "highest")
+    transformers.logging.set_verbosity_error()
+    diffusers.logging.set_verbosity_error()
+    return accelerator
+
+
+def load_base(args: Args, kind: type[Family], accelerator: Any) -> Family:
+    """Load the base, and have it draw this process's share of the missing class images."""
+    dtype = torch.float32 if args.full_finetune else DTYPES.get(accelerator.mixed_precision, torch.float32)
+    prior_dtype = (
+        DTYPES.get(args.prior_generation_precision, torch.float32) if args.prior_generation_precision else dtype
+    )
+    paths = missing_class_images(args)[accelerator.process_index :: accelerator.num_processes]
+    accelerator.wait_for_everyone()  # all have counted before any draws
+    with accelerator.local_main_process_first():  # one download for each machine
+        family = load_family(args, kind, accelerator.device, prior_dtype if paths else dtype)
+    if paths:
+        generate_class_images(paths, family, args)
+    if family.dtype != dtype:  # a cast would leave the weights rounded
+        del family
+        release_memory()
+        family = load_family(args, kind, accelerator.device, dtype)
+    accelerator.wait_for_everyone()
+    if missing_class_images(args):
+        raise UserError("Some class images were drawn on another machine. Put --class_data_dir on a shared disk.")
+    return family
+
+
+def build_model(args: Args, family: Family, init_lora: Tensors) -> TrainedModel:
+    """The model with its adapters, whose weights are fp32 under every precision."""
+    model = TrainedModel(args, family)
+    add_adapters(model, args)
+    add_trainable_parameters(model)
+    for parameter in model.trainable().values():
+        parameter.data = parameter.data.float()
+    load_init_lora(model, init_lora, args)
+    if args.gradient_checkpointing:
+        family.denoiser.enable_gradient_checkpointing()
+        for name in model.encoder_names:
+            getattr(family.pipe, name).activation_checkpointing_enable()
+    speed_up(family, args)
+    return model
+
+
+def build_cache(args: Args, family: Family, batches: Iterable[list[Example]], validation: Validation) -> Cache:
+    """Encode what the run will use, and let go of the encoders that it then has no need of."""
+    cache, prompts, views = Cache(args, family), validation.prompts(), dict[View, None]()
+    for example in itertools.chain(itertools.chain.from_iterable(batches), validation.held_out):
+        prompts.add(example.prompt)
+        views[example.view] = None
+    if cut := sorted(prompt for prompt in prompts if family.spare_tokens(prompt) < 0):
+        warn(f"The tokenizer cuts these captions short: {some([repr(prompt[:60] + '...') for prompt in cut])}.")
+    resident = []
+    for names, fill, is_still_used in [
+        (cache.frozen_encoders, partial(cache.fill_text, prompts), args.full_finetune),
+        (family.vae_names, partial(cache.fill_latents, views), args.full_finetune or validation.samples),
+    ]:
+        if not fill():
+            resident += names
+        elif not is_still_used:
+            family.pipe.register_modules(**dict.fromkeys(names))
+        release_memory()
+    if cache.room < 0:
+        warn(f"The cache has filled --cache_budget_gb {args.cache_budget_gb:g}. The rest is encoded on the fly.")
+    family.place([] if args.offload else resident, True)
+    return cache
+
+
+def prepare_run(given: Args, accelerator: Any) -> tuple[Run, Validation, str | None]:
+    """Build the run. All that can be checked without the model is checked first, and no earlier file moves till last."""
+    checkpoint = find_checkpoint(given)
+    if given.seed is None:
+        seed = checkpoint.options["seed"] if checkpoint else secrets.randbits(32)
+        given.seed = accelerate.utils.broadcast_object_list([seed])[0]
+    kind = find_family(given)
+    check_family(given, kind)
+    args = with_family_defaults(given, kind)
+    warn_of_idle_flags(changed_flags(given), args)
+    before_load(args)
+    photos, buckets = find_photos(args), make_buckets(args, kind.multiple)
+    measure([Photo(str(path)) for path in class_image_paths(args)])
+    plan = Plan.of(args, len(photos), accelerator.num_processes)
+    recipes = make_recipes(args, kind, plan)
+    if checkpoint:
+        check_resume(checkpoint, args, plan, photos)
+    progress = checkpoint.progress if checkpoint else Progress()
+    init_lora = read_init_lora(args) if args.init_lora and not checkpoint else {}
+    validation = Validation(args, kind, plan, photos, accelerator)
+    repo_id = create_repo(args) if args.push_to_hub and accelerator.is_main_process else None
+    open_trackers(accelerator, args)
+    say(
+        f"Teaching {args.pretrained_model_name_or_path} ({kind.pipeline}) {args.instance_prompt!r} from {len(photos)} "
+        f"photos at {args.resolution} px, on {accelerator.device.type} in {args.mixed_precision or 'fp32'}, with seed {args.seed}."
+    )
+
+    family = load_base(args, kind, accelerator)
+    objective = make_objective(args, family)
+    model = build_model(args, family, init_lora)
+    dataset = DreamBoothDataset(args, photos, measure([Photo(str(path)) for path in class_image_paths(args)]), buckets)
+    cache = build_cache(args, family, planned_batches(dataset, plan, progress, accelerator), validation)
+    family.place([family.denoiser_name, *model.encoder_names], True)
+    parameters = model.to(accelerator.device).trainable()
+    weights = Weights(parameters, args.ema_decay)
+    optimizer = JointOptimizer(recipes, parameters, make_scaler(accelerator, args), args)
+    run = Run(
+        args,
+        recorded_options(given),
+        accelerator,
+        plan,
+        dataset,
+        family,
+        objective,
+        cache,
+        model,
+        weights,
+        optimizer,
+        progress,
+    )
+    if checkpoint:
+        load_checkpoint(checkpoint, run)
+        say(f"Resuming from {checkpoint.folder}, at step {progress.step}.")
+    accelerator.wait_for_everyone()
+    if accelerator.is_main_process:
+        open_output(run, checkpoint)
+    return run, validation, repo_id
+
+
+def main(args: Args) -> Run:
+    """Train with these options."""
+    accelerator = start_accelerator(args := copy.copy(args))
+    try:
+        run, validation, repo_id = prepare_run(args, accelerator)
+        describe(run)
+        with SaveOnSignal(run) as signals:
+            with TorchTracemalloc(accelerator.device) as memory:
+                train(run, validation, signals)
+            say(memory.report())
+            if accelerator.is_main_process:
+                with run.lock:
+                    save_results(run, validation)
+        accelerator.wait_for_everyone()
+    finally:
+        close_trackers(accelerator)
+    if repo_id:
+        push_to_hub(run, repo_id)
+    summarise(run)
+    accelerator.end_training()
+    return run
+
+
+def cli() -> None:
+    """The command: a mistake ends it with one line and no traceback."""
+    try:
+        main(parse_args())
+    except (UserError, OSError) as error:
+        sys.exit(f"Error: {' '.join(str(error).splitlines())}")
+    except torch.OutOfMemoryError:
+        sys.exit(
+            "Error: out of memory. Try --gradient_checkpointing, --mixed_precision bf16 or a lower --train_batch_size."
+        )
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+if __name__ == "__main__":
+    cli()
