@@ -356,6 +356,7 @@ def build_parser() -> Parser:
     add("--num_class_images", COUNT, 100, "Class images to train on.")
     add("--prior_loss_weight", AMOUNT, 1.0, "Weight of the loss on class images.")
     add("--class_inference_steps", COUNT, 25, "Sampling steps for a class image.")
+    add("--class_guidance_scale", AMOUNT, None, "Guidance for a class image. Default: the pipeline's.")
     add("--prior_generation_precision", ["no", *DTYPES], None, "Precision for class images. Default: the run's.")
 
     add = parser.section("What trains")
@@ -486,7 +487,7 @@ def build_parser() -> Parser:
 
 
 def read_config(path: Path) -> list[tuple[str, Any]]:
-    """The (key, value) pairs of a config. Scalars stay text, so that the flag's type decides what `1e-4` or `no` is."""
+    """The (key, value) pairs of a config. Scalars stay text, so that each flag decides what `1e-4` or `no` is."""
 
     def unwrap(node: yaml.Node | None, depth: int = 0) -> Any:
         if isinstance(node, yaml.ScalarNode):
@@ -586,12 +587,10 @@ def warn_of_idle_flags(changed: set[str], args: Args) -> None:
     optimizers = {args.optimizer, args.text_encoder_optimizer or args.optimizer}
     warms_up = schedules - {"constant", "piecewise_constant", "one_cycle"} or args.lr_warmup_steps == 0
     samples = args.validation_prompt or (args.final_validation_prompt and not args.skip_final_inference)
-    sampling = (
-        "num_validation_images|validation_(neg|lora|sampler|infer|guid|height|width|seed|images).*|.*_score_model"
-    )
+    sampling = "num_validation_.*|validation_(neg|lora|sampler|infer|guid|height|width|seed|images).*|.*_score_model"
     single_file = args.pretrained_model_name_or_path.endswith(".safetensors")
     rules = [  # (pattern of flag names, true if they act, why they do not)
-        ("class_(data|inf).*|num_class.*|prior_.*", args.with_prior_preservation, "without --with_prior_preservation"),
+        ("class_[dig].*|num_class_images|prior_.*", args.with_prior_preservation, "without --with_prior_preservation"),
         ("class_prompt", args.with_prior_preservation or args.prompt_score_model, "without --with_prior_preservation"),
         ("text_encoder_(opt|lr).*|adam_.*_encoder", args.train_text_encoder, "without --train_text_encoder"),
         ("lora_layers|lora_blocks", args.train_unet, "with --no_train_unet"),
@@ -632,6 +631,11 @@ def recorded_options(args: Args) -> dict[str, Any]:
     """The options that may be written down: never the token, nor what only says how this launch began."""
     unrecorded = ("hub_token", "resume_from_checkpoint", "config")
     return {name: value for name, value in vars(args).items() if name not in unrecorded}
+
+
+def hub_options(args: Args) -> dict[str, Any]:
+    """What every download needs."""
+    return {"token": args.hub_token, "cache_dir": args.cache_dir}
 
 
 def to_yaml(values: dict[str, Any]) -> str:
@@ -752,7 +756,7 @@ def measure(photos: Sequence[Photo]) -> list[Photo]:
         return [replace(photo, size=size) for size, photo in zip(bar, photos, strict=True)]
 
 
-def list_files(folder: Path, flag: str, args: Args) -> list[Path]:
+def list_files(folder: Path, flag: str, args: Args | None = None) -> list[Path]:
     """The visible files below a folder, sorted. The run's other folders are left out, should they lie within it."""
     if not folder.is_dir():
         raise UserError(f"{flag} {folder} is not a folder. Check the path.")
@@ -760,7 +764,8 @@ def list_files(folder: Path, flag: str, args: Args) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename} ({error.strerror}). Check its permissions.")
 
-    others = (args.instance_data_dir, args.class_data_dir, args.validation_data_dir, args.mask_dir, args.output_dir)
+    flags = ("instance_data_dir", "class_data_dir", "validation_data_dir", "mask_dir", "output_dir")
+    others = [getattr(args, name) for name in flags] if args else []
     seen = {Path(other).resolve() for other in (folder, *others) if other}
     files = []
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
@@ -824,9 +829,7 @@ def read_metadata(path: Path, args: Args) -> dict[Path, str]:
     else:
         found = columns & set(CAPTION_COLUMNS) or columns - set(file_columns)
     if rows and len(found) != 1:
-        raise UserError(
-            f"{path} has the columns {', '.join(sorted(columns))}. Name the captions' in --caption_column."
-        )
+        raise UserError(f"{path} has the columns {sorted(columns)}. Choose the captions with --caption_column.")
     captions: dict[Path, str] = {}
     for line, row in rows:
         name = next((row[column] for column in file_columns if row.get(column)), None)
@@ -872,10 +875,8 @@ def folder_photos(folder: Path, flag: str, args: Args) -> list[Photo]:
     files = list_files(folder, flag, args)
     if not images_in(files):
         raise UserError(f"{flag} {folder} holds no images. Put JPEG, PNG, WebP, AVIF, TIFF, BMP or HEIC files in it.")
-    known = IMAGE_SUFFIXES | {".txt"}
-    if skipped := [
-        path for path in files if path.suffix.lower() not in known and path.name.lower() not in METADATA_NAMES
-    ]:
+    others = [path for path in files if path.suffix.lower() not in (*IMAGE_SUFFIXES, ".txt")]
+    if skipped := [path for path in others if path.name.lower() not in METADATA_NAMES]:
         warn(f"Skipped, as not images of a known kind: {some(skipped)}.")
     return [Photo(str(path), caption) for path, caption in read_captions(files, args).items()]
 
@@ -887,9 +888,7 @@ def dataset_photos(args: Args) -> list[Photo]:
         return folder_photos(local, "--dataset_name", args)  # `datasets` would drop some by their names or formats
     datasets = require("datasets", "datasets", "--dataset_name")
     with blame(f"Cannot load --dataset_name {args.dataset_name}", "Check the name and --dataset_config_name."):
-        splits = datasets.load_dataset(
-            args.dataset_name, args.dataset_config_name, cache_dir=args.cache_dir, token=args.hub_token
-        )
+        splits = datasets.load_dataset(args.dataset_name, args.dataset_config_name, **hub_options(args))
     split = "train" if "train" in splits else next(iter(splits))
     if len(splits) > 1:
         warn(f"Of the splits of --dataset_name ({', '.join(splits)}), only {split} is trained on.")
@@ -956,6 +955,11 @@ def class_image_paths(args: Args) -> list[Path]:
     if Path(args.class_data_dir).resolve() == Path(args.instance_data_dir or args.dataset_name).resolve():
         raise UserError("--class_data_dir is the folder of the subject's photos. Give it a folder of its own.")
     return images_in(list_files(Path(args.class_data_dir), "--class_data_dir", args))[: args.num_class_images]
+
+
+def find_class_photos(args: Args) -> list[Photo]:
+    """Those class images, checked."""
+    return measure([Photo(str(path)) for path in class_image_paths(args)])
 
 
 def make_buckets(args: Args, multiple: int) -> list[Size]:
@@ -1084,9 +1088,8 @@ class DreamBoothDataset:
         batch_size = self.args.train_batch_size
         number, rest = divmod(position, batch_size)
         # Each bucket gets a turn per photo in a round, and goes on along its own stream, so no photo is favoured.
-        size, turn = self.turns[
-            self.pick(len(self.turns), number, "turns") if len(self.members) > 1 else number % len(self.turns)
-        ]
+        slot = self.pick(len(self.turns), number, "turns") if len(self.members) > 1 else number % len(self.turns)
+        size, turn = self.turns[slot]
         members = self.members[size]
         start = (number // len(self.turns) * len(members) + turn) * batch_size + rest
         examples = []
@@ -1102,6 +1105,160 @@ class DreamBoothDataset:
         """One process's share of the batches of the next steps."""
         for number in range(process, steps * self.args.gradient_accumulation_steps * processes, processes):
             yield self.batch(position + number * self.args.train_batch_size)
+
+
+# =====================================================================================================================
+# Memory and speed
+# =====================================================================================================================
+
+
+def glibc() -> ctypes.CDLL | None:
+    """The C library, where it is the one whose allocator can be tuned."""
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. It would hand each back to the system, and fault it in again page by page."""
+    if libc := glibc():
+        libc.mallopt(-4, 0)  # M_MMAP_MAX
+        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+
+def release_memory() -> None:
+    """Give back what is no longer used, on the device and in main memory."""
+    accelerate.utils.memory.clear_device_cache(garbage_collection=True)
+    if libc := glibc():
+        libc.malloc_trim(0)
+
+
+class TorchTracemalloc:
+    """Measures a block's memory. `usage` has, for GPU and CPU, the bytes before it, at its end, and at its peak."""
+
+    def __init__(self, device: torch.device) -> None:
+        process = psutil.Process()
+        self.gauges: dict[str, Callable[[], int]] = {"CPU": lambda: process.memory_info().rss}
+        self.device, self.done = device, threading.Event()
+        if device.type == "cuda":
+            self.gauges["GPU"] = partial(torch.cuda.memory_allocated, device)
+        elif device.type == "mps":
+            self.gauges["GPU"] = torch.mps.current_allocated_memory
+
+    def __enter__(self) -> Self:
+        release_memory()
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+        self.usage = {name: dict.fromkeys(("before", "end", "peak"), gauge()) for name, gauge in self.gauges.items()}
+        self.watcher = threading.Thread(target=self.watch, daemon=True)
+        self.watcher.start()
+        return self
+
+    def read(self) -> None:
+        """Take one reading."""
+        for name, usage in self.usage.items():
+            usage["end"] = self.gauges[name]()
+            usage["peak"] = max(usage["peak"], usage["end"])
+
+    def watch(self) -> None:
+        """Read twenty times a second, asleep in between: a busy loop would take the GIL from training."""
+        while not self.done.wait(0.05):
+            self.read()
+
+    def __exit__(self, *error: object) -> None:
+        self.done.set()
+        self.watcher.join()
+        self.read()
+        if self.device.type == "cuda":
+            self.usage["GPU"]["peak"] = torch.cuda.max_memory_allocated(self.device)
+
+    def report(self) -> str:
+        """A line for each kind of memory."""
+        lines = [] if "GPU" in self.usage else ["GPU memory: none used."]
+        for name, usage in self.usage.items():
+            before, end, peak = (round(usage[moment] / MIB) for moment in ("before", "end", "peak"))
+            lines.append(
+                f"{name} memory (MiB): {before} before training, {end - before} consumed at the end, "
+                f"{peak - before} peak over the start, {peak} total peak."
+            )
+        return "\n".join(lines)
+
+
+# The transforms of Winograd's F(4, 3) for the input, the filter (times 24) and the output (Lavin and Gray 2016).
+WINOGRAD = (
+    [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ],
+    [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]],
+    [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
+)
+
+
+def winograd_conv(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+    """A padded 3 x 3 convolution, or its transpose, in a quarter of the multiplications. cuDNN has this built in."""
+    to_tiles, to_filters, to_pixels = (torch.kron(x.new_tensor(rows), x.new_tensor(rows)) for rows in WINOGRAD)
+    to_filters = (to_filters.flip(1) if transposed else to_filters) / 24**2
+    batch, channels, height, width = x.shape
+    tiles = F.pad(x, (1, 1, 1, 1)).unfold(2, 6, 4).unfold(3, 6, 4).permute(4, 5, 1, 0, 2, 3)  # 6 x 6, overlapping
+    tiles = (to_tiles @ tiles.reshape(36, -1)).view(36, channels, -1)
+    filters = (to_filters @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
+    tiles = to_pixels @ torch.bmm(filters.mT if transposed else filters, tiles).view(36, -1)
+    tiles = tiles.view(4, 4, -1, batch, height // 4, width // 4)  # 4 x 4, side by side
+    return tiles.permute(3, 2, 4, 0, 5, 1).reshape(batch, -1, height, width)
+
+
+def suits_winograd(x: Tensor, weight: Tensor) -> bool:
+    """Where it is exact to rounding, and the saving outweighs the transforms: CPU, fp32, wide layers, many pixels."""
+    exact = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    tiled = x.shape[2] % 4 == 0 and x.shape[3] % 4 == 0
+    return exact and tiled and min(weight.shape[:2]) >= 256 and 1024 * x.shape[1] <= x.numel() <= 2**25
+
+
+class FrozenConv(torch.autograd.Function):
+    """A padded 3 x 3 convolution that does not train. torch's keeps its input for a weight gradient nobody wants."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.winograd = suits_winograd(x, weight)
+        if ctx.winograd:
+            return winograd_conv(x, weight, transposed=False) + bias[:, None, None]
+        return F.conv2d(x, weight, bias, padding=1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        weight = ctx.saved_tensors[0].to(grad.dtype)
+        if ctx.winograd:
+            return winograd_conv(grad, weight, transposed=True), None, None
+        return F.conv_transpose2d(grad, weight, padding=1), None, None
+
+
+class FrozenConv2d(nn.Conv2d):
+    """What a frozen layer of that shape is turned into. Its weights and their names stay as they are."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) if self.weight.requires_grad else FrozenConv.apply(x, self.weight, self.bias)
+
+
+def use_frozen_convs(model: nn.Module) -> None:
+    """Put the plain 3 x 3 convolutions of a model on the lean path."""
+    for layer in (module for module in model.modules() if type(module) is nn.Conv2d):
+        shape = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode)
+        if shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and layer.bias is not None:
+            layer.__class__ = FrozenConv2d
+
+
+def compile_blocks(denoiser: Any) -> None:
+    """Compile each repeated block in place. Like blocks share their code, so it starts sooner, and no key changes."""
+    torch._dynamo.config.recompile_limit = 256  # a UNet's blocks come in many shapes, and buckets multiply them
+    kinds = {*denoiser._repeated_blocks, *(denoiser._no_split_modules or []), "ResnetBlock2D"}
+    for block in denoiser.modules():
+        own, *inner = (type(module).__name__ for module in block.modules())
+        if own in kinds and kinds.isdisjoint(inner):
+            block.compile(dynamic=False)
 
 
 # =====================================================================================================================
@@ -1150,6 +1307,7 @@ class Family:
     adamw: ClassVar[dict[str, float]] = {"lr": 1e-4, "weight_decay": 1e-4}
     adamw_for_text: ClassVar[dict[str, float]] = {"lr": 5e-6, "weight_decay": 1e-3}
     guidance: ClassVar[float] = 4.0  # the pipeline's own default
+    guidance_name: ClassVar[str] = "guidance_scale"
     fork_alpha: ClassVar[int | None] = 4  # the default in diffusers' script for this family, if not the rank
     kohya_prefixes: ClassVar[dict[str, str]] = {}
     left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
@@ -1163,7 +1321,7 @@ class Family:
         self.vae_names = [name for name in models if name == "vae"]
         self.on_device: set[str] = set()
         for name in models:
-            getattr(pipe, name).requires_grad_(False)
+            use_frozen_convs(getattr(pipe, name).requires_grad_(False))
         if self.vae_names:
             pipe.vae.enable_slicing()
             pipe.vae.decode = partial(self.decode_latents, pipe.vae.decode)
@@ -1192,7 +1350,12 @@ class Family:
     def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
         """The pipeline's arguments for a batch of pictures, other than size, steps and generators."""
         negatives = {f"negative_{name}": value for name, value in negative.items()}
-        return {**text, **negatives, "guidance_scale": sample.guidance_scale}
+        return {**text, **negatives, self.guidance_name: sample.guidance_scale}
+
+    def tokenize(self, prompts: list[str]) -> Any:
+        """Padded token ids and their mask, on the device."""
+        padding = {"padding": "max_length", "max_length": self.args.tokenizer_max_length, "truncation": True}
+        return self.pipe.tokenizer(prompts, return_tensors="pt", **padding).to(self.device)
 
     def spare_tokens(self, prompt: str) -> int:
         """How many more tokens the prompt could have; negative if it is cut short."""
@@ -1266,9 +1429,7 @@ class StableDiffusion(Family):
     def encode_with_trained_clip(self, prompts: list[str], frozen: Tensors) -> Tensors:
         # Not the pipeline's `encode_prompt`, which has no length or mask option and fails on clip_skip.
         args, encoder = self.args, self.pipe.text_encoder
-        tokens = self.pipe.tokenizer(
-            prompts, padding="max_length", max_length=args.tokenizer_max_length, truncation=True, return_tensors="pt"
-        ).to(self.device)
+        tokens = self.tokenize(prompts)
         masked = args.text_encoder_use_attention_mask or getattr(encoder.config, "use_attention_mask", False)
         output = encoder(tokens.input_ids, tokens.attention_mask if masked else None, output_hidden_states=True)
         if args.clip_skip:
@@ -1303,14 +1464,7 @@ class DeepFloydIF(Family):
 
     def encode_prompt(self, prompt: str) -> Tensors:
         can_clean = diffusers.utils.is_bs4_available() and diffusers.utils.is_ftfy_available()
-        cleaned = self.pipe._text_preprocessing(prompt, clean_caption=can_clean)  # as `__call__` does
-        tokens = self.pipe.tokenizer(
-            cleaned,
-            padding="max_length",
-            max_length=self.args.tokenizer_max_length,
-            truncation=True,
-            return_tensors="pt",
-        ).to(self.device)
+        tokens = self.tokenize(self.pipe._text_preprocessing(prompt, clean_caption=can_clean))  # as `__call__` does
         return {"prompt_embeds": self.pipe.text_encoder(tokens.input_ids, attention_mask=tokens.attention_mask)[0]}
 
     def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -1498,18 +1652,16 @@ class ZImage(Family):
         return mean, torch.zeros_like(mean)
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
-        prompts = [
-            row[:length] for row, (length,) in zip(text["prompt_embeds"], text["lengths"].tolist(), strict=True)
-        ]
+        prompts = [text["prompt_embeds"][row, :length] for row, (length,) in enumerate(text["lengths"].tolist())]
         frames = self.denoiser(list(noisy.unsqueeze(2)), 1 - time, prompts, return_dict=False)[0]
         return -torch.stack(frames).squeeze(2)
 
     def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
-        embeds = {
+        return {
             "prompt_embeds": list(text["prompt_embeds"]),
             "negative_prompt_embeds": list(negative["prompt_embeds"]),
+            "guidance_scale": sample.guidance_scale,
         }
-        return embeds | {"guidance_scale": sample.guidance_scale}
 
     def spare_tokens(self, prompt: str) -> int:
         return self.args.max_sequence_length - chat_tokens(self.pipe.tokenizer, prompt, thinking=True)
@@ -1518,7 +1670,7 @@ class ZImage(Family):
 class QwenImage(Family):
     """Qwen-Image, whose VAE is one for video and whose prompts vary in length."""
 
-    pipeline = "QwenImagePipeline"
+    pipeline, guidance_name = "QwenImagePipeline", "true_cfg_scale"
 
     def encode_prompt(self, prompt: str) -> Tensors:
         embeds, _ = self.pipe.encode_prompt(prompt, self.device, max_sequence_length=self.args.max_sequence_length)
@@ -1540,9 +1692,8 @@ class QwenImage(Family):
         return unpack(patches, noisy)
 
     def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
-        options = {"guidance_scale": None, "true_cfg_scale": sample.guidance_scale}
-        options["max_sequence_length"] = self.args.max_sequence_length
-        return super().sample_kwargs(text, negative, sample, numbers) | options
+        length = {"max_sequence_length": self.args.max_sequence_length}
+        return super().sample_kwargs(text, negative, sample, numbers) | length
 
     def spare_tokens(self, prompt: str) -> int:
         tokens = self.pipe.tokenizer(self.pipe.prompt_template_encode.format(prompt), verbose=False).input_ids
@@ -1602,16 +1753,9 @@ FAMILIES: list[type[Family]] = [
 ]
 
 
-def hub_options(args: Args) -> dict[str, Any]:
-    """What every download needs."""
-    return {"token": args.hub_token, "cache_dir": args.cache_dir}
-
-
 def blame_model(args: Args) -> Any:
     """Report a failure to load the base as the user's to mend."""
-    remedy = (
-        "Check the path or Hub id, --revision and --variant; for a gated model, accept its terms and set HF_TOKEN."
-    )
+    remedy = "Check the path or Hub id, --revision and --variant. If it is gated, accept its terms and set HF_TOKEN."
     if args.pretrained_model_name_or_path.endswith(".safetensors"):
         remedy = "Check the file. Offline, give --single_file_config a pipeline folder of the same family."
     return blame(f"Cannot load --pretrained_model_name_or_path {args.pretrained_model_name_or_path}", remedy)
@@ -1629,15 +1773,11 @@ def find_family(args: Args) -> type[Family]:
     """Which family the base belongs to, from its index or its tensor names. No weights are read."""
     base = args.pretrained_model_name_or_path
     if keys := single_file_keys(args):
-        for prefix, family in (
-            ("conditioner.embedders.1.", StableDiffusionXL),
-            ("cond_stage_model.", StableDiffusion),
-        ):
-            if any(key.startswith(prefix) for key in keys):
-                return family
-        raise UserError(
-            f"{base} is not a whole SD or SDXL model. Give other families as a diffusers folder or Hub id."
-        )
+        if any(key.startswith("conditioner.embedders.1.") for key in keys):
+            return StableDiffusionXL
+        if any(key.startswith("cond_stage_model.") for key in keys):
+            return StableDiffusion
+        raise UserError(f"{base} is not a whole SD or SDXL model. Give other families as a folder or Hub id.")
     with blame_model(args):
         index = diffusers.DiffusionPipeline.load_config(base, revision=args.revision, **hub_options(args))
     if "EDM" in str(index.get("scheduler")):
@@ -1659,12 +1799,18 @@ def with_family_defaults(args: Args, family: type[Family]) -> Args:
         "output_kohya_format": False,
         "validation_sampler": "model",
         "validation_guidance_scale": family.guidance,
+        "class_guidance_scale": family.guidance,
     } | family.defaults
     foreign = set().union(*(other.flags for other in FAMILIES)) - family.flags
     for name in sorted(foreign & changed_flags(args)):
         warn(f"--{name} has no effect on a {family.pipeline}.")
     values = vars(args) | {name: value for name, value in build_parser().defaults.items() if name in foreign}
     return Args(**values | {name: value for name, value in defaults.items() if values[name] is None})
+
+
+def has_gpu() -> bool:
+    """Whether there is a GPU of any make."""
+    return torch.accelerator.is_available()
 
 
 def check_family(args: Args, family: type[Family]) -> None:
@@ -1683,9 +1829,9 @@ def check_family(args: Args, family: type[Family]) -> None:
             raise UserError("IF stage II cannot draw class images. Fill --class_data_dir up to --num_class_images.")
         measure([Photo(path) for path in args.validation_images or []])
     if family.fork_alpha not in (None, args.rank) and args.lora_alpha is None:
-        warn(
-            f"--lora_alpha is the rank here. Give --lora_alpha {family.fork_alpha} for the scale of diffusers' script."
-        )
+        warn(f"Alpha is the rank here. Give --lora_alpha {family.fork_alpha} for the scale of diffusers' script.")
+    if quantization(args, torch.float32) and not has_gpu():
+        raise UserError("diffusers quantizes only on a GPU. Remove --quantize or --bnb_quantization_config_path.")
     if args.use_dora:
         warn("--use_dora loads exactly in diffusers alone; ComfyUI and A1111 draw it differently.")
     if args.enable_xformers_memory_efficient_attention:
@@ -1728,10 +1874,8 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype) -> Any:
     base, pipeline = args.pretrained_model_name_or_path, getattr(diffusers, family.pipeline)
     with blame_model(args):
         if not single_file_keys(args):
-            dtypes = {"default": dtype, "vae": vae_dtype}
-            return pipeline.from_pretrained(
-                base, dtype=dtypes, revision=args.revision, variant=args.variant, **options
-            )
+            options |= {"revision": args.revision, "variant": args.variant}
+            return pipeline.from_pretrained(base, dtype={"default": dtype, "vae": vae_dtype}, **options)
         pipe = pipeline.from_single_file(base, config=args.single_file_config, dtype=dtype, **options)
     nn.Module.to(pipe.vae, vae_dtype)
     return pipe
@@ -1769,7 +1913,7 @@ def load_family(args: Args, family: type[Family], device: torch.device, dtype: t
     loaded = family(pipe, args, device, dtype)
     for module in loaded.denoiser.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # or sampling repacks 4-bit weights, and training then fails
-            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+            module.support_avx512bf16_for_cpu = False
     if args.offload:
         loaded.place([family.denoiser_name], False)  # bitsandbytes loads straight onto the GPU
     if args.enable_xformers_memory_efficient_attention:
@@ -1847,85 +1991,6 @@ def make_objective(args: Args, family: Family) -> Objective:
 
 
 # =====================================================================================================================
-# Memory and speed
-# =====================================================================================================================
-
-
-def glibc() -> ctypes.CDLL | None:
-    """The C library, where it is the one whose allocator can be tuned."""
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. It would hand each back to the system, and fault it in again page by page."""
-    if libc := glibc():
-        libc.mallopt(-4, 0)  # M_MMAP_MAX
-        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-
-
-def release_memory() -> None:
-    """Give back what is no longer used, on the device and in main memory."""
-    accelerate.utils.memory.clear_device_cache(garbage_collection=True)
-    if libc := glibc():
-        libc.malloc_trim(0)
-
-
-class TorchTracemalloc:
-    """Measures a block's memory. `usage` has, for GPU and CPU, the bytes before it, at its end, and at its peak."""
-
-    def __init__(self, device: torch.device) -> None:
-        process = psutil.Process()
-        self.gauges: dict[str, Callable[[], int]] = {"CPU": lambda: process.memory_info().rss}
-        self.device, self.done = device, threading.Event()
-        if device.type == "cuda":
-            self.gauges["GPU"] = partial(torch.cuda.memory_allocated, device)
-        elif device.type == "mps":
-            self.gauges["GPU"] = torch.mps.current_allocated_memory
-
-    def __enter__(self) -> Self:
-        release_memory()
-        if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self.device)
-        self.usage = {name: dict.fromkeys(("before", "end", "peak"), gauge()) for name, gauge in self.gauges.items()}
-        self.watcher = threading.Thread(target=self.watch, daemon=True)
-        self.watcher.start()
-        return self
-
-    def read(self) -> None:
-        """Take one reading."""
-        for name, usage in self.usage.items():
-            usage["end"] = self.gauges[name]()
-            usage["peak"] = max(usage["peak"], usage["end"])
-
-    def watch(self) -> None:
-        """Read twenty times a second, asleep in between: a busy loop would take the GIL from training."""
-        while not self.done.wait(0.05):
-            self.read()
-
-    def __exit__(self, *error: object) -> None:
-        self.done.set()
-        self.watcher.join()
-        self.read()
-        if self.device.type == "cuda":
-            self.usage["GPU"]["peak"] = torch.cuda.max_memory_allocated(self.device)
-
-    def report(self) -> str:
-        """A line for each kind of memory."""
-        lines = [] if "GPU" in self.usage else ["GPU memory: none used."]
-        for name, usage in self.usage.items():
-            before, end, peak = (round(usage[moment] / MIB) for moment in ("before", "end", "peak"))
-            lines.append(
-                f"{name} memory (MiB): {before} before training, {end - before} consumed at the end, "
-                f"{peak - before} peak over the start, {peak} total peak."
-            )
-        return "\n".join(lines)
-
-
-def speed_up(family: Family, args: Args) -> None:
-    """Changes that make a step faster or leaner, and leave its result alone up to rounding."""
-
-
-# =====================================================================================================================
 # Caches
 # =====================================================================================================================
 
@@ -1979,9 +2044,8 @@ class Cache:
         with family.using(family.vae_names):
             dtype = family.pipe.vae.dtype if family.vae_names else torch.float32
             mean, std = family.encode_image(pixels[None].to(family.device, dtype))
-        weights = (
-            torch.ones(1, 1, *mean.shape[2:]) if mask is None else F.adaptive_avg_pool2d(mask[None], mean.shape[2:])
-        )
+        size = mean.shape[2], mean.shape[3]
+        weights = torch.ones(1, 1, *size) if mask is None else F.adaptive_avg_pool2d(mask[None], size)
         # A mean of 1 keeps the loss on its usual scale; the floor keeps a sliver of subject from shouting.
         return {"mean": mean, "std": std, "mask": weights / weights.mean().clamp(min=0.05)}
 
@@ -2075,7 +2139,7 @@ class TrainedModel(nn.Module):
 
     def lora_configs(self) -> dict[str, dict[str, Any]]:
         """The PEFT config of each trained component, as JSON would hold it."""
-        configs = {name: self.get_submodule(name).peft_config["default"].to_dict() for name in self.trained_names}  # type: ignore
+        configs = {name: getattr(self, name).peft_config["default"].to_dict() for name in self.trained_names}
         return json.loads(json.dumps(configs, default=sorted))
 
 
@@ -2091,14 +2155,11 @@ def find_targets(denoiser: nn.Module, args: Args, family: type[Family]) -> list[
     found = {end: [name for name in layers if f".{name}".endswith(f".{end}")] for end in endings or family.targets}
     for end in endings:
         if not found[end]:
-            known = sorted(
-                {name.split(".")[-1] if name[-1].isalpha() else ".".join(name.split(".")[-2:]) for name in layers}
-            )
+            known = sorted({re.findall(r"[a-z]\w*[.\d]*$", name)[0] for name in layers})
             raise UserError(f"--lora_layers {end} matches no linear or convolution layer. Try {', '.join(known)}.")
     targets = sorted({name for names in found.values() for name in names})
-    prefixes = [
-        f"{family.blocks}.{block}." if block.isdigit() else f"{block}." for block in split_commas(args.lora_blocks)
-    ]
+    blocks = split_commas(args.lora_blocks)
+    prefixes = [f"{family.blocks}.{block}." if block.isdigit() else f"{block}." for block in blocks]
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in targets):
             known = sorted({".".join(name.split(".")[:2]) for name in targets})
@@ -2278,18 +2339,15 @@ class Schedule:
     @staticmethod
     def read_rules(text: str) -> list[tuple[float, float]]:
         """Pairs of (the step that it holds until, multiplier)."""
-        with blame(
-            "piecewise_constant needs --lr_step_rules", "Write it like 1:100,0.1 (multiplier:step,multiplier)."
-        ):
+        with blame("piecewise_constant needs --lr_step_rules", "Write multiplier:step,...,multiplier."):
             *rules, (last,) = [rule.split(":") for rule in text.split(",")]
             return [*sorted((COUNT(until), AMOUNT(value)) for value, until in rules), (math.inf, AMOUNT(last))]
 
     def __call__(self, step: int) -> float:
         args = self.args
         if step < self.warmup and self.name == "one_cycle":
-            return (
-                self.start + (1 - self.start) * CURVES[args.lr_rise_shape](step / self.warmup) ** args.lr_rise_exponent
-            )
+            risen = CURVES[args.lr_rise_shape](step / self.warmup) ** args.lr_rise_exponent
+            return self.start + (1 - self.start) * risen
         if step < self.warmup:
             return step / self.warmup
         done = min((step - self.warmup) / max(self.length - self.warmup, 1e-9), 1.0)
@@ -2299,23 +2357,24 @@ class Schedule:
 
 @dataclass
 class Recipe:
-    """How one component is optimised."""
+    """How one part of the model is optimised."""
 
     name: str
     settings: dict[str, Any]
     schedule: Schedule
-
-    def build(self, parameters: Sequence[Tensor]) -> torch.optim.Optimizer:
-        """The optimizer, fused where torch has a fused one."""
-        fused = {"fused": True} if self.name == "adamw" and "foreach" not in self.settings else {}
-        with blame(f"{self.name} refuses its settings", "Check --optimizer_args and --text_encoder_optimizer_args."):
-            return optimizer_class(self.name)(parameters, **fused | self.settings)
 
 
 def optimizer_class(name: str) -> Any:
     """An optimizer from its own package."""
     module, kind, package = OPTIMIZERS[name]
     return getattr(require(module, package, f"The optimizer {name}"), kind)
+
+
+def make_optimizer(name: str, settings: dict[str, Any], parameters: Sequence[Tensor]) -> torch.optim.Optimizer:
+    """The optimizer, fused where torch has a fused one."""
+    fused = {"fused": True} if name == "adamw" and "foreach" not in settings else {}
+    with blame(f"{name} refuses its settings", "Check --optimizer_args and --text_encoder_optimizer_args."):
+        return optimizer_class(name)(parameters, **fused | settings)
 
 
 def parse_optimizer_args(words: Sequence[str] | None, flag: str) -> dict[str, Any]:
@@ -2332,19 +2391,16 @@ def parse_optimizer_args(words: Sequence[str] | None, flag: str) -> dict[str, An
 
 
 def optimizer_settings(
-    name: str, args: Args, base: dict[str, Any], flags: dict[str, Any], flag: str
+    name: str, base: dict[str, Any], flags: dict[str, Any], flag: str, args: Args
 ) -> dict[str, Any]:
-    """The optimizer's own defaults, under `base`, under the flags that are set, under the words of `flag`."""
+    """The optimizer's own defaults, under `base`, under the `flags` that are set, under the key=value of `flag`."""
     own = {key: value.default for key, value in inspect.signature(optimizer_class(name)).parameters.items()}
     if name == "prodigy":
-        flags = flags | {
-            key[8:]: value for key, value in vars(args).items() if key.startswith("prodigy_") and key[8:] not in base
-        }
-    chosen = {key: value for key, value in flags.items() if value is not None and key in own}
-    if any(beta is not None for beta in chosen.get("betas", ())):
+        names = {"beta3", "decouple", "use_bias_correction", "safeguard_warmup"} - set(base)
+        flags = flags | {key: getattr(args, f"prodigy_{key}") for key in sorted(names)}
+    chosen = {key: value for key, value in flags.items() if key in own and value not in (None, (None, None))}
+    if "betas" in chosen:
         chosen["betas"] = tuple(own["betas"][i] if beta is None else beta for i, beta in enumerate(chosen["betas"]))
-    else:
-        chosen.pop("betas", None)
     extra = parse_optimizer_args(getattr(args, flag), f"--{flag}")
     for key in extra:
         if key not in own or key in chosen:
@@ -2353,48 +2409,62 @@ def optimizer_settings(
     return {key: own[key] for key in ("lr", "betas", "eps", "weight_decay") if key in own} | base | chosen | extra
 
 
-def make_recipes(args: Args, family: type[Family], plan: Plan) -> dict[str, Recipe]:
-    """The recipes of the denoiser and the text encoder, for those that train. It needs no model, so errors come early."""
+def denoiser_recipe(args: Args, family: type[Family], plan: Plan) -> Recipe:
+    """The family's defaults hold for AdamW alone."""
     name = "adamw8bit" if args.use_8bit_adam else args.optimizer
-    flags = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    flags["weight_decay"] = args.adam_weight_decay
-    settings = optimizer_settings(name, args, family.adamw if "adamw" in name else {}, flags, "optimizer_args")
-    chosen = {"denoiser": (name, settings, args.lr_scheduler)} if args.train_unet else {}
+    betas = args.adam_beta1, args.adam_beta2
+    flags = {
+        "lr": args.learning_rate,
+        "betas": betas,
+        "eps": args.adam_epsilon,
+        "weight_decay": args.adam_weight_decay,
+    }
+    settings = optimizer_settings(name, family.adamw if "adamw" in name else {}, flags, "optimizer_args", args)
+    make_optimizer(name, settings, [nn.Parameter(torch.zeros(1))])  # a trial
+    return Recipe(name, settings, Schedule(args.lr_scheduler, args, plan, settings["lr"]))
+
+
+def text_recipe(args: Args, family: type[Family], plan: Plan, denoiser: Recipe) -> Recipe:
+    """The text encoder inherits the denoiser's settings only if it has the same optimizer."""
+    name, peak = args.text_encoder_optimizer or denoiser.name, denoiser.settings["lr"]
+    base = denoiser.settings if name == denoiser.name else {}
+    if "adamw" in name:
+        base = family.adamw | base | family.adamw_for_text
+    rate = peak * args.text_encoder_lr_scale if args.text_encoder_lr_scale else args.text_encoder_lr
+    flags = {"lr": rate, "weight_decay": args.adam_weight_decay_text_encoder}
+    settings = optimizer_settings(name, base, flags, "text_encoder_optimizer_args", args)
+    make_optimizer(name, settings, [nn.Parameter(torch.zeros(1))])  # a trial
+    return Recipe(name, settings, Schedule(args.text_encoder_lr_scheduler or args.lr_scheduler, args, plan, peak))
+
+
+def make_recipes(args: Args, family: type[Family], plan: Plan) -> dict[str, Recipe]:
+    """A recipe for each part that trains. This needs no model, so its errors come early."""
+    denoiser = denoiser_recipe(args, family, plan)
+    recipes = {"denoiser": denoiser} if args.train_unet else {}
     if args.train_text_encoder:
-        text_name = args.text_encoder_optimizer or name
-        base = settings if text_name == name else family.adamw if "adamw" in text_name else {}
-        base = base | (family.adamw_for_text if "adamw" in text_name else {})
-        rate = settings["lr"] * args.text_encoder_lr_scale if args.text_encoder_lr_scale else args.text_encoder_lr
-        flags = {"lr": rate, "weight_decay": args.adam_weight_decay_text_encoder}
-        text_settings = optimizer_settings(text_name, args, base, flags, "text_encoder_optimizer_args")
-        chosen["text_encoder"] = (text_name, text_settings, args.text_encoder_lr_scheduler or args.lr_scheduler)
-    recipes = {}
-    for part, (kind, values, schedule) in chosen.items():
-        peak = next(iter(chosen.values()))[1]["lr"]
-        recipe = recipes[part] = Recipe(kind, values, Schedule(schedule, args, plan, peak))
-        recipe.build([nn.Parameter(torch.zeros(1))])
-        recipe.settings = values | {"lr": values["lr"] * (plan.photos_per_step if args.scale_lr else 1)}
-        if kind in ("prodigy", "dadaptation") and values["lr"] <= 0.1:
-            warn(f"{kind} finds its own rate, and {values['lr']:g} scales that down. Leave the {part}'s rate unset.")
-        if recipe.schedule.warmup > plan.steps / 2:
-            warn(
-                f"The {part}'s warm-up takes {recipe.schedule.warmup:g} of {plan.steps} steps. Lower --lr_warmup_steps."
-            )
+        recipes["text_encoder"] = text_recipe(args, family, plan, denoiser)
+    for part, recipe in recipes.items():
+        rate, warmup = recipe.settings["lr"], recipe.schedule.warmup
+        if recipe.name in ("prodigy", "dadaptation") and rate <= 0.1:
+            warn(f"{recipe.name} finds its own rate, which {rate:g} scales down. Leave the {part}'s rate unset.")
+        if warmup > plan.steps / 2:
+            warn(f"The {part}'s warm-up takes {warmup:g} of {plan.steps} steps. Lower --lr_warmup_steps.")
+        recipe.settings["lr"] *= plan.photos_per_step if args.scale_lr else 1
     return recipes
 
 
 class JointOptimizer:
-    """The components' optimizers as one, so that gradients are unscaled once, clipped together and skipped together."""
+    """The parts' optimizers as one, so that gradients are unscaled once, clipped together and skipped together."""
 
-    def __init__(
-        self, recipes: dict[str, Recipe], parameters: dict[str, nn.Parameter], scaler: Any, args: Args
-    ) -> None:
+    def __init__(self, recipes: dict[str, Recipe], parameters: dict[str, Any], scaler: Any, args: Args) -> None:
         self.recipes, self.scaler, self.args, self.parameters = recipes, scaler, args, list(parameters.values())
-        owner = {name: "text_encoder" if name.startswith("text_encoder") else "denoiser" for name in parameters}
-        owner = {name: part if part in recipes else next(iter(recipes)) for name, part in owner.items()}
+        owned: dict[str, list[Tensor]] = {part: [] for part in recipes}
+        for name, parameter in parameters.items():
+            owned["text_encoder" if name.startswith("text_encoder") and len(owned) > 1 else min(owned)].append(
+                parameter
+            )
         self.optimizers = {
-            part: recipe.build([value for name, value in parameters.items() if owner[name] == part])
-            for part, recipe in recipes.items()
+            part: make_optimizer(recipe.name, recipe.settings, owned[part]) for part, recipe in recipes.items()
         }
 
     @property
@@ -2527,9 +2597,8 @@ class Weights:
 
     def load_state_dict(self, state: dict[str, Tensors]) -> None:
         """Copy a checkpoint's weights in. An average that it lacks starts from them."""
-        if {name: value.shape for name, value in state["live"].items()} != {
-            name: value.shape for name, value in self.parameters.items()
-        }:
+        saved, own = ({name: value.shape for name, value in part.items()} for part in (state["live"], self.live()))
+        if saved != own:
             raise UserError("The checkpoint was trained on other layers. Use its --pretrained_model_name_or_path.")
         for name, parameter in self.parameters.items():
             parameter.data.copy_(state["live"][name])
@@ -2547,7 +2616,6 @@ class Run:
     accelerator: Any
     plan: Plan
     dataset: DreamBoothDataset
-    family: Family
     objective: Objective
     cache: Cache
     model: TrainedModel
@@ -2556,6 +2624,11 @@ class Run:
     progress: Progress
     lock: Any = field(default_factory=threading.RLock)  # held while the state is not that of a whole step
     sound: bool = True  # false once the state must not be saved
+
+    @property
+    def family(self) -> Family:
+        """The base."""
+        return self.model.family
 
     @property
     def folder(self) -> Path:
@@ -2706,7 +2779,8 @@ class SaveOnSignal:
         self.writer.setblocking(False)
         self.wakeup = signal.set_wakeup_fd(self.writer.fileno())
         self.handlers = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGINT, signal.SIGTERM)}
-        threading.Thread(target=self.listen, daemon=True).start()
+        self.listener = threading.Thread(target=self.listen, daemon=True)
+        self.listener.start()
         return self
 
     def listen(self) -> None:
@@ -2750,6 +2824,7 @@ class SaveOnSignal:
             signal.signal(number, handler)
         signal.set_wakeup_fd(self.wakeup)
         self.writer.close()
+        self.listener.join()
 
 
 # =====================================================================================================================
@@ -2784,22 +2859,20 @@ def generate(family: Family, sample: Sample, texts: Sequence[Tensors], seeds: li
     """A picture for each seed. `texts` is the encoded prompt and negative prompt."""
     kind, changes = SAMPLERS.get(sample.sampler, (type(family.scheduler).__name__, {}))
     family.pipe.scheduler = getattr(diffusers, kind).from_config(family.scheduler.config, **changes)
-    text, negative = (
-        {
-            name: value.to(family.device, family.dtype if value.is_floating_point() else None)
-            for name, value in part.items()
-        }
-        for part in texts
-    )
+
+    def repeated(text: Tensors, count: int) -> Tensors:
+        rows = {name: value.to(family.device) for name, value in stack_text([text] * count).items()}
+        return {name: value.to(family.dtype) if value.is_floating_point() else value for name, value in rows.items()}
+
     for start in range(0, len(seeds), family.args.sample_batch_size):
         numbers = range(len(seeds))[start : start + family.args.sample_batch_size]
-        rows = [stack_text([part] * len(numbers)) for part in (text, negative)]
+        text, negative = (repeated(part, len(numbers)) for part in texts)
         yield from family.pipe(
             height=sample.height,
             width=sample.width,
             num_inference_steps=sample.steps,
             generator=[torch.Generator().manual_seed(seeds[number]) for number in numbers],
-            **family.sample_kwargs(rows[0], rows[1], sample, numbers),
+            **family.sample_kwargs(text, negative, sample, numbers),
         ).images
 
 
@@ -2824,8 +2897,8 @@ def missing_class_images(args: Args) -> list[Path]:
 def generate_class_images(paths: Sequence[Path], family: Family, args: Args) -> None:
     """Draw class images with the untouched base. No validation flag bears on them, since they are training data."""
     sampler = family.defaults.get("validation_sampler", "model")
-    size = args.resolution
-    sample = Sample(args.class_prompt, "", 0.0, sampler, args.class_inference_steps, family.guidance, size, size)
+    steps, guidance, size = args.class_inference_steps, args.class_guidance_scale, args.resolution
+    sample = Sample(args.class_prompt, "", 0.0, sampler, steps, guidance, size, size)
     seeds = [hash_of(args.seed, path.name) for path in paths]
     with torch.no_grad(), family.using(family.encoder_names):
         texts = [family.encode_prompt(prompt) for prompt in (sample.prompt, sample.negative_prompt)]
@@ -2923,16 +2996,23 @@ class Scorer:
             say(f"The photos score {self.yardstick:.3f} against each other: the yardstick for subject_score.")
 
     def __call__(self, prompts: list[str], images: list[Image.Image]) -> dict[str, float]:
-        scores = {}
-        if self.subject and images:
+        args, scores = self.args, dict[str, float]()
+        if self.subject:
             cosines = self.subject.images(images) @ self.photos.T  # (samples, photos)
             scores |= {"subject_score": cosines.mean().item(), "copy_score": cosines.amax(dim=1).mean().item()}
-        if self.clip and images:  # CLIP does not know the identifier, so it is asked about the class
-            texts = self.clip.texts(
-                text.replace(self.args.instance_prompt, self.args.class_prompt) for text in prompts
-            )
+        if self.clip:  # CLIP does not know the identifier, so it is asked about the class
+            texts = self.clip.texts(text.replace(args.instance_prompt, args.class_prompt) for text in prompts)
             scores["prompt_score"] = (self.clip.images(images) * texts).sum(dim=1).mean().item()
         return scores
+
+
+@dataclass
+class Drawn:
+    """A sample that has been drawn."""
+
+    file: str  # within the output folder
+    sample: Sample
+    image: Image.Image
 
 
 class Validation:
@@ -2941,9 +3021,7 @@ class Validation:
     def __init__(self, args: Args, family: type[Family], plan: Plan, photos: list[Photo], accelerator: Any) -> None:
         self.args, self.last_step = args, plan.steps
         self.interval = args.validation_steps or args.validation_epochs * plan.steps_per_epoch
-        final = (
-            [args.final_validation_prompt] if args.final_validation_prompt and not args.skip_final_inference else []
-        )
+        final = [args.final_validation_prompt] if args.final_validation_prompt else []
         self.samples = [parse_sample(text, args) for text in args.validation_prompt or final]
         if "validation_negative_prompt" not in family.flags and any(sample.negative_prompt for sample in self.samples):
             warn(f"' --n' in --validation_prompt has no effect on a {family.pipeline}.")
@@ -2956,9 +3034,7 @@ class Validation:
                 self.held_out.append(Example(view, photo.caption or args.instance_prompt, seed=index))
         scoring = self.samples and accelerator.is_main_process
         self.scorer = Scorer(args, photos, accelerator.device) if scoring else None
-        self.is_scored = bool(
-            self.held_out or (self.samples and (args.subject_score_model or args.prompt_score_model))
-        )
+        self.is_scored = bool(self.held_out or args.subject_score_model or args.prompt_score_model)
 
     def prompts(self) -> set[str]:
         """Every text that validation will need encoded."""
@@ -2985,50 +3061,38 @@ class Validation:
                     errors.append(F.mse_loss(run.model(noisy, time, batch.text, batch.examples), target))
         return torch.stack(errors).mean().item()
 
-    def draw_samples(self, run: Run) -> list[tuple[str, Sample, Image.Image]]:
+    def draw_samples(self, run: Run) -> list[Drawn]:
         """Draw and save the samples. Their seeds are the same at every step, so only the weights differ."""
         args, step, drawn = self.args, run.progress.step, []
         count, first = args.num_validation_images, args.seed if args.validation_seed is None else args.validation_seed
         samples = self.samples if args.validation_prompt or step == self.last_step else []
-        with progress_bar("Samples", total=len(samples) * count, leave=False) as bar:
+        with progress_bar("Samples", total=len(samples) * count, leave=False, delay=2) as bar:
             for index, sample in enumerate(samples):
                 seeds = [first + index * count * args.validation_seed_walk + number for number in range(count)]
                 with lora_strength(run.model, sample.lora_scale):
-                    texts = [
-                        run.model.encode([text], run.cache.text(text))
-                        for text in (sample.prompt, sample.negative_prompt)
-                    ]
+                    prompts = sample.prompt, sample.negative_prompt
+                    texts = [run.model.encode([prompt], run.cache.text(prompt)) for prompt in prompts]
                     for number, image in enumerate(generate(run.family, sample, texts, seeds)):
-                        name = f"samples/step-{step:06d}-prompt-{index}-{number}.png"
-                        save_png(run.folder / name, image, sample, seeds[number])
-                        drawn.append((name, sample, image))
+                        drawn.append(Drawn(f"samples/step-{step:06d}-prompt-{index}-{number}.png", sample, image))
+                        save_png(run.folder / drawn[-1].file, image, sample, seeds[number])
                         bar.update()
         return drawn
 
-    def __call__(self, run: Run) -> tuple[dict[str, Any], list[Image.Image]]:
+    def __call__(self, run: Run) -> tuple[dict[str, Any], list[Drawn]]:
         """The record of one validation, and its pictures."""
+        step = run.progress.step
         run.model.eval()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), run.weights.averaged(run.lock):
             scores = {"val_loss": self.held_out_loss(run)} if self.held_out else {}
             drawn = self.draw_samples(run)
         run.model.train()
-        counted = [(sample.prompt, image) for _, sample, image in drawn if sample.lora_scale]
-        scores |= (
-            self.scorer([prompt for prompt, _ in counted], [image for _, image in counted]) if self.scorer else {}
-        )
+        if self.scorer and (counted := [each for each in drawn if each.sample.lora_scale]):
+            scores |= self.scorer([each.sample.prompt for each in counted], [each.image for each in counted])
         if not all(map(math.isfinite, scores.values())):
-            raise UserError(
-                f"Training diverged: a score is not finite at step {run.progress.step}. Lower --learning_rate."
-            )
-        record = {
-            "step": run.progress.step,
-            "scores": scores,
-            "samples": [
-                {"file": name, "prompt": sample.prompt, "lora_scale": sample.lora_scale} for name, sample, _ in drawn
-            ],
-            "memorised": bool(self.scorer and scores.get("copy_score", 0) > self.scorer.copy_limit),
-        }
-        return record, [image for _, _, image in drawn]
+            raise UserError(f"Training diverged: a score is not finite at step {step}. Lower --learning_rate.")
+        memorised = bool(self.scorer and scores.get("copy_score", 0) > self.scorer.copy_limit)
+        samples = [{"file": each.file, **asdict(each.sample)} for each in drawn]
+        return {"step": step, "scores": scores, "samples": samples, "memorised": memorised}, drawn
 
 
 def merit(record: dict[str, Any]) -> tuple[bool, float] | None:
@@ -3089,19 +3153,16 @@ def open_trackers(accelerator: Any, args: Args) -> None:
         accelerator.init_trackers("dreambooth-lora", plain, init_kwargs={"wandb": {"dir": str(logs)}})
 
 
-def log_images(accelerator: Any, images: list[Image.Image], captions: list[str], step: int) -> None:
-    """Send samples to the trackers that take pictures."""
-    for tracker in accelerator.trackers if images else []:
+def log_images(accelerator: Any, drawn: list[Drawn], step: int) -> None:
+    """Send samples to tensorboard and wandb. Other trackers get the numbers alone."""
+    for tracker in accelerator.trackers if drawn else []:
         if tracker.name == "tensorboard":
-            tracker.log_images({"validation": np.stack(images)}, step=step, dataformats="NHWC")
+            pictures = np.stack([np.asarray(each.image) for each in drawn])
+            tracker.log_images({"validation": pictures}, step=step, dataformats="NHWC")
         elif tracker.name == "wandb":
-            picture = require("wandb", "wandb", "--report_to wandb").Image
-            tracker.log(
-                {"validation": [picture(image, caption=text) for image, text in zip(images, captions, strict=True)]},
-                step=step,
-            )
-        elif hasattr(tracker, "log_images"):
-            tracker.log_images({f"validation/{index}": image for index, image in enumerate(images)}, step=step)
+            wandb = importlib.import_module("wandb")
+            captioned = [wandb.Image(each.image, caption=each.sample.prompt) for each in drawn]
+            tracker.log({"validation": captioned}, step=step)
 
 
 def metric_lines(progress: Progress) -> list[dict[str, Any]]:
@@ -3182,25 +3243,24 @@ def draw_progress(run: Run, validation: Validation) -> None:
     figure.suptitle(textwrap.fill(verdict(progress) or f"Step {progress.step} of {run.plan.steps}", 100))
     parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     photos = evenly(run.dataset.photos, 6)
-    for index, (axes, photo) in enumerate(
-        zip(parts[0].subplots(1, len(photos), squeeze=False)[0], photos, strict=True)
-    ):
+    cells = parts[0].subplots(1, len(photos), squeeze=False)[0]
+    cells[0].set_ylabel("photos", rotation=0, ha="right", va="center")
+    for axes, photo in zip(cells, photos, strict=True):
         show_picture(axes, load_image(photo, 128))
-        axes.set_ylabel("" if index else "photos", rotation=0, ha="right", va="center")
     if records:
         plot_samples(parts[1], records, run)
-    plot_curves(parts[-1], progress, validation.scorer and validation.scorer.yardstick)
-    with (
-        written_aside(run.folder / "progress.png") as aside,
-        warnings.catch_warnings(action="ignore"),
-    ):  # missing glyphs
-        figure.savefig(aside, format="png", dpi=100)
+    plot_curves(parts[-1], progress, validation.scorer.yardstick if validation.scorer else None)
+    with written_aside(run.folder / "progress.png") as aside, warnings.catch_warnings(action="ignore"):
+        figure.savefig(aside, format="png", dpi=100)  # it would warn of each letter that its font lacks
 
 
 def log_validation(run: Run, validation: Validation) -> None:
-    """Validate, record the result, and keep the weights if they are the best so far."""
+    """Validate if it is due, record the result, and keep the weights if they are the best so far."""
     progress = run.progress
-    record, images = validation(run)
+    is_done = progress.validations and progress.validations[-1]["step"] == progress.step
+    if is_done or not (run.accelerator.is_main_process and validation.is_due(progress.step)):
+        return
+    record, drawn = validation(run)
     with run.lock:
         progress.validations.append(record)
         now, before = merit(record), progress.best and merit(progress.best)
@@ -3211,7 +3271,7 @@ def log_validation(run: Run, validation: Validation) -> None:
                 export_lora(run.folder / "best", run.model, run.weights.best, progress.step)
         write_file(run.folder / "metrics.jsonl", metrics_text(progress))
         run.accelerator.log(record["scores"], step=progress.step)
-        log_images(run.accelerator, images, [sample["prompt"] for sample in record["samples"]], progress.step)
+        log_images(run.accelerator, drawn, progress.step)
     if record["scores"]:
         say(f"Step {progress.step}: " + ", ".join(f"{name} {value:.4f}" for name, value in record["scores"].items()))
     if record["memorised"] and progress.step:
@@ -3226,17 +3286,21 @@ def fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def usage_snippet(args: Args, location: str) -> str:
+def usage_snippet(run: Run, location: str) -> str:
     """Python that draws the subject with the result."""
-    base = location if args.full_finetune else args.pretrained_model_name_or_path
-    kind, load, options = "DiffusionPipeline", "from_pretrained", {"revision": args.revision, "variant": args.variant}
-    if base.endswith(".safetensors"):
-        kind, load, options = find_family(args).pipeline, "from_single_file", {"config": args.single_file_config}
-    extra = "".join(f", {key}={value!r}" for key, value in options.items() if value and not args.full_finetune)
-    lines = [f"from diffusers import {kind}", f"pipe = {kind}.{load}({base!r}{extra})"]
+    args, family, base = run.args, run.family, run.args.pretrained_model_name_or_path
+    load, options = "from_pretrained", {"revision": args.revision, "variant": args.variant}
+    if args.full_finetune:
+        base, options = location, {}
+    elif base.endswith(".safetensors"):
+        load, options = "from_single_file", {"config": args.single_file_config}
+    extra = "".join(f", {key}={value!r}" for key, value in options.items() if value)
+    lines = [f"from diffusers import {family.pipeline}", f"pipe = {family.pipeline}.{load}({base!r}{extra})"]
+    lines += [] if family.device.type == "cpu" else [f"pipe.to({family.device.type!r})"]
     if not args.full_finetune:
         lines.append(f"pipe.load_lora_weights({location!r}, weight_name={export_names(args)[0]!r})")
-    return "\n".join([*lines, f"pipe({args.instance_prompt!r}).images[0].save('subject.png')"])
+    call = f"pipe(prompt={args.instance_prompt!r}, {family.guidance_name}={args.validation_guidance_scale:g})"
+    return "\n".join([*lines, f"{call}.images[0].save('subject.png')"])
 
 
 def card_path(folder: Path) -> Path:
@@ -3263,7 +3327,7 @@ def model_card(run: Run, location: str) -> str:
         fenced(args.instance_prompt, "text"),
         " ".join(f"![sample]({sample['file']})" for sample in samples),
         "## Use",
-        fenced(usage_snippet(args, location), "python"),
+        fenced(usage_snippet(run, location), "python"),
         *closing_notes(run),
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
@@ -3271,12 +3335,11 @@ def model_card(run: Run, location: str) -> str:
 
 def closing_notes(run: Run) -> list[str]:
     """What the card and the summary both say of the files."""
-    has_lora = not run.args.full_finetune
-    notes = ["For ComfyUI and A1111, take the file that ends in _kohya.safetensors."] * (
-        has_lora and run.args.output_kohya_format
-    )
+    has_lora, notes = not run.args.full_finetune, []
+    if has_lora and run.args.output_kohya_format:
+        notes.append("For ComfyUI and A1111, take the file that ends in _kohya.safetensors.")
     if run.progress.best:
-        notes.append(verdict(run.progress) + " Its LoRA is in the folder best." * has_lora)
+        notes.append(verdict(run.progress) + (" Its LoRA is in the folder best." if has_lora else ""))
     return notes
 
 
@@ -3297,13 +3360,8 @@ def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
     paths += [folder / name for name in result_names(run)]
     metrics = folder / "metrics.jsonl"
     is_ahead = metrics.exists() and not metrics_text(progress).encode().startswith(metrics.read_bytes())
-    if (
-        not continued
-        or is_ahead
-        or any(path.exists() for path in paths)
-        or not progress.best
-        and (folder / "best").exists()
-    ):
+    is_stale = (folder / "best").exists() and not progress.best
+    if not continued or is_ahead or is_stale or any(path.exists() for path in paths):
         paths += [metrics, folder / "config.yaml", folder / "progress.png", folder / "best", card_path(folder)]
     if paths := [path for path in paths if path.exists()]:
         target = next(path for number in itertools.count(1) if not (path := folder / f"earlier-run-{number}").exists())
@@ -3350,21 +3408,6 @@ def push_to_hub(run: Run, repo_id: str) -> None:
     say(f"Uploaded to {repo_id}.")
 
 
-def describe(run: Run) -> None:
-    """Say what the run will do."""
-    args, plan, accelerator = run.args, run.plan, run.accelerator
-    count = sum(parameter.numel() for parameter in run.weights.parameters.values())
-    method = "all weights" if args.full_finetune else f"a LoRA of rank {args.rank} and alpha {args.lora_alpha:g}"
-    say(f"Training {method} on {', '.join(run.model.trained_names)}: {count:,} parameters")
-    for part, recipe in run.optimizer.recipes.items():
-        settings = ", ".join(f"{key}={value}" for key, value in recipe.settings.items())
-        say(f"  {part}: {recipe.name}({settings}), {recipe.schedule.name} schedule")
-    say(
-        f"  {plan.steps} steps, {plan.steps_per_epoch} to an epoch, of {plan.photos_per_step} photos (batch "
-        f"{args.train_batch_size} x accumulation {args.gradient_accumulation_steps} x processes {accelerator.num_processes})"
-    )
-
-
 def save_results(run: Run, validation: Validation) -> None:
     """Write the model, the picture and the card."""
     weights = run.weights.exported()
@@ -3382,7 +3425,7 @@ def summarise(run: Run) -> None:
     """Say where the files are and how to use them."""
     result = run.folder if run.args.full_finetune else run.folder / export_names(run.args)[0]
     say(f"\nDone. The result is {result}. To use it:\n")
-    say(textwrap.indent(usage_snippet(run.args, str(run.folder)), "    ") + "\n")
+    say(textwrap.indent(usage_snippet(run, str(run.folder)), "    ") + "\n")
     for note in closing_notes(run):
         say(note)
     sampled = sum(bool(record["samples"]) for record in run.progress.validations) > 1
@@ -3474,16 +3517,11 @@ def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
     """The loop."""
     args, accelerator, progress, last = run.args, run.accelerator, run.progress, run.plan.steps
     model = accelerator.prepare(run.model.train())
-    batches = prefetched(
-        run.cache.load_missing,
-        planned_batches(run.dataset, run.plan, progress, accelerator),
-        args.dataloader_num_workers,
-    )
+    share = accelerator.process_index, accelerator.num_processes
+    examples = run.dataset.batches(progress.position, last - progress.step, *share)
+    batches = prefetched(run.cache.load_missing, examples, args.dataloader_num_workers)
     before_training(run)
-    # This is the baseline, or else a validation that a signal cut short.
-    if accelerator.is_main_process and validation.is_due(progress.step):
-        if progress.step not in [record["step"] for record in progress.validations]:
-            log_validation(run, validation)
+    log_validation(run, validation)  # the baseline, or else a validation that a signal cut short
     with progress_bar("Steps", initial=progress.step, total=last, mininterval=0, miniters=1) as bar:
         for step in range(progress.step + 1, last + 1):
             started = time.perf_counter()
@@ -3492,21 +3530,11 @@ def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
             commit_step(run, metrics, started, is_logged=step % args.logging_steps == 0 or step == last or is_scored)
             bar.set_postfix(loss=f"{metrics['loss']:.4f}", lr=f"{metrics['lr']:.2e}", refresh=False)
             bar.update()
-            if accelerator.is_main_process and validation.is_due(step):
-                log_validation(run, validation)
+            log_validation(run, validation)
             if accelerator.is_main_process and step % args.checkpointing_steps == 0:
                 with run.lock:
                     save_checkpoint(run)
                 release_memory()
-
-
-def planned_batches(
-    dataset: DreamBoothDataset, plan: Plan, progress: Progress, accelerator: Any
-) -> Iterator[list[Example]]:
-    """The batches that this process has yet to train on."""
-    return dataset.batches(
-        progress.position, plan.steps - progress.step, accelerator.process_index, accelerator.num_processes
-    )
 
 
 def start_accelerator(args: Args) -> Any:
@@ -3514,7 +3542,7 @@ def start_accelerator(args: Args) -> Any:
     if args.local_rank >= 0:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
     # A layer may get no gradient: SDXL never reads its first encoder's last layer, for one.
-    may_be_unused = bool(args.train_text_encoder or args.full_finetune or args.lora_layers)
+    unused = bool(args.train_text_encoder or args.full_finetune or args.lora_layers)
     with blame("Cannot start accelerate", "Check --mixed_precision and the output of `accelerate env`."):
         accelerator = accelerate.Accelerator(
             gradient_accumulation_steps=args.gradient_accumulation_steps,
@@ -3522,9 +3550,7 @@ def start_accelerator(args: Args) -> Any:
             log_with=chosen_trackers(args),
             project_dir=Path(args.output_dir, args.logging_dir),
             kwargs_handlers=[
-                accelerate.DistributedDataParallelKwargs(
-                    find_unused_parameters=may_be_unused, broadcast_buffers=False
-                ),
+                accelerate.DistributedDataParallelKwargs(find_unused_parameters=unused, broadcast_buffers=False),
                 accelerate.InitProcessGroupKwargs(timeout=timedelta(hours=2)),  # the others wait while one validates
             ],
         )
@@ -3534,8 +3560,10 @@ def start_accelerator(args: Args) -> Any:
         raise UserError("DeepSpeed, FSDP, Megatron and FP8 are not supported. Turn them off with `accelerate config`.")
     if accelerator.mixed_precision != "no":
         args.mixed_precision = accelerator.mixed_precision  # so that config.yaml holds what the launcher chose
-    if args.allow_tf32:
-        torch.set_float32_matmul_precision("high" if accelerator.device.type == "cuda" else "highest")
+    if args.allow_tf32 and accelerator.device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
+    if accelerator.device.type == "cpu":
+        keep_freed_memory()
     transformers.logging.set_verbosity_error()
     diffusers.logging.set_verbosity_error()
     return accelerator
@@ -3544,13 +3572,11 @@ def start_accelerator(args: Args) -> Any:
 def load_base(args: Args, kind: type[Family], accelerator: Any) -> Family:
     """Load the base, and have it draw this process's share of the missing class images."""
     dtype = torch.float32 if args.full_finetune else DTYPES.get(accelerator.mixed_precision, torch.float32)
-    prior_dtype = (
-        DTYPES.get(args.prior_generation_precision, torch.float32) if args.prior_generation_precision else dtype
-    )
+    precision = args.prior_generation_precision
+    prior_dtype = DTYPES.get(precision, torch.float32) if precision else dtype
     paths = missing_class_images(args)[accelerator.process_index :: accelerator.num_processes]
     accelerator.wait_for_everyone()  # all have counted before any draws
-    with accelerator.local_main_process_first():  # one download for each machine
-        family = load_family(args, kind, accelerator.device, prior_dtype if paths else dtype)
+    family = load_family(args, kind, accelerator.device, prior_dtype if paths else dtype)
     if paths:
         generate_class_images(paths, family, args)
     if family.dtype != dtype:  # a cast would leave the weights rounded
@@ -3575,7 +3601,8 @@ def build_model(args: Args, family: Family, init_lora: Tensors) -> TrainedModel:
         family.denoiser.enable_gradient_checkpointing()
         for name in model.encoder_names:
             getattr(family.pipe, name).activation_checkpointing_enable()
-    speed_up(family, args)
+    if args.compile:
+        compile_blocks(family.denoiser)
     return model
 
 
@@ -3587,97 +3614,114 @@ def build_cache(args: Args, family: Family, batches: Iterable[list[Example]], va
         views[example.view] = None
     if cut := sorted(prompt for prompt in prompts if family.spare_tokens(prompt) < 0):
         warn(f"The tokenizer cuts these captions short: {some([repr(prompt[:60] + '...') for prompt in cut])}.")
-    resident = []
-    for names, fill, is_still_used in [
-        (cache.frozen_encoders, partial(cache.fill_text, prompts), args.full_finetune),
-        (family.vae_names, partial(cache.fill_latents, views), args.full_finetune or validation.samples),
-    ]:
-        if not fill():
-            resident += names
-        elif not is_still_used:
-            family.pipe.register_modules(**dict.fromkeys(names))
-        release_memory()
+    resident = [] if cache.fill_text(prompts) else cache.frozen_encoders
+    if not resident and not args.full_finetune:
+        family.pipe.register_modules(**dict.fromkeys(cache.frozen_encoders))
+    release_memory()
+    if not cache.fill_latents(views):
+        resident = resident + family.vae_names
+    elif not validation.samples and not args.full_finetune:
+        family.pipe.register_modules(**dict.fromkeys(family.vae_names))
     if cache.room < 0:
         warn(f"The cache has filled --cache_budget_gb {args.cache_budget_gb:g}. The rest is encoded on the fly.")
     family.place([] if args.offload else resident, True)
     return cache
 
 
-def prepare_run(given: Args, accelerator: Any) -> tuple[Run, Validation, str | None]:
-    """Build the run. All that can be checked without the model is checked first, and no earlier file moves till last."""
+@dataclass
+class Job:
+    """What is known of a run before its model loads."""
+
+    args: Args
+    config: dict[str, Any]
+    family: type[Family]
+    photos: list[Photo]
+    plan: Plan
+    recipes: dict[str, Recipe]
+    validation: Validation
+    checkpoint: Checkpoint | None
+    init_lora: Tensors
+
+
+def check_job(given: Args, accelerator: Any) -> Job:
+    """Settle the options, and find every mistake that can be found without the model. Nothing is written yet."""
     checkpoint = find_checkpoint(given)
     if given.seed is None:
         seed = checkpoint.options["seed"] if checkpoint else secrets.randbits(32)
         given.seed = accelerate.utils.broadcast_object_list([seed])[0]
-    kind = find_family(given)
-    check_family(given, kind)
-    args = with_family_defaults(given, kind)
+    family = find_family(given)
+    check_family(given, family)
+    args = with_family_defaults(given, family)
     warn_of_idle_flags(changed_flags(given), args)
     before_load(args)
-    photos, buckets = find_photos(args), make_buckets(args, kind.multiple)
-    measure([Photo(str(path)) for path in class_image_paths(args)])
+    make_buckets(args, family.multiple)
+    find_class_photos(args)
+    photos = find_photos(args)
     plan = Plan.of(args, len(photos), accelerator.num_processes)
-    recipes = make_recipes(args, kind, plan)
     if checkpoint:
         check_resume(checkpoint, args, plan, photos)
-    progress = checkpoint.progress if checkpoint else Progress()
+    recipes = make_recipes(args, family, plan)
     init_lora = read_init_lora(args) if args.init_lora and not checkpoint else {}
-    validation = Validation(args, kind, plan, photos, accelerator)
-    repo_id = create_repo(args) if args.push_to_hub and accelerator.is_main_process else None
-    open_trackers(accelerator, args)
-    say(
-        f"Teaching {args.pretrained_model_name_or_path} ({kind.pipeline}) {args.instance_prompt!r} from {len(photos)} "
-        f"photos at {args.resolution} px, on {accelerator.device.type} in {args.mixed_precision or 'fp32'}, with seed {args.seed}."
-    )
+    validation = Validation(args, family, plan, photos, accelerator)
+    return Job(args, recorded_options(given), family, photos, plan, recipes, validation, checkpoint, init_lora)
 
-    family = load_base(args, kind, accelerator)
+
+def build_run(job: Job, accelerator: Any) -> Run:
+    """Load, adapt, cache and restore."""
+    args, plan, progress = job.args, job.plan, job.checkpoint.progress if job.checkpoint else Progress()
+    family = load_base(args, job.family, accelerator)
     objective = make_objective(args, family)
-    model = build_model(args, family, init_lora)
-    dataset = DreamBoothDataset(args, photos, measure([Photo(str(path)) for path in class_image_paths(args)]), buckets)
-    cache = build_cache(args, family, planned_batches(dataset, plan, progress, accelerator), validation)
+    model = build_model(args, family, job.init_lora)
+    dataset = DreamBoothDataset(args, job.photos, find_class_photos(args), make_buckets(args, family.multiple))
+    batches = partial(dataset.batches, progress.position, plan.steps - progress.step)
+    cache = build_cache(args, family, batches(accelerator.process_index, accelerator.num_processes), job.validation)
     family.place([family.denoiser_name, *model.encoder_names], True)
-    parameters = model.to(accelerator.device).trainable()
-    weights = Weights(parameters, args.ema_decay)
-    optimizer = JointOptimizer(recipes, parameters, make_scaler(accelerator, args), args)
-    run = Run(
-        args,
-        recorded_options(given),
-        accelerator,
-        plan,
-        dataset,
-        family,
-        objective,
-        cache,
-        model,
-        weights,
-        optimizer,
-        progress,
-    )
-    if checkpoint:
-        load_checkpoint(checkpoint, run)
-        say(f"Resuming from {checkpoint.folder}, at step {progress.step}.")
-    accelerator.wait_for_everyone()
-    if accelerator.is_main_process:
-        open_output(run, checkpoint)
-    return run, validation, repo_id
+    weights = Weights(model.to(accelerator.device).trainable(), args.ema_decay)
+    optimizer = JointOptimizer(job.recipes, weights.parameters, make_scaler(accelerator, args), args)
+    run = Run(args, job.config, accelerator, plan, dataset, objective, cache, model, weights, optimizer, progress)
+    if job.checkpoint:
+        load_checkpoint(job.checkpoint, run)
+        say(f"Resuming from {job.checkpoint.folder}, at step {progress.step}.")
+    return run
+
+
+def describe(job: Job, accelerator: Any) -> None:
+    """Say what the run will do."""
+    args, plan = job.args, job.plan
+    method = "all weights" if args.full_finetune else f"a LoRA of rank {args.rank} and alpha {args.lora_alpha:g}"
+    classes = f" and {args.num_class_images} class images" if args.with_prior_preservation else ""
+    batch = f"batch {args.train_batch_size} x accumulation {args.gradient_accumulation_steps}"
+    say(f"Training {method} for {args.instance_prompt!r}, with seed {args.seed}")
+    say(f"  base: {args.pretrained_model_name_or_path} ({job.family.pipeline})")
+    say(f"  data: {len(job.photos)} photos{classes}, at {args.aspect_ratio_buckets or args.resolution} px")
+    say(f"  steps: {plan.steps}, {plan.steps_per_epoch} to an epoch; {batch} x processes {accelerator.num_processes}")
+    say(f"  device: {accelerator.device.type}, mixed precision: {accelerator.mixed_precision}")
+    for part, recipe in job.recipes.items():
+        settings = ", ".join(f"{key}={value}" for key, value in recipe.settings.items())
+        say(f"  {part}: {recipe.name}({settings}), {recipe.schedule.name} schedule")
 
 
 def main(args: Args) -> Run:
     """Train with these options."""
     accelerator = start_accelerator(args := copy.copy(args))
-    try:
-        run, validation, repo_id = prepare_run(args, accelerator)
-        describe(run)
-        with SaveOnSignal(run) as signals:
-            with TorchTracemalloc(accelerator.device) as memory:
-                train(run, validation, signals)
-            say(memory.report())
-            if accelerator.is_main_process:
-                with run.lock:
-                    save_results(run, validation)
+    with ExitStack() as stack:
+        job = check_job(args, accelerator)
+        repo_id = create_repo(args) if args.push_to_hub and accelerator.is_main_process else None
+        open_trackers(accelerator, job.args)
+        stack.callback(close_trackers, accelerator)
+        describe(job, accelerator)
+        run = build_run(job, accelerator)
+        accelerator.wait_for_everyone()  # all have read the checkpoint before any file moves
+        if accelerator.is_main_process:
+            open_output(run, job.checkpoint)
+        signals = stack.enter_context(SaveOnSignal(run))
+        with TorchTracemalloc(accelerator.device) as memory:
+            train(run, job.validation, signals)
+        say(memory.report())
+        if accelerator.is_main_process:
+            with run.lock:
+                save_results(run, job.validation)
         accelerator.wait_for_everyone()
-    finally:
-        close_trackers(accelerator)
     if repo_id:
         push_to_hub(run, repo_id)
     summarise(run)
@@ -3692,9 +3736,7 @@ def cli() -> None:
     except (UserError, OSError) as error:
         sys.exit(f"Error: {' '.join(str(error).splitlines())}")
     except torch.OutOfMemoryError:
-        sys.exit(
-            "Error: out of memory. Try --gradient_checkpointing, --mixed_precision bf16 or a lower --train_batch_size."
-        )
+        sys.exit("Error: out of memory. Try --gradient_checkpointing, --offload or a lower --train_batch_size.")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 SIZE = 32
 OVERSAMPLE = 4  # drawn larger and reduced, for smooth edges
-SHAPES = ("ball", "box", "cone", "kite")
+SHAPES = ("ball", "box", "cone")
 MARKS = ("stripe", "dot")
 COLOURS = {
     "red": (220, 35, 35),
@@ -58,10 +58,8 @@ def silhouette(shape: str, x: float, y: float, radius: float) -> Image.Image:
         pen.ellipse((left, top, right, bottom), fill=255)
     elif shape == "box":
         pen.rectangle((left, top, right, bottom), fill=255)
-    elif shape == "cone":
-        pen.polygon([(x, top), (right, bottom), (left, bottom)], fill=255)
     else:
-        pen.polygon([(x, top), (right, y), (x, bottom), (left, y)], fill=255)
+        pen.polygon([(x, top), (right, bottom), (left, bottom)], fill=255)
     return mask
 
 

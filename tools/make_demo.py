@@ -20,7 +20,7 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 SEED = 0
 SCENES = 40_000
-VAE_STEPS = 2_000
+VAE_STEPS = 2_500
 UNET_STEPS = 6_000
 TEXT_WIDTH = 64
 TEXT_LENGTH = 20
@@ -81,7 +81,7 @@ def pretrain_vae(pixels: torch.Tensor) -> AutoencoderKL:
         batch = pixels[torch.randint(len(pixels), (16,))]
         posterior = vae.encode(batch).latent_dist
         decoded = vae.decode(posterior.sample()).sample
-        return F.l1_loss(decoded, batch) + F.mse_loss(decoded, batch) + 1e-5 * posterior.kl().mean()
+        return F.l1_loss(decoded, batch) + F.mse_loss(decoded, batch) + 1e-7 * posterior.kl().mean()
 
     fit("VAE", vae, loss_fn, VAE_STEPS, 3e-3)
     vae.requires_grad_(False)
@@ -132,8 +132,9 @@ def pretrain(rng: random.Random) -> StableDiffusionPipeline:
 
     def loss_fn() -> torch.Tensor:
         rows = torch.randint(len(latents), (32,))
+        shown = [facts[int(row)] for row in rows]
         # One caption in ten is empty, for classifier-free guidance.
-        prompts = [world.caption(*facts[row], rng) if rng.random() > 0.1 else "" for row in rows.tolist()]
+        prompts = [world.caption(thing, place, rng) if rng.random() > 0.1 else "" for thing, place in shown]
         ids = tokenizer(prompts, padding="max_length", truncation=True, return_tensors="pt").input_ids
         clean, times = latents[rows], torch.randint(1000, (len(rows),))
         noise = torch.randn_like(clean)
@@ -147,7 +148,7 @@ def pretrain(rng: random.Random) -> StableDiffusionPipeline:
 
 
 def draw_subject(data: Path, rng: random.Random) -> None:
-    """Five pictures to train on, with captions and masks, and three to hold out."""
+    """Five pictures to train on, with masks and some captions, and three to hold out."""
     for folder, count in (("subject", 5), ("held_out", 3)):
         for index in range(count):
             place = SUBJECT_PLACES[index % len(SUBJECT_PLACES)]
@@ -155,7 +156,8 @@ def draw_subject(data: Path, rng: random.Random) -> None:
             path = data / folder / f"{index}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
             picture.save(path)
-            path.with_suffix(".txt").write_text(f"a photo of sks ball {place}\n")
+            if index < len(SUBJECT_PLACES):  # the others take the bare instance prompt
+                path.with_suffix(".txt").write_text(f"a photo of sks ball {place}\n")
             if folder == "subject":
                 (data / "masks").mkdir(exist_ok=True)
                 mask.save(data / "masks" / path.name)

@@ -1,0 +1,109 @@
+"""End to end: the script launched as a user launches it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from demo_judge import draw, subject_share
+from mock_hub import TOKEN, mock_hub
+from runs import DATA, KOHYA, LAUNCHER, LORA, PROMPT, PYTHON, ROOT, SAMPLES, SCRIPT, launch, step_of, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+CLASS_PROMPT = "a photo of ball"
+NEW_PLACE = "in the snow"
+
+
+def test_the_demo_learns_its_subject_and_keeps_the_class(tmp_path):
+    flags = ["--config", "data/demo.yaml", "--output_dir", tmp_path, "--class_data_dir", tmp_path / "class"]
+    result = subprocess.run([*LAUNCHER, SCRIPT, *flags], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-1] == f"Before and after: {tmp_path / 'progress.png'}"
+    assert "Warning" not in result.stdout
+    (before,) = draw([PROMPT], None)
+    after, elsewhere, classes = draw([PROMPT, f"{PROMPT} {NEW_PLACE}", CLASS_PROMPT], tmp_path)
+    assert subject_share(before) < 0.1
+    assert subject_share(after) >= 0.75
+    assert subject_share(elsewhere, NEW_PLACE) >= 0.5
+    assert subject_share(classes) <= 0.1
+
+
+@pytest.mark.parametrize("flags", ["--optimizer lion --learning_rate 1e-3", "--optimizer prodigy"])
+def test_the_subject_is_learnt_under_other_optimizers(flags, photos, tmp_path):
+    train(
+        tmp_path / "out", f"--instance_data_dir {photos} --rank 16 --train_text_encoder --max_train_steps 300 {flags}"
+    )
+    assert subject_share(draw([PROMPT], tmp_path / "out", 24)[0]) >= 0.75
+
+
+def test_copied_alone_under_the_launcher(tmp_path):
+    script = shutil.copy(SCRIPT, tmp_path)
+    flags = SAMPLES + "--max_train_steps 12 --checkpointing_steps 12 --report_to tensorboard"
+    result = launch("out", flags, LAUNCHER, script, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert {int(step) for step in re.findall(r"Steps:.*?\| (\d+)/12 \[", result.stderr)} == set(range(13))
+    assert re.search(r"CPU memory .* before training, .* consumed at the end, .* peak over the start", result.stdout)
+    names = {LORA, KOHYA, "lora_config.json", "config.yaml", "metrics.jsonl", "progress.png", "README.md"}
+    assert set(os.listdir(tmp_path / "out")) == names | {"samples", "checkpoint-12", "logs"}
+    events = EventAccumulator(str(tmp_path / "out" / "logs" / "dreambooth-lora")).Reload()
+    assert [event.step for event in events.Scalars("loss")] == [10, 12]
+    assert [event.step for event in events.Images("validation")] == [0, 12]
+
+
+def online(hub, tmp_path):
+    """The environment of a run that talks to the mock Hub."""
+    hub_settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": ""}
+    return os.environ | hub_settings | {"HF_HOME": str(tmp_path / "home"), "NO_PROXY": "127.0.0.1"}
+
+
+def test_push_to_hub_and_wandb_and_the_token_is_written_nowhere(tmp_path):
+    flags = SAMPLES + f"--push_to_hub --hub_token {TOKEN} --report_to wandb,tensorboard --checkpointing_steps 1"
+    with mock_hub() as hub:
+        result = launch(tmp_path / "out", flags, env=online(hub, tmp_path), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    samples = {f"samples/step-00000{step}-prompt-0-{number}.png" for step in (0, 2) for number in (0, 1)}
+    assert set(hub.files) == {LORA, KOHYA, "lora_config.json", "README.md", *samples}
+    assert hub.files[LORA] == (tmp_path / "out" / LORA).read_bytes()
+    assert b"load_lora_weights('someone/out'" in hub.files["README.md"]
+    assert list(tmp_path.glob("out/logs/wandb/offline-run-*/files/media/images/*.png"))
+    assert b"grad_norm" in next(tmp_path.glob("out/logs/wandb/offline-run-*/*.wandb")).read_bytes()
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
+    assert TOKEN not in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--rank 0", "--rank"),
+        ("--pretrained_model_name_or_path someone/gated", "someone/gated.*HF_TOKEN"),
+        ("--push_to_hub --hub_token hf_wrong", "--push_to_hub.*HF_TOKEN"),
+        ("--learning_rate 1e30 --max_train_steps 9 --report_to wandb", "diverged.*--learning_rate"),
+    ],
+)
+def test_a_mistake_ends_in_one_line(flags, message, tmp_path):
+    with mock_hub() as hub:
+        result = launch(tmp_path / "out", flags, env=online(hub, tmp_path))
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert re.match(f"Error: .*{message}", result.stderr.splitlines()[-1])
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_the_installed_command_trains(tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    for name in ("pyproject.toml", "requirements.txt", "README.md", SCRIPT.name):
+        shutil.copy(ROOT / name, source)
+    pip = [*PYTHON, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([*pip, "--target", tmp_path / "site", source], check=True)
+    command = tmp_path / "site" / "bin" / "train-dreambooth-lora"
+    result = launch("out", "", [sys.executable], command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "site"})
+    assert result.returncode == 0, result.stderr
+    assert step_of(Path(tmp_path, "out")) == 2
+
+
+def test_the_base_is_small():
+    assert sum(path.stat().st_size for path in DATA.rglob("*")) < 15e6

@@ -1,0 +1,121 @@
+"""Ways to run the trainer, in this process or in its own, and to read what it wrote."""
+
+import json
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from accelerate.state import AcceleratorState, GradientState
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import train_dreambooth_lora as trainer
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "data"
+SCRIPT = ROOT / "train_dreambooth_lora.py"
+LORA = "pytorch_lora_weights.safetensors"
+KOHYA = "pytorch_lora_weights_kohya.safetensors"
+PYTHON = [sys.executable]
+LAUNCHER = [sys.executable, "-m", "accelerate.commands.launch", "--quiet"]
+PROMPT = "a photo of sks ball"
+
+
+def words(output, flags="", *more):
+    """The command line of a short run on the demo's base. Later flags override earlier ones."""
+    photos = [] if "--dataset_name" in flags else ["--instance_data_dir", DATA / "subject"]
+    steps = [] if "--num_train_epochs" in flags else ["--max_train_steps", 2]
+    base = ["--pretrained_model_name_or_path", DATA / "base", "--instance_prompt", PROMPT, "--output_dir", output]
+    usual = shlex.split("--resolution 32 --train_batch_size 2 --seed 0 --report_to none")
+    return [str(word) for word in (*base, *photos, *steps, *usual, *shlex.split(flags), *more)]
+
+
+def options(flags="", family=trainer.StableDiffusion):
+    """Parsed options, with the family's defaults."""
+    return trainer.with_family_defaults(trainer.parse_args(words("unused", flags)), family)
+
+
+def run_words(argv):
+    """Run in this process, as if it were a new one."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    return trainer.main(trainer.parse_args([str(word) for word in argv]))
+
+
+def train(output, flags="", *more):
+    return run_words(words(output, flags, *more))
+
+
+def launch(output, flags="", start=PYTHON, script=SCRIPT, **popen):
+    """Run in a process of its own, to the end."""
+    command = [*start, str(script), *words(output, flags)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **popen)
+
+
+def torchrun(*layout):
+    return [sys.executable, "-m", "torch.distributed.run", "--master_addr", "127.0.0.1", *map(str, layout)]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, process):
+    """Wait until something holds, while the process lives."""
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, "the process ended early"
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def lora(output):
+    return load_file(Path(output) / LORA)
+
+
+def header(path):
+    with safe_open(path, "pt") as file:
+        return file.metadata()
+
+
+def step_of(output):
+    return json.loads(header(Path(output) / LORA)["training_info"])["step"]
+
+
+def metrics(output):
+    return [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
+
+
+def checkpoints(output):
+    return sorted(path.name for path in Path(output).iterdir() if "checkpoint" in path.name)
+
+
+def assert_same(first, second, tolerance=0.0):
+    """Two LoRAs are equal, and did train."""
+    first, second = lora(first), lora(second)
+    assert any(value.any() for key, value in first.items() if "lora_B" in key)
+    torch.testing.assert_close(first, second, rtol=0, atol=tolerance)
+
+
+def differ(first, second):
+    first, second = lora(first), lora(second)
+    return any(not torch.equal(value, second[key]) for key, value in first.items())
+
+
+def prior(folder, count=3):
+    """The flags of a quick prior preservation."""
+    return (
+        f" --with_prior_preservation --class_prompt 'a photo of ball' --class_data_dir {folder}"
+        f" --num_class_images {count} --class_inference_steps 2 "
+    )
+
+
+SAMPLES = f" --validation_prompt '{PROMPT}' --num_validation_images 2 --validation_inference_steps 2 "
+# Adam would turn rounding noise in a gradient near zero into a whole step; a large epsilon keeps it linear.
+LINEAR = " --adam_epsilon 1e-2 --learning_rate 1e-2 "

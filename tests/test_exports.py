@@ -1,0 +1,114 @@
+"""Which layers get an adapter, and the files that it is written as."""
+
+import json
+
+import diffusers
+import pytest
+import torch
+import yaml
+from huggingface_hub import ModelCard
+from runs import DATA, KOHYA, LORA, PROMPT, assert_same, header, lora, step_of, train, trainer
+from safetensors.torch import load_file
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+CONVS = "to_q,proj_in,ff.net.2,conv1,conv2,conv_shortcut,time_emb_proj,conv"
+
+
+def assert_loads_exactly(run, file):
+    pipe = diffusers.DiffusionPipeline.from_pretrained(run.args.pretrained_model_name_or_path)
+    pipe.load_lora_weights(file)
+    loaded = type(run.family)(pipe, run.args, torch.device("cpu"), torch.float32)
+    example = run.dataset.batch(0)[0]
+    batch = trainer.collate_fn([example], {}, run.cache, run.objective)
+    live = run.model.eval()(batch.noise, batch.time, batch.text, batch.examples)
+    stock = loaded.predict(batch.noise, batch.time, loaded.encode_prompt(example.prompt), [example.view])
+    torch.testing.assert_close(stock, live, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "files"),
+    [
+        ("sd", f"--lora_layers {CONVS}", [LORA, KOHYA]),
+        ("sdxl", f"--lora_layers {CONVS}", [LORA, KOHYA]),
+        ("sd", "--no_train_unet --train_text_encoder", [LORA, KOHYA]),
+        ("sdxl", "--use_dora --train_text_encoder --lora_layers to_q conv1", [LORA]),
+        ("flux", "--use_dora --train_text_encoder --lora_blocks 1", [LORA]),
+    ],
+)
+def test_the_stock_loader_reproduces_the_live_model(name, flags, files, tiny_model, tmp_path, capsys):
+    base = f"--pretrained_model_name_or_path {tiny_model(name)} --lora_alpha 1.5 --lora_dropout 0.2 "
+    run = train(tmp_path, base + "--learning_rate 0.02 --text_encoder_lr 0.02 " + flags)
+    for file in files:
+        assert_loads_exactly(run, tmp_path / file)
+    assert ("--use_dora loads exactly in diffusers alone" in capsys.readouterr().out) == ("dora" in flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "layers"),
+    [
+        ("sd", "sd_v1", ["unet_down_blocks_1_attentions_0", "unet_mid_block_attentions_0", "te_text_model"]),
+        (
+            "sdxl",
+            "sdxl_base_v1-0",
+            ["unet_input_blocks_4_1", "unet_middle_block_1", "te1_text_model", "te2_text_model"],
+        ),
+    ],
+)
+def test_kohya_names_and_header(name, version, layers, tiny_model, tmp_path):
+    flags = "--train_text_encoder --lora_alpha 2.5 --output_name rex --save_dtype fp16"
+    run = train(tmp_path, f"--pretrained_model_name_or_path {tiny_model(name)} {flags}")
+    tensors, about = load_file(tmp_path / "rex_kohya.safetensors"), header(tmp_path / "rex_kohya.safetensors")
+    for layer in layers:
+        rest = "encoder_layers_0_self_attn_q_proj" if "text" in layer else "transformer_blocks_0_attn1_to_out_0"
+        assert tensors[f"lora_{layer}_{rest}.alpha"] == 2.5
+    assert (about["ss_base_model_version"], about["ss_output_name"]) == (version, "rex")
+    assert (about["modelspec.trigger_phrase"], json.loads(about["training_info"])) == (PROMPT, {"step": 2})
+    assert {value.dtype for value in load_file(tmp_path / "rex.safetensors").values()} == {torch.float16}
+    assert {value.dtype for value in run.weights.live().values()} == {torch.float32}
+    configs = json.loads((tmp_path / "lora_config.json").read_text())
+    assert {part: config["lora_alpha"] for part, config in configs.items()} == dict.fromkeys(
+        run.model.trained_names, 2.5
+    )
+
+
+def test_layers_and_blocks(tmp_path):
+    train(tmp_path, "--lora_layers attn2.to_v,conv2 --lora_blocks mid_block")
+    layers = ["attentions.0.transformer_blocks.0.attn2.to_v", "resnets.0.conv2", "resnets.1.conv2"]
+    assert {key.split(".lora_")[0] for key in lora(tmp_path)} == {f"unet.mid_block.{layer}" for layer in layers}
+    for flags in ("--lora_layers to_q,to_x", "--lora_blocks 7"):
+        with pytest.raises(trainer.UserError, match=flags.split()[0] + " .*(to_x|7)"):
+            train(tmp_path, flags)
+    assert step_of(tmp_path) == 2  # a refused run has moved nothing
+
+
+def test_a_run_can_start_from_a_lora(tmp_path):
+    train(tmp_path / "a", "--train_text_encoder --lora_alpha 8")
+    flags = f"--train_text_encoder --init_lora {tmp_path / 'a'} --seed 5 --learning_rate 1e-12 "
+    train(tmp_path / "b", flags + "--lora_alpha 1")
+    assert_same(tmp_path / "a", tmp_path / "b", 1e-9)
+    for change, message in (("--rank 8", "--rank"), ("--no_train_text_encoder", "does not train")):
+        with pytest.raises(trainer.UserError, match=message):
+            train(tmp_path / "c", flags + change)
+
+
+def test_the_card_holds_any_prompt_as_text_and_its_snippet_runs(tmp_path, monkeypatch):
+    prompt = "sks: \"x\" 'y' ``` <b>#{z}</b>\n---\n\\ 狗"
+    train(tmp_path, "", "--instance_prompt", prompt)
+    card = ModelCard.load(tmp_path / "README.md")
+    assert (
+        card.data.instance_prompt
+        == prompt
+        == yaml.safe_load((tmp_path / "config.yaml").read_text())["instance_prompt"]
+    )
+    assert f"````text\n{prompt}\n````" in card.text
+    monkeypatch.chdir(tmp_path)
+    exec(card.text.split("````python\n")[1].split("\n````")[0], {})
+    assert (tmp_path / "subject.png").exists()
+
+
+def test_somebody_elses_readme_stays(tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    train(tmp_path)
+    train(tmp_path)
+    assert (tmp_path / "README.md").read_text() == "mine"
+    assert str(DATA / "base") in (tmp_path / "model_card.md").read_text()

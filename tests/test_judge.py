@@ -1,0 +1,14 @@
+"""The judge of the demo's pictures, on drawings whose truth is known."""
+
+import random
+
+import demo_world as world
+from demo_judge import place_of, shows_subject
+
+
+def test_the_judge_knows_the_subject_and_the_place():
+    rng = random.Random(0)
+    for place in list(world.PLACES) * 60:
+        subject, other = (world.draw(thing, place, rng)[0] for thing in (world.SUBJECT, world.random_thing(rng)))
+        assert shows_subject(subject) and not shows_subject(other)
+        assert place_of(subject) == place_of(other) == place

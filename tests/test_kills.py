@@ -1,0 +1,90 @@
+"""Real processes, killed and resumed."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+from runs import LAUNCHER, PYTHON, ROOT, SCRIPT, assert_same, checkpoints, metrics, train, wait_for, words
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+FLAGS = "--train_text_encoder --lora_dropout 0.1 --gradient_accumulation_steps 2 --logging_steps 1 --ema_decay 0.9 "
+ENDLESS = FLAGS + "--max_train_steps 3000 --dataloader_num_workers 2 --no_cache_latents "
+# The trainer with a fourth step that stays in C code for good, as a long backward pass does for a while.
+STUCK = """
+import hashlib, pathlib, sys, time
+import train_dreambooth_lora as trainer
+accumulate = trainer.accumulate_gradients
+def stuck(run, *rest):
+    if run.progress.step == 3:
+        (run.folder / "stuck").touch()
+        hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
+    return accumulate(run, *rest)
+trainer.accumulate_gradients = stuck
+"""
+SLOW_SAVE = 'trainer.save_checkpoint = lambda run: ((run.folder / "saving").touch(), time.sleep(600))\n'
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a run into tmp_path/a in a process group of its own, and leaves none behind."""
+    processes = []
+
+    def start(command, flags):
+        log = (tmp_path / "log").open("w")
+        command = [*map(str, command), *words(tmp_path / "a", flags)]
+        processes.append(subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, start_new_session=True))
+        log.close()
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def assert_resumes_exactly(tmp_path):
+    last = max(int(name.split("-")[1]) for name in checkpoints(tmp_path / "a")) + 2
+    train(tmp_path / "a", FLAGS + f"--max_train_steps {last} --resume_from_checkpoint latest")
+    train(tmp_path / "b", FLAGS + f"--max_train_steps {last}")
+    assert_same(tmp_path / "a", tmp_path / "b")
+    assert [line["step"] for line in metrics(tmp_path / "a")] == list(range(1, last + 1))
+    assert not list(tmp_path.glob("a/.*"))
+
+
+def test_sigkill_amid_a_save(start, tmp_path):
+    process = start([*PYTHON, SCRIPT], ENDLESS + "--checkpointing_steps 1 --checkpoints_total_limit 1")
+    wait_for(lambda: list(tmp_path.glob("a/checkpoint-[2-9]")) and list(tmp_path.glob("a/.partial-*")), process)
+    process.kill()
+    assert process.wait(60) == -signal.SIGKILL
+    assert_resumes_exactly(tmp_path)
+
+
+def test_ctrl_c_under_the_launcher(start, tmp_path):
+    process = start([*LAUNCHER, SCRIPT], ENDLESS)
+    wait_for(lambda: "| 3/3000" in (tmp_path / "log").read_text(), process)
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(60) == 130
+    assert "Traceback" not in (tmp_path / "log").read_text()
+    assert_resumes_exactly(tmp_path)
+
+
+def test_sigterm_does_not_wait_for_the_step(start, tmp_path):
+    process = start([*PYTHON, "-c", STUCK + "trainer.cli()"], ENDLESS)
+    wait_for((tmp_path / "a" / "stuck").exists, process)
+    process.terminate()
+    assert process.wait(60) == 128 + signal.SIGTERM
+    assert checkpoints(tmp_path / "a") == ["checkpoint-3"]
+    assert_resumes_exactly(tmp_path)
+
+
+def test_only_a_second_sigint_leaves_without_saving(start, tmp_path):
+    process = start([*PYTHON, "-c", STUCK + SLOW_SAVE + "trainer.cli()"], ENDLESS)
+    wait_for((tmp_path / "a" / "stuck").exists, process)
+    process.send_signal(signal.SIGINT)
+    wait_for((tmp_path / "a" / "saving").exists, process)
+    process.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(1)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130

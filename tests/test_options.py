@@ -1,0 +1,177 @@
+"""Flags, config files, and the mistakes that are found before the model loads."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from runs import DATA, PYTHON, ROOT, SCRIPT, options, train, trainer, words
+
+REQUIRED = {"pretrained_model_name_or_path": "base", "instance_data_dir": "photos", "instance_prompt": "sks"}
+
+
+def from_config(folder, text, *flags, name="config.yaml", encoding="utf-8"):
+    (folder / name).write_bytes(text.encode(encoding))
+    return trainer.parse_args(["--config", str(folder / name), *flags])
+
+
+def with_required(text):
+    return yaml.safe_dump(REQUIRED) + text
+
+
+def test_help_lists_every_flag_and_loads_no_model_code():
+    result = subprocess.run([*PYTHON, "-X", "importtime", SCRIPT, "--help"], capture_output=True, text=True)
+    assert set(re.findall(r"--(\w+)", result.stdout)) >= set(trainer.build_parser().defaults)
+    assert not re.search(
+        r"\| +(peft|datasets|matplotlib|diffusers\.models|transformers\.modeling_utils)\n", result.stderr
+    )
+
+
+def test_the_docs_name_only_flags_that_exist():
+    text = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    tools = "".join(path.read_text() for path in ROOT.glob("tools/*.py"))
+    launchers = "quiet multi_gpu num_processes num_machines machine_rank main_process_ip main_process_port"
+    known = {
+        *trainer.build_parser().defaults,
+        *re.findall(r'"--(\w+)', tools),
+        *launchers.split(),
+        "help",
+        "n",
+        "m",
+        "x",
+    }
+    assert {name.removeprefix("no_") for name in re.findall(r"--([a-z]\w*)", text)} - known == set()
+
+
+def test_the_command_line_overrides_the_config(tmp_path):
+    text = with_required(
+        "learning_rate: 1e-4\nrank: 8\ncenter_crop: true\nvalidation_prompt: [a, b]\nrandom_flip: yes"
+    )
+    args = from_config(tmp_path, text, "--rank", "2", "--no_center_crop", "--validation_prompt", "c")
+    assert (args.learning_rate, args.rank, args.center_crop, args.random_flip) == (1e-4, 2, False, True)
+    assert args.validation_prompt == ["c"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_as_people_save_it(tmp_path, encoding):
+    text = with_required("\n--Train-Batch-Size: 3\nclass_prompt: no\nOPTIMIZER: Lion\nno_cache_latents: True\n")
+    args = from_config(tmp_path, text.replace("\n", "\r\n"), encoding=encoding)
+    assert (args.train_batch_size, args.class_prompt, args.optimizer, args.cache_latents) == (3, "no", "lion", False)
+
+
+def test_json_config(tmp_path):
+    values = REQUIRED | {"learning_rate": 1e-5, "center_crop": True, "seed": None, "class_prompt": "🐕"}
+    args = from_config(tmp_path, json.dumps(values, indent="\t"), name="config.json")
+    assert {key: getattr(args, key) for key in values} == values
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lerning_rate: 1", "lerning_rate. Did you mean --learning_rate"),
+        ("rank: 4\nrank: 8", "rank is given twice"),
+        ("rank: [1, 2]", "rank is nested"),
+        ("rank: 2.5", "--rank: expected a whole number"),
+        ("center_crop: maybe", "expected true or false"),
+        ("seed: &a [&b [1, 1], *b]\nlora_layers: [*a, *a]", "is nested"),
+        ("rank: " + "[" * 5000, "Cannot parse"),
+        ("#" * 2**20, "over the limit"),
+        ("class_prompt: a: b", "line 4"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_config_is_named(tmp_path, text, message):
+    with pytest.raises(trainer.UserError, match=message) as error:
+        from_config(tmp_path, with_required(text))
+    assert "config.yaml" in str(error.value)
+
+
+texts = st.text(st.characters(codec="utf-8"), max_size=20) | st.sampled_from(["null", "no", "1e-4", "007", "~", "-x"])
+
+
+@given(
+    prompt=texts,
+    prompts=st.lists(texts, min_size=1, max_size=3),
+    rate=st.floats(1e-12, 10),
+    seed=st.integers(0, 2**62),
+)
+def test_config_round_trip(tmp_path_factory, prompt, prompts, rate, seed):
+    flags = [f"--class_prompt={prompt}", f"--learning_rate={rate}", f"--seed={seed}", "--no_cache_latents"]
+    args = trainer.parse_args(words("out", "", *flags, *(f"--validation_prompt={text}" for text in prompts)))
+    again = from_config(tmp_path_factory.getbasetemp(), trainer.to_yaml(trainer.recorded_options(args)))
+    assert vars(again) == vars(args) | {"config": again.config}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--rank 0", "--rank: expected a whole number of 1 or more"),
+        ("--learning_rate nan", "--learning_rate"),
+        ("--lr_scheduler cosin", "--lr_scheduler.*cosine"),
+        ("--rnak 4", "Did you mean --rank"),
+        ("--instance_prompt a dog", "'dog' belongs to no flag"),
+        ("--instance_data_dir nowhere", "--instance_data_dir nowhere is not a folder"),
+        (f"--instance_data_dir {DATA / 'base'}", "holds no images"),
+        ("--pretrained_model_name_or_path no/such-model", "no/such-model.*HF_TOKEN"),
+        ("--resolution 30", "--resolution must be a multiple of 8"),
+        ("--with_prior_preservation", "needs --class_data_dir"),
+        ("--no_train_unet", "--no_train_unet needs --train_text_encoder"),
+        ("--train_text_encoder --pre_compute_text_embeddings", "cannot be used together"),
+        ("--use_8bit_adam --optimizer lion", "contradicts"),
+        ("--optimizer_args momentum=1", "momentum is not an argument of adamw"),
+        ("--optimizer_args lr=1 --learning_rate 1", "also set by its own flag"),
+        ("--optimizer_args betas", "not key=value"),
+        ("--optimizer_args betas=2,2", "adamw refuses its settings"),
+        ("--lr_scheduler piecewise_constant", "--lr_step_rules"),
+        ("--aspect_ratio_buckets 32x32", "--aspect_ratio_buckets"),
+        ("--validation_prompt 'a --w 512'", "--validation_prompt"),
+        ("--validation_prompt a --subject_score_model no/such-model", "--subject_score_model"),
+        ("--report_to comet_ml", "pip install comet_ml"),
+        ("--report_to tensorbored", "not a tracker"),
+        ("--enable_xformers_memory_efficient_attention", "pip install xformers"),
+        ("--resume_from_checkpoint checkpoint-9", "checkpoint-9 is not a folder"),
+        ("--init_lora nowhere", "--init_lora"),
+        ("--bnb_quantization_config_path nowhere.json", "nowhere.json"),
+        ("--output_name ../x", "--output_name"),
+        (f"--output_dir {SCRIPT}", "--output_dir"),
+        (f"--full_finetune --output_dir {DATA / 'base'}", "overwrite its base"),
+        *[(f"--{name}", f"--{name}.* not supported") for name in trainer.UNSUPPORTED],
+    ],
+)
+def test_mistakes_are_refused_before_the_model_loads(flags, message, tmp_path, no_model):
+    with pytest.raises(trainer.UserError, match=message):
+        train(tmp_path, flags)
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "idle"),
+    [
+        ("--lr_warmup_steps 0 --lr_num_cycles 1", set()),
+        ("--lr_warmup_steps 10 --lr_power 2", {"lr_warmup_steps", "lr_power"}),
+        ("--lr_warmup_steps 10 --lr_power 2 --lr_scheduler polynomial", set()),
+        ("--class_data_dir x --text_encoder_lr 1e-5", {"class_data_dir", "text_encoder_lr"}),
+        ("--optimizer lion --adam_epsilon 1e-6 --prodigy_beta3 0.9", {"adam_epsilon", "prodigy_beta3"}),
+        ("--timestep_shift 3 --validation_seed 1", {"timestep_shift", "validation_seed"}),
+    ],
+)
+def test_a_flag_that_does_nothing_is_named(flags, idle, capsys):
+    trainer.warn_of_idle_flags(trainer.changed_flags(trainer.parse_args(words("out", flags))), options(flags))
+    assert set(re.findall(r"--(\w+) has no effect", capsys.readouterr().out)) == idle
+
+
+def test_defaults_that_follow_the_family(capsys):
+    args = trainer.parse_args([f"--{key}={value}" for key, value in REQUIRED.items()] + ["--rank", "16"])
+    sdxl, sd3, flux = (
+        trainer.with_family_defaults(args, family)
+        for family in (trainer.StableDiffusionXL, trainer.StableDiffusion3, trainer.Flux)
+    )
+    assert (sdxl.resolution, sd3.resolution, flux.lora_alpha) == (1024, 512, 16)
+    assert (sd3.weighting_scheme, sd3.precondition_outputs) == ("logit_normal", True)
+    assert (flux.weighting_scheme, flux.precondition_outputs) == ("none", False)
+    assert trainer.Plan.of(flux, 5, 1).steps == 500
+    trainer.check_family(args, trainer.Flux)
+    assert "--lora_alpha 4" in capsys.readouterr().out

@@ -1,0 +1,82 @@
+"""Two real processes over gloo."""
+
+import subprocess
+
+import psutil
+import pytest
+from PIL import Image
+from runs import (
+    LINEAR,
+    ROOT,
+    SAMPLES,
+    SCRIPT,
+    assert_same,
+    checkpoints,
+    free_port,
+    launch,
+    metrics,
+    prior,
+    torchrun,
+    train,
+    wait_for,
+    words,
+)
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+def two():
+    return torchrun("--nproc_per_node", 2, "--master_port", free_port())
+
+
+@pytest.mark.parametrize("name", ["sdxl", "flux"])
+def test_two_processes_equal_one_and_resume_as_one(name, tiny_model, tmp_path):
+    flags = LINEAR + prior(tmp_path / "class", 5) + f"--pretrained_model_name_or_path {tiny_model(name)} "
+    flags += "--train_text_encoder --text_encoder_lr 1e-2 --gradient_accumulation_steps 2 --max_train_steps 3 "
+    flags += "--checkpointing_steps 2 --lr_scheduler linear --lr_warmup_steps 0 --validation_steps 2" + SAMPLES
+    result = launch(tmp_path / "two", flags + "--train_batch_size 2", two())
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("x processes 2") == 1
+    pictures = [Image.open(path).tobytes() for path in (tmp_path / "class").iterdir()]
+    assert len(set(pictures)) == len(pictures) == 5
+    train(tmp_path / "one", flags + "--train_batch_size 4")
+    train(
+        tmp_path / "resumed", flags + f"--train_batch_size 4 --resume_from_checkpoint {tmp_path / 'two/checkpoint-2'}"
+    )
+    assert_same(tmp_path / "one", tmp_path / "two", 1e-5)
+    assert_same(tmp_path / "one", tmp_path / "resumed", 1e-5)
+    assert metrics(tmp_path / "two")[-1]["loss"] == pytest.approx(metrics(tmp_path / "one")[-1]["loss"], rel=1e-4)
+
+
+def test_a_signal_to_the_second_process_saves_and_ends_both(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        command = [*two(), SCRIPT, *words(tmp_path / "out", "--max_train_steps 3000")]
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+    try:
+        wait_for(lambda: "| 3/3000" in (tmp_path / "log").read_text(), process)
+        workers = {child.environ().get("RANK"): child for child in psutil.Process(process.pid).children()}
+        workers["1"].terminate()
+        assert process.wait(120) != 0
+    finally:
+        process.terminate()
+    assert len(checkpoints(tmp_path / "out")) == 1
+    assert not any(worker.is_running() for worker in workers.values())
+
+
+FAILING = f"""
+import sys
+sys.path.insert(0, {str(ROOT)!r})
+import train_dreambooth_lora as trainer
+def fail(run, metrics):
+    if run.accelerator.process_index == 1 and run.progress.step == 2:
+        raise trainer.UserError("the second process failed")
+trainer.after_step = fail
+trainer.cli()
+"""
+
+
+def test_an_error_in_the_second_process_ends_both(tmp_path):
+    (tmp_path / "failing.py").write_text(FAILING)
+    result = launch(tmp_path / "out", "--max_train_steps 3000", two(), tmp_path / "failing.py")
+    assert result.returncode != 0 and "Error: the second process failed" in result.stderr
+    assert checkpoints(tmp_path / "out") == ["checkpoint-2"]

@@ -1,0 +1,69 @@
+"""Each tuned path gives the gradients of the plain one. How fast they are is the benchmark's business."""
+
+import copy
+
+import pytest
+import torch
+from runs import LINEAR, assert_same, train, trainer
+from torch._dynamo.utils import counters
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+@pytest.mark.parametrize(
+    ("shape", "winograd", "autocast"),
+    [
+        ((2, 256, 16, 36), True, False),
+        ((1, 256, 30, 38), False, False),
+        ((2, 8, 5, 7), False, False),
+        ((2, 256, 16, 36), False, True),
+    ],
+)
+def test_frozen_convolution(shape, winograd, autocast):
+    torch.manual_seed(0)
+    plain = torch.nn.Conv2d(shape[1], shape[1] + 8, 3, padding=1).requires_grad_(False)
+    trainer.use_frozen_convs(tuned := copy.deepcopy(plain))
+    x, results, kept = torch.randn(shape, requires_grad=True), [], []
+    for layer in (plain, tuned):
+        kept.clear()
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t
+        )
+        with torch.autocast("cpu", enabled=autocast), hooks:
+            assert trainer.suits_winograd(x, layer.weight) == winograd
+            y = layer(x)
+        assert (x.shape in kept) == (layer is plain)
+        results.append((y, *torch.autograd.grad(y, x, torch.randn(y.shape, generator=torch.manual_seed(1)).to(y))))
+    torch.testing.assert_close(*results, rtol=0, atol=0.02 if autocast else 1e-4)
+
+
+def test_a_run_on_the_tuned_layers_equals_one_on_the_plain(tmp_path, monkeypatch):
+    flags = LINEAR + "--lora_layers to_q,conv1"
+    run = train(tmp_path / "a", flags)
+    assert isinstance(run.family.denoiser.conv_out, trainer.FrozenConv2d)
+    monkeypatch.setattr(trainer, "use_frozen_convs", lambda _: None)
+    train(tmp_path / "b", flags)
+    assert_same(tmp_path / "a", tmp_path / "b", 1e-6)
+
+
+def test_compile_has_no_break_no_recompilation_and_the_same_result(tiny_model, tmp_path, monkeypatch):
+    graphs, flags = [], LINEAR + f"--pretrained_model_name_or_path {tiny_model('sd')} --max_train_steps 4 "
+    train(tmp_path / "a", flags)
+    counters.clear()
+    monkeypatch.setattr(trainer, "after_step", lambda *_: graphs.append(counters["stats"]["unique_graphs"]))
+    train(
+        tmp_path / "b", flags + "--compile --validation_prompt a --validation_steps 2 --validation_inference_steps 2"
+    )
+    assert graphs[0] > 0 and len(set(graphs)) == 1
+    assert not counters["graph_break"]
+    assert_same(tmp_path / "a", tmp_path / "b", 1e-5)
+
+
+def test_a_step_reads_from_the_device_once(tmp_path, monkeypatch):
+    reads, per_step = [], []
+    for method in ("item", "tolist", "__bool__", "__float__", "cpu", "numpy"):
+        real = getattr(torch.Tensor, method)
+        monkeypatch.setattr(torch.Tensor, method, lambda *a, real=real, **k: reads.append(real) or real(*a, **k))
+    monkeypatch.setattr(trainer, "after_step", lambda *_: per_step.append(len(reads)))
+    train(tmp_path, "--max_train_steps 3 --gradient_accumulation_steps 2")
+    assert per_step[2] - per_step[1] == 1

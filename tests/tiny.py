@@ -1,0 +1,227 @@
+"""Builders of tiny random pipelines and scorers, each with the real classes of its family."""
+
+import string
+
+import diffusers as d
+import torch
+import transformers as t
+from runs import DATA
+from tokenizers.pre_tokenizers import ByteLevel
+
+CHAT = "{% for m in messages %}<u>{{ m.content }}</u>{% endfor %}{% if not enable_thinking %}<n>{% endif %}"
+LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
+BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+UNCHECKED = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+
+
+def clip_tokenizer():
+    return t.CLIPTokenizer.from_pretrained(DATA / "base" / "tokenizer", model_max_length=77)
+
+
+def clip_config(width=16):
+    ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    return t.CLIPTextConfig(vocab_size=700, projection_dim=16, **ids, **LAYERS | {"hidden_size": width})
+
+
+def t5_tokenizer():
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters]
+    return t.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+
+
+def t5(width=32):
+    return t.T5EncoderModel(t.T5Config(vocab_size=64, d_model=width, d_kv=8, d_ff=16, num_layers=1, num_heads=2))
+
+
+def qwen_tokenizer():
+    vocab = {token: index for index, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    return t.Qwen2Tokenizer(vocab=vocab, merges=[], chat_template=CHAT)
+
+
+def qwen3_config(**changes):
+    return t.Qwen3Config(vocab_size=300, num_key_value_heads=2, head_dim=8, **LAYERS | changes)
+
+
+def vae(kind=d.AutoencoderKL, **options):
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
+    return kind(
+        block_out_channels=[8] * 3, layers_per_block=1, norm_num_groups=4, latent_channels=4, **blocks, **options
+    )
+
+
+def unet(**options):
+    shape = {
+        "sample_size": 8,
+        "block_out_channels": (16, 32),
+        "layers_per_block": 1,
+        "norm_num_groups": 8,
+        "attention_head_dim": 2,
+        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
+        "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+    }
+    return d.UNet2DConditionModel(**shape | options)
+
+
+def sd(**scheduler):
+    parts = (vae(), t.CLIPTextModel(clip_config()), clip_tokenizer(), unet(cross_attention_dim=16))
+    return d.StableDiffusionPipeline(*parts, d.PNDMScheduler(skip_prk_steps=True, **BETAS, **scheduler), **UNCHECKED)
+
+
+def deepfloyd_parts(**options):
+    denoiser = unet(
+        out_channels=6,
+        down_block_types=("ResnetDownsampleBlock2D", "SimpleCrossAttnDownBlock2D"),
+        mid_block_type="UNetMidBlock2DSimpleCrossAttn",
+        up_block_types=("SimpleCrossAttnUpBlock2D", "ResnetUpsampleBlock2D"),
+        attention_head_dim=16,
+        cross_attention_dim=16,
+        encoder_hid_dim=32,
+        addition_embed_type="text",
+        addition_embed_type_num_heads=2,
+        **options,
+    )
+    scheduler = d.DDPMScheduler(beta_schedule="squaredcos_cap_v2", variance_type="learned_range", thresholding=True)
+    parts = {"tokenizer": t5_tokenizer(), "text_encoder": t5(), "unet": denoiser, "scheduler": scheduler}
+    return parts | UNCHECKED | {"watermarker": None}
+
+
+def deepfloyd():
+    return d.IFPipeline(**deepfloyd_parts(in_channels=3))
+
+
+def deepfloyd2():
+    parts = deepfloyd_parts(in_channels=6, class_embed_type="timestep")
+    return d.IFSuperResolutionPipeline(image_noising_scheduler=d.DDPMScheduler(), **parts)
+
+
+def sdxl():
+    denoiser = unet(
+        layers_per_block=2,
+        cross_attention_dim=40,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=4,
+        projection_class_embeddings_input_dim=6 * 4 + 16,
+    )
+    encoders = t.CLIPTextModel(clip_config()), t.CLIPTextModelWithProjection(clip_config(24))
+    tokenizers = clip_tokenizer(), clip_tokenizer()
+    return d.StableDiffusionXLPipeline(vae(), *encoders, *tokenizers, denoiser, d.EulerDiscreteScheduler(**BETAS))
+
+
+def sd3():
+    denoiser = d.SD3Transformer2DModel(
+        sample_size=8,
+        in_channels=4,
+        out_channels=4,
+        num_layers=2,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        joint_attention_dim=40,
+        caption_projection_dim=16,
+        pooled_projection_dim=32,
+        dual_attention_layers=(0,),
+        qk_norm="rms_norm",
+    )
+    clips = [part for _ in range(2) for part in (t.CLIPTextModelWithProjection(clip_config()), clip_tokenizer())]
+    scheduler = d.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    return d.StableDiffusion3Pipeline(denoiser, scheduler, vae(shift_factor=0.1), *clips, t5(40), t5_tokenizer())
+
+
+FLUX_SHAPE = {"in_channels": 16, "num_layers": 2, "attention_head_dim": 16, "num_attention_heads": 2}
+
+
+def flux():
+    denoiser = d.FluxTransformer2DModel(
+        num_single_layers=1,
+        joint_attention_dim=32,
+        pooled_projection_dim=16,
+        guidance_embeds=True,
+        axes_dims_rope=(4, 4, 8),
+        **FLUX_SHAPE,
+    )
+    encoders = t.CLIPTextModel(clip_config()), clip_tokenizer(), t5(), t5_tokenizer()
+    scheduler = d.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True)
+    return d.FluxPipeline(scheduler, vae(shift_factor=0.1), *encoders, denoiser)
+
+
+def z_image():
+    denoiser = d.ZImageTransformer2DModel(
+        in_channels=4,
+        dim=32,
+        n_layers=2,
+        n_refiner_layers=1,
+        n_heads=2,
+        n_kv_heads=2,
+        cap_feat_dim=16,
+        axes_dims=[8, 4, 4],
+        axes_lens=[640, 32, 32],
+    )
+    for token in (denoiser.x_pad_token, denoiser.cap_pad_token):
+        torch.nn.init.normal_(token)
+    scheduler = d.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    return d.ZImagePipeline(scheduler, vae(shift_factor=0.1), t.Qwen3Model(qwen3_config()), qwen_tokenizer(), denoiser)
+
+
+def qwen_image():
+    denoiser = d.QwenImageTransformer2DModel(
+        out_channels=4, joint_attention_dim=16, axes_dims_rope=(8, 4, 4), **FLUX_SHAPE
+    )
+    video_vae = d.AutoencoderKLQwenImage(
+        base_dim=8,
+        z_dim=4,
+        dim_mult=[1, 1, 2],
+        num_res_blocks=1,
+        temperal_downsample=[False, True],
+        latents_mean=[0.1, -0.2, 0.3, 0.0],
+        latents_std=[1.5, 0.7, 1.1, 2.0],
+    )
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e4}
+    config = t.Qwen2_5_VLConfig(
+        text_config=LAYERS | {"vocab_size": 300, "num_key_value_heads": 2, "rope_parameters": rope},
+        vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16},
+    )
+    scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    encoder = t.Qwen2_5_VLForConditionalGeneration(config)
+    return d.QwenImagePipeline(scheduler, video_vae, encoder, qwen_tokenizer(), denoiser)
+
+
+def klein():
+    denoiser = d.Flux2Transformer2DModel(
+        num_single_layers=2,
+        joint_attention_dim=48,
+        timestep_guidance_channels=32,
+        axes_dims_rope=(4, 4, 4, 4),
+        guidance_embeds=False,
+        **FLUX_SHAPE,
+    )
+    autoencoder = vae(d.AutoencoderKLFlux2)
+    autoencoder.bn.running_mean.normal_(std=0.2)
+    autoencoder.bn.running_var.uniform_(0.5, 2)
+    encoder = t.Qwen3ForCausalLM(qwen3_config(num_hidden_layers=28))
+    scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    return d.Flux2KleinPipeline(scheduler, autoencoder, encoder, qwen_tokenizer(), denoiser)
+
+
+PIPELINES = {
+    build.__name__: build for build in (sd, deepfloyd, deepfloyd2, sdxl, sd3, flux, z_image, qwen_image, klein)
+}
+WITH_CLIP = ("sd", "sdxl", "sd3", "flux")
+
+
+def save_scorer(name, folder):
+    """A DINO or a CLIP with its processor."""
+    vision = LAYERS | {"image_size": 32, "patch_size": 8}
+    t.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}).save_pretrained(folder)
+    if name == "dino":
+        t.Dinov2Model(t.Dinov2Config(**vision)).save_pretrained(folder)
+    else:
+        t.CLIPModel(t.CLIPConfig(text_config=clip_config().to_dict(), vision_config=vision)).save_pretrained(folder)
+        clip_tokenizer().save_pretrained(folder)
+
+
+def save(name, folder):
+    """Write the pipeline or scorer of this name."""
+    torch.manual_seed(0)
+    if name in PIPELINES:
+        PIPELINES[name]().save_pretrained(folder)
+    else:
+        save_scorer(name, folder)

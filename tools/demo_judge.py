@@ -1,0 +1,45 @@
+"""A judge of the demo's pictures that counts colours. It shares nothing with the trainer or with any model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import demo_world as world
+import numpy as np
+import torch
+from diffusers import StableDiffusionPipeline
+from PIL import Image
+
+BASE = Path(__file__).parent.parent / "data" / "base"
+PALETTE = np.array([*world.COLOURS.values(), *(colour for pair in world.PLACES.values() for colour in pair)])
+
+
+def shows_subject(image: Image.Image) -> bool:
+    """True for a yellow band with purple above it and below it."""
+    nearest = np.linalg.norm(np.asarray(image, dtype=float)[:, :, None] - PALETTE, axis=3).argmin(axis=2)
+    body, band = (nearest == list(world.COLOURS).index(name) for name in ("purple", "yellow"))
+    if band.sum() < 24:
+        return False
+    middle = round(np.nonzero(band)[0].mean())
+    return bool(body[:middle].sum() >= 24 and body[middle:].sum() >= 24)
+
+
+def place_of(image: Image.Image) -> str:
+    """The place whose sky and ground are nearest to the top and bottom rows."""
+    pixels = np.asarray(image, dtype=float)
+    seen = np.stack([pixels[:2].mean(axis=(0, 1)), pixels[-2:].mean(axis=(0, 1))])
+    return min(world.PLACES, key=lambda place: np.linalg.norm(seen - world.PLACES[place]).item())
+
+
+def draw(prompts: Sequence[str], lora: Path | None, count: int = 48) -> list[list[Image.Image]]:
+    """Pictures for each prompt from the stock pipeline, with fixed seeds. More guidance bends the shapes."""
+    pipe = StableDiffusionPipeline.from_pretrained(BASE)
+    pipe.set_progress_bar_config(disable=True)
+    if lora:
+        pipe.load_lora_weights(lora)
+    options = {"num_images_per_prompt": count, "num_inference_steps": 15, "guidance_scale": 2}
+    return [pipe(text, generator=torch.Generator().manual_seed(1000), **options).images for text in prompts]
+
+
+def subject_share(images: Sequence[Image.Image], place: str | None = None) -> float:
+    """The share of pictures that show the subject, and in that place if one is given."""
+    return sum(shows_subject(image) and place in (None, place_of(image)) for image in images) / len(images)
