@@ -71,6 +71,7 @@ import transformers
 import yaml
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as checkpoint_activations
 from tqdm import tqdm
 
 Args = argparse.Namespace
@@ -1120,6 +1121,7 @@ def glibc() -> ctypes.CDLL | None:
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. It would hand each back to the system, and fault it in again page by page."""
     if libc := glibc():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then aligns to pages, which leaves fewer holes
         libc.mallopt(-4, 0)  # M_MMAP_MAX
         libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
@@ -1213,12 +1215,12 @@ def winograd_conv(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
 def suits_winograd(x: Tensor, weight: Tensor) -> bool:
     """Where it is exact to rounding, and the saving outweighs the transforms: CPU, fp32, wide layers, many pixels."""
     exact = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    tiled = x.shape[2] % 4 == 0 and x.shape[3] % 4 == 0
+    tiled = weight.shape[2] == 3 and x.shape[2] % 4 == 0 and x.shape[3] % 4 == 0
     return exact and tiled and min(weight.shape[:2]) >= 256 and 1024 * x.shape[1] <= x.numel() <= 2**25
 
 
 class FrozenConv(torch.autograd.Function):
-    """A padded 3 x 3 convolution that does not train. torch's keeps its input for a weight gradient nobody wants."""
+    """A convolution that keeps the size and does not train. torch's holds its input for a gradient nobody wants."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -1226,29 +1228,44 @@ class FrozenConv(torch.autograd.Function):
         ctx.winograd = suits_winograd(x, weight)
         if ctx.winograd:
             return winograd_conv(x, weight, transposed=False) + bias[:, None, None]
-        return F.conv2d(x, weight, bias, padding=1)
+        return F.conv2d(x, weight, bias, padding=weight.shape[2] // 2)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         weight = ctx.saved_tensors[0].to(grad.dtype)
         if ctx.winograd:
             return winograd_conv(grad, weight, transposed=True), None, None
-        return F.conv_transpose2d(grad, weight, padding=1), None, None
+        return F.conv_transpose2d(grad, weight, padding=weight.shape[2] // 2), None, None
 
 
 class FrozenConv2d(nn.Conv2d):
-    """What a frozen layer of that shape is turned into. Its weights and their names stay as they are."""
+    """What such a layer is turned into. Its weights and their names stay as they are."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) if self.weight.requires_grad else FrozenConv.apply(x, self.weight, self.bias)
 
 
-def use_frozen_convs(model: nn.Module) -> None:
-    """Put the plain 3 x 3 convolutions of a model on the lean path."""
-    for layer in (module for module in model.modules() if type(module) is nn.Conv2d):
-        shape = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode)
-        if shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and layer.bias is not None:
-            layer.__class__ = FrozenConv2d
+class LeanGEGLU(nn.Module):
+    """What diffusers' GEGLU is turned into. It redoes its GELU in the backward pass, and so keeps a third less."""
+
+    proj: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        def gated(value: Tensor, gate: Tensor) -> Tensor:
+            return value * F.gelu(gate)
+
+        return checkpoint_activations(gated, *self.proj(x).chunk(2, -1), use_reentrant=False, preserve_rng_state=False)
+
+
+def use_lean_layers(model: nn.Module) -> None:
+    """Swap in the two layers above wherever they fit."""
+    for layer in model.modules():
+        if type(layer).__name__ == "GEGLU":
+            layer.__class__ = LeanGEGLU
+        elif type(layer) is nn.Conv2d and layer.bias is not None and layer.padding_mode == "zeros":
+            keeps_size = (layer.kernel_size, layer.padding) in (((3, 3), (1, 1)), ((1, 1), (0, 0)))
+            if keeps_size and (*layer.stride, *layer.dilation, layer.groups) == (1, 1, 1, 1, 1):
+                layer.__class__ = FrozenConv2d
 
 
 def compile_blocks(denoiser: Any) -> None:
@@ -1321,7 +1338,7 @@ class Family:
         self.vae_names = [name for name in models if name == "vae"]
         self.on_device: set[str] = set()
         for name in models:
-            use_frozen_convs(getattr(pipe, name).requires_grad_(False))
+            use_lean_layers(getattr(pipe, name).requires_grad_(False))
         if self.vae_names:
             pipe.vae.enable_slicing()
             pipe.vae.decode = partial(self.decode_latents, pipe.vae.decode)
@@ -1911,6 +1928,10 @@ def load_family(args: Args, family: type[Family], device: torch.device, dtype: t
     if (args.tokenizer_max_length or 0) > getattr(encoder, "max_position_embeddings", math.inf):
         raise UserError(f"--tokenizer_max_length is over the encoder's {encoder.max_position_embeddings}. Lower it.")
     loaded = family(pipe, args, device, dtype)
+    if "guidance_scale" in changed_flags(args) and not loaded.denoiser.config.get("guidance_embeds"):
+        warn("--guidance_scale has no effect on a base without a guidance embedding.")
+    if pipe.config.get("is_distilled"):
+        warn("A distilled base samples without guidance: guidance scales and negative prompts have no effect.")
     for module in loaded.denoiser.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # or sampling repacks 4-bit weights, and training then fails
             module.support_avx512bf16_for_cpu = False

@@ -4,10 +4,19 @@ import copy
 
 import pytest
 import torch
+from diffusers.models.activations import GEGLU
 from runs import LINEAR, assert_same, train, trainer
 from torch._dynamo.utils import counters
 
 pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+def forward_and_backward(layer, x):
+    """The output with the input's gradient, and the shapes of what the layer kept in between."""
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t):
+        y = layer(x)
+    return (y, *torch.autograd.grad(y, x, torch.randn(y.shape, generator=torch.manual_seed(1)).to(y))), kept
 
 
 @pytest.mark.parametrize(
@@ -22,26 +31,30 @@ pytestmark = pytest.mark.usefixtures("no_plot")
 def test_frozen_convolution(shape, winograd, autocast):
     torch.manual_seed(0)
     plain = torch.nn.Conv2d(shape[1], shape[1] + 8, 3, padding=1).requires_grad_(False)
-    trainer.use_frozen_convs(tuned := copy.deepcopy(plain))
-    x, results, kept = torch.randn(shape, requires_grad=True), [], []
-    for layer in (plain, tuned):
-        kept.clear()
-        hooks = torch.autograd.graph.saved_tensors_hooks(
-            lambda tensor: kept.append(tensor.shape) or tensor, lambda t: t
-        )
-        with torch.autocast("cpu", enabled=autocast), hooks:
-            assert trainer.suits_winograd(x, layer.weight) == winograd
-            y = layer(x)
-        assert (x.shape in kept) == (layer is plain)
-        results.append((y, *torch.autograd.grad(y, x, torch.randn(y.shape, generator=torch.manual_seed(1)).to(y))))
-    torch.testing.assert_close(*results, rtol=0, atol=0.02 if autocast else 1e-4)
+    trainer.use_lean_layers(tuned := copy.deepcopy(plain))
+    x = torch.randn(shape, requires_grad=True)
+    with torch.autocast("cpu", enabled=autocast):
+        assert trainer.suits_winograd(x, plain.weight) == winograd
+        (expected, plain_kept), (actual, tuned_kept) = (forward_and_backward(layer, x) for layer in (plain, tuned))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0.02 if autocast else 1e-4)
+    assert x.shape in plain_kept and x.shape not in tuned_kept
+
+
+@pytest.mark.parametrize("build", [lambda: GEGLU(8, 8), lambda: torch.nn.Conv2d(8, 4, 1)])
+def test_lean_layers_keep_less_and_give_the_same_gradient(build):
+    plain = build().requires_grad_(False)
+    trainer.use_lean_layers(tuned := copy.deepcopy(plain))
+    x = torch.randn(2, 8, 8, 8, requires_grad=True)
+    (expected, plain_kept), (actual, tuned_kept) = (forward_and_backward(layer, x) for layer in (plain, tuned))
+    torch.testing.assert_close(actual, expected)
+    assert len(tuned_kept) < len(plain_kept)
 
 
 def test_a_run_on_the_tuned_layers_equals_one_on_the_plain(tmp_path, monkeypatch):
     flags = LINEAR + "--lora_layers to_q,conv1"
     run = train(tmp_path / "a", flags)
     assert isinstance(run.family.denoiser.conv_out, trainer.FrozenConv2d)
-    monkeypatch.setattr(trainer, "use_frozen_convs", lambda _: None)
+    monkeypatch.setattr(trainer, "use_lean_layers", lambda _: None)
     train(tmp_path / "b", flags)
     assert_same(tmp_path / "a", tmp_path / "b", 1e-6)
 

@@ -1,6 +1,7 @@
 """The loop and its caches: what must not change the result, the hooks, and full fine-tuning."""
 
 import copy
+import gc
 import time
 
 import diffusers
@@ -167,6 +168,16 @@ def test_full_finetune_leaves_a_pipeline_and_resumes(tmp_path):
     second = diffusers.DiffusionPipeline.from_pretrained(tmp_path)
     torch.testing.assert_close(first.unet.state_dict(), second.unet.state_dict(), rtol=0, atol=0)
     assert checkpoints(tmp_path) == ["checkpoint-2"]
+
+
+def test_samples_and_saves_leave_no_tensor_behind(tmp_path, monkeypatch):
+    def held(*_):
+        sizes.append(sum(item.nbytes for item in gc.get_objects() if type(item) is torch.Tensor))
+
+    sizes = []
+    monkeypatch.setattr(trainer, "after_step", held)
+    train(tmp_path, SAMPLES + "--max_train_steps 5 --validation_steps 1 --checkpointing_steps 1")
+    assert sizes[1] == sizes[4] > 0
 
 
 def test_tracemalloc_sees_a_peak_that_is_gone_by_the_end():
