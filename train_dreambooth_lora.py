@@ -235,6 +235,7 @@ def number(kind: type, wanted: str, allowed: Callable[[Any], bool]) -> Callable[
 
 COUNT = number(int, "a whole number of 1 or more", lambda x: x >= 1)
 WHOLE = number(int, "a whole number of 0 or more", lambda x: x >= 0)
+SEED = number(int, "a whole number from 0 to 2^62", lambda x: 0 <= x <= 2**62)
 REAL = number(float, "a number", lambda x: True)
 POSITIVE = number(float, "a number above 0", lambda x: x > 0)
 AMOUNT = number(float, "a number of 0 or more", lambda x: x >= 0)
@@ -374,7 +375,7 @@ def build_parser() -> Parser:
     add("--ema_decay", FRACTION, 0.0, "Sample and export a moving average of the weights, with this decay.")
 
     add = parser.section("Length and batch")
-    add("--seed", WHOLE, None, "Default: drawn at random, printed and saved.")
+    add("--seed", SEED, None, "Default: drawn at random, printed and saved.")
     add("--max_train_steps", COUNT, None, "Optimizer steps. Default: 500, unless epochs are given.")
     add("--num_train_epochs", COUNT, None, "Passes over the images.")
     add("--train_batch_size", COUNT, 4, "Photos per process and forward pass.")
@@ -442,7 +443,7 @@ def build_parser() -> Parser:
     add("--validation_guidance_scale", AMOUNT, None, "Default: the pipeline's.")
     add("--validation_height", COUNT, None, "Default: --resolution.")
     add("--validation_width", COUNT, None, "Default: --resolution.")
-    add("--validation_seed", WHOLE, None, "Seed of the first sample. Default: --seed.")
+    add("--validation_seed", SEED, None, "Seed of the first sample. Default: --seed.")
     add("--validation_seed_walk", bool, False, "Give each prompt new seeds, not the same ones.")
     add("--validation_images", list, None, "Small pictures for IF stage II to enlarge.", type=path_text)
     add("--validation_data_dir", path_text, None, "Folder of held-out photos, for val_loss.")
@@ -500,10 +501,11 @@ def read_config(path: Path) -> list[tuple[str, Any]]:
         return {}  # nested too deeply, or not a mapping: refused by the caller
 
     text = read_text(path, MAX_CONFIG_BYTES)
-    with blame(f"Cannot parse --config {path}", "Write one 'flag: value' to a line, and quote text that has a colon."):
-        if path.suffix.lower() == ".json":
+    if path.suffix.lower() == ".json":
+        with blame(f"Cannot parse --config {path}", "Write one JSON object, with no comments or trailing commas."):
             pairs = json.loads(text, object_pairs_hook=tuple, parse_float=str, parse_int=str)
-        else:
+    else:
+        with blame(f"Cannot parse --config {path}", "Write a 'flag: value' to a line; quote text that has a colon."):
             pairs = unwrap(yaml.compose(text, yaml.SafeLoader))
     if not isinstance(pairs, tuple):
         raise UserError(f"--config {path} holds no options. Write one 'flag: value' to a line.")
@@ -839,6 +841,8 @@ def read_metadata(path: Path, args: Args) -> dict[Path, str]:
             raise UserError(f"{path}, line {line}: give a file_name and a caption, both plain text under 64 KiB.")
         if captions.setdefault(path.parent / name.strip().replace("\\", "/"), caption) != caption:
             raise UserError(f"{path}, line {line}, gives {name} a second caption. Keep one.")
+    if not any(captions.values()):
+        warn(f"{path} holds no captions.")
     return captions
 
 
@@ -1271,11 +1275,12 @@ def use_lean_layers(model: nn.Module) -> None:
 def compile_blocks(denoiser: Any) -> None:
     """Compile each repeated block in place. Like blocks share their code, so it starts sooner, and no key changes."""
     torch._dynamo.config.recompile_limit = 256  # a UNet's blocks come in many shapes, and buckets multiply them
+    dynamic = False if hasattr(denoiser, "down_blocks") else None  # a transformer's prompts may differ in length
     kinds = {*denoiser._repeated_blocks, *(denoiser._no_split_modules or []), "ResnetBlock2D"}
     for block in denoiser.modules():
         own, *inner = (type(module).__name__ for module in block.modules())
         if own in kinds and kinds.isdisjoint(inner):
-            block.compile(dynamic=False)
+            block.compile(dynamic=dynamic)
 
 
 # =====================================================================================================================
@@ -3568,7 +3573,7 @@ def start_accelerator(args: Args) -> Any:
         accelerator = accelerate.Accelerator(
             gradient_accumulation_steps=args.gradient_accumulation_steps,
             mixed_precision=args.mixed_precision,
-            log_with=chosen_trackers(args),
+            log_with=chosen_trackers(args) or None,
             project_dir=Path(args.output_dir, args.logging_dir),
             kwargs_handlers=[
                 accelerate.DistributedDataParallelKwargs(find_unused_parameters=unused, broadcast_buffers=False),
@@ -3585,6 +3590,7 @@ def start_accelerator(args: Args) -> Any:
         torch.set_float32_matmul_precision("high")
     if accelerator.device.type == "cpu":
         keep_freed_memory()
+    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # accelerate has no other way to say it
     transformers.logging.set_verbosity_error()
     diffusers.logging.set_verbosity_error()
     return accelerator
@@ -3714,7 +3720,8 @@ def describe(job: Job, accelerator: Any) -> None:
     batch = f"batch {args.train_batch_size} x accumulation {args.gradient_accumulation_steps}"
     say(f"Training {method} for {args.instance_prompt!r}, with seed {args.seed}")
     say(f"  base: {args.pretrained_model_name_or_path} ({job.family.pipeline})")
-    say(f"  data: {len(job.photos)} photos{classes}, at {args.aspect_ratio_buckets or args.resolution} px")
+    photos = f"{len(job.photos)} photos ({sum(bool(photo.caption) for photo in job.photos)} with captions)"
+    say(f"  data: {photos}{classes}, at {args.aspect_ratio_buckets or args.resolution} px")
     say(f"  steps: {plan.steps}, {plan.steps_per_epoch} to an epoch; {batch} x processes {accelerator.num_processes}")
     say(f"  device: {accelerator.device.type}, mixed precision: {accelerator.mixed_precision}")
     for part, recipe in job.recipes.items():

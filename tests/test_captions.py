@@ -74,6 +74,9 @@ def test_warnings(photos, tmp_path, capsys):
     assert f"trigger 'sks' of --instance_prompt is not in the caption of {photos / '0.png'}." in output
     assert "cuts these captions short: 'sks ball ball" in output
     assert "gone.png" in output
+    (photos / "metadata.jsonl").write_text("")
+    captions(photos)
+    assert "metadata.jsonl holds no captions" in capsys.readouterr().out
 
 
 def test_a_data_set_trains_as_the_folder_does(tmp_path):

@@ -1,6 +1,6 @@
 """Train the demo under several settings and seeds, and have the judge compare the LoRAs.
 
-python tools/compare_demo.py --variant="--mask_dir data/masks" --variant="--ema_decay 0.99"
+python tools/compare_demo.py --variant= --variant="--mask_dir data/masks" --variant="--ema_decay 0.98"
 """
 
 import argparse
@@ -42,14 +42,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--variant", action="append", required=True, help="Flags to add to the demo's. Repeatable.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--scorer", default="facebook/dinov2-small", help="Chooses the best step.")
     args = parser.parse_args()
+    scoring = [f"--subject_score_model={args.scorer}", "--validation_steps=50", "--num_validation_images=4"]
+    scoring += [f"--validation_prompt={PROMPT}", f"--validation_prompt={PROMPT} {NEW_PLACES[0]}"]
     print("| Flags | Step | Subject | Leak | New place |\n| --- | --- | --- | --- | --- |")
     for flags in args.variant:
         results: dict[str, list[list[float]]] = {"last": [], "best": []}
         for seed in args.seeds:
             with tempfile.TemporaryDirectory() as folder:
                 command = [sys.executable, "train_dreambooth_lora.py", "--config=data/demo.yaml", f"--seed={seed}"]
-                command += [f"--output_dir={folder}", f"--class_data_dir={folder}/class", *shlex.split(flags)]
+                command += [
+                    f"--output_dir={folder}",
+                    f"--class_data_dir={folder}/class",
+                    *scoring,
+                    *shlex.split(flags),
+                ]
                 if (result := subprocess.run(command, cwd=ROOT, capture_output=True, text=True)).returncode:
                     sys.exit(result.stderr[-2000:])
                 results["last"].append(judge(Path(folder)))
