@@ -9,8 +9,11 @@ resolution: 32
 # A model this small needs a higher rank and rate than a real one.
 rank: 16
 learning_rate: 3e-3
-max_train_steps: 400
 train_text_encoder: true
+
+# See docs/scores.md: longer runs lose new places, and the average steadies the likeness.
+max_train_steps: 200
+ema_decay: 0.98
 
 with_prior_preservation: true
 class_prompt: a photo of ball
@@ -25,4 +28,4 @@ validation_prompt:
   - a photo of ball
 num_validation_images: 2
 validation_guidance_scale: 2
-validation_steps: 100
+validation_steps: 50

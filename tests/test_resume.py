@@ -8,7 +8,21 @@ import shutil
 import diffusers
 import pytest
 import torch
-from runs import DATA, LORA, SAMPLES, assert_same, checkpoints, differ, metrics, prior, step_of, train, trainer
+from runs import (
+    DATA,
+    LORA,
+    ROOT,
+    SAMPLES,
+    assert_same,
+    checkpoints,
+    differ,
+    metrics,
+    prior,
+    run_words,
+    step_of,
+    train,
+    trainer,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 TWO = "--max_train_steps 4 --checkpointing_steps 2 "
@@ -36,6 +50,20 @@ def test_resume_is_exact_from_a_checkpoint_copied_alone_and_in_place(tmp_path):
     pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
     pipe.load_lora_weights(tmp_path / "alone")
     assert set(pipe.get_list_adapters()) == {"unet", "text_encoder"}
+
+
+def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
+    """The stored folder is never regenerated: it stands for what users have on their disks."""
+    stored = ROOT / "tests" / "stored" / "format-1"
+    flags = ["--config", stored / "config.yaml", "--max_train_steps", 3]
+    flags += ["--pretrained_model_name_or_path", DATA / "base", "--instance_data_dir", DATA / "subject"]
+    flags += ["--validation_data_dir", DATA / "held_out"]
+    resumed = run_words([*flags, "--output_dir", tmp_path / "a", "--resume_from_checkpoint", stored])
+    run_words([*flags, "--output_dir", tmp_path / "b"])
+    assert_same(tmp_path / "a", tmp_path / "b", 1e-5)
+    assert resumed.progress.metrics[0] == json.loads((stored / "state.json").read_text())["progress"]["metrics"][0]
+    run_words([*flags, "--output_dir", tmp_path / "c", "--init_lora", stored, "--learning_rate", 1e-12])
+    assert_same(stored, tmp_path / "c", 1e-6)
 
 
 def test_rotation_touches_only_checkpoints_and_a_run_can_be_made_longer(tmp_path, capsys):

@@ -44,8 +44,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--scorer", default="facebook/dinov2-small", help="Chooses the best step.")
     args = parser.parse_args()
-    scoring = [f"--subject_score_model={args.scorer}", "--validation_steps=50", "--num_validation_images=4"]
-    scoring += [f"--validation_prompt={PROMPT}", f"--validation_prompt={PROMPT} {NEW_PLACES[0]}"]
+    common = [f"--subject_score_model={args.scorer}", "--validation_steps=50", "--num_validation_images=4"]
+    common += ["--max_train_steps=400", "--ema_decay=0"]  # long enough to overfit, and plain unless a variant says
+    common += [f"--validation_prompt={PROMPT}", f"--validation_prompt={PROMPT} {NEW_PLACES[0]}"]
     print("| Flags | Step | Subject | Leak | New place |\n| --- | --- | --- | --- | --- |")
     for flags in args.variant:
         results: dict[str, list[list[float]]] = {"last": [], "best": []}
@@ -55,7 +56,7 @@ def main() -> None:
                 command += [
                     f"--output_dir={folder}",
                     f"--class_data_dir={folder}/class",
-                    *scoring,
+                    *common,
                     *shlex.split(flags),
                 ]
                 if (result := subprocess.run(command, cwd=ROOT, capture_output=True, text=True)).returncode:
