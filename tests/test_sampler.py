@@ -41,6 +41,7 @@ def test_the_stream_does_not_depend_on_how_it_is_cut(shapes, seed, start):
     split = dataset(photos, flags + "1 --gradient_accumulation_steps 2", classes=classes)
     turns = zip(split.batches(start, 5, 0, 2), split.batches(start, 5, 1, 2), strict=True)
     assert [example for pair in turns for batch in pair for example in batch] == whole[2 * start :][:40]
+    assert stream(dataset(photos, flags + "3", classes=classes), 4, start) == whole[2 * start :][:24]
     assert len({example.seed for example in whole}) == len(whole)
 
 
