@@ -128,6 +128,12 @@ def test_half_precision_keeps_fp32_adapters(name, precision, tiny_model, tmp_pat
     assert any(value.any() for key, value in lora(tmp_path).items() if "lora_B" in key)
 
 
+@families
+def test_every_default_adapter_gets_a_gradient_as_several_processes_need(name, tiny_model, tmp_path):
+    run = train(tmp_path, flags_for(name, tiny_model(name), text_encoder=False) + "--max_train_steps 1")
+    assert len(run.optimizer.optimizers["denoiser"].state) == len(run.weights.parameters)
+
+
 @pytest.mark.parametrize("name", ["sd3", "flux"])
 def test_t5_leaves_while_clip_trains(name, tiny_model, tmp_path):
     run = train(tmp_path, flags_for(name, tiny_model(name)) + LINEAR)
