@@ -33,7 +33,9 @@ def start(tmp_path):
     def start(command, flags):
         log = (tmp_path / "log").open("w")
         command = [*map(str, command), *words(tmp_path / "a", flags)]
-        processes.append(subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, start_new_session=True))
+        # As in a terminal: tests that run in the background would hand down a SIGINT that is ignored.
+        terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+        processes.append(subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, **terminal))
         log.close()
         return processes[-1]
 
