@@ -1,14 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv/oldest
+PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest gpu-check lint
 
 demo: .venv/runtime
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
 		train_dreambooth_lora.py --config data/demo.yaml
 
+# The simulated device changes its whole process, so its tests have a run of their own.
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/python $(PYTEST) --ignore tests/test_device.py
+	$(BIN)/python $(PYTEST) --simulated tests/test_device.py
+
+test-oldest: $(OLDEST)/installed
+	$(OLDEST)/bin/python $(PYTEST) -m oldest --ignore tests/test_device.py
+	$(OLDEST)/bin/python $(PYTEST) -m oldest --simulated tests/test_device.py
+
+gpu-check: .venv/runtime
+	@$(BIN)/python tools/gpu_check.py $(PARTS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -22,4 +33,11 @@ lint: .venv/dev
 
 .venv/dev: .venv/runtime pyproject.toml
 	$(BIN)/pip install -e ".[dev]"
+	touch $@
+
+# Each requirement at its lower bound, laid over .venv, which lends torch and the test tools.
+$(OLDEST)/installed: .venv/dev
+	$(BIN)/python -m venv --clear $(OLDEST)
+	echo $(CURDIR)/.venv/lib/python3*/site-packages > $$(echo $(OLDEST)/lib/python3*/site-packages)/newest.pth
+	$(OLDEST)/bin/pip install -q --no-warn-conflicts $$(sed -e '/^torch>/d' -e 's/>=/==/' requirements.txt)
 	touch $@

@@ -4,13 +4,16 @@ import os
 
 # Set before the libraries are imported. One thread, since two tests run at a time and results must repeat exactly.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", ACCELERATE_USE_CPU="true")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+os.environ.update(NVIDIA_TF32_OVERRIDE="0", CUBLAS_WORKSPACE_CONFIG=":4096:8")  # a GPU in true fp32, and repeatable
 
 import gc
 import shutil
 
 import hypothesis
 import pytest
+import simulated_device
+import torch
 
 pytest.register_assert_rewrite("runs")
 
@@ -19,6 +22,26 @@ import tiny  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated", action="store_true", help="Train on the simulated device, as test_device.py needs."
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--simulated") and not config.getoption("numprocesses", None):  # or in each worker
+        simulated_device.install()
+    if torch.cuda.is_available():
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """Train on the CPU even where there is a GPU, in this process and those that it starts."""
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    monkeypatch.delenv("ACCELERATE_TORCH_DEVICE", raising=False)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -39,6 +39,7 @@ def test_the_subject_is_learnt_under_other_optimizers(flags, photos, tmp_path):
     assert subject_share(draw([PROMPT], tmp_path / "out", 24)[0]) >= 0.75
 
 
+@pytest.mark.oldest
 def test_copied_alone_under_the_launcher(tmp_path):
     script = shutil.copy(SCRIPT, tmp_path)
     flags = SAMPLES + "--max_train_steps 12 --checkpointing_steps 12 --report_to tensorboard"
@@ -59,6 +60,7 @@ def online(hub, tmp_path):
     return os.environ | hub_settings | {"HF_HOME": str(tmp_path / "home"), "NO_PROXY": "127.0.0.1"}
 
 
+@pytest.mark.oldest
 def test_push_to_hub_and_wandb_and_the_token_is_written_nowhere(tmp_path):
     flags = SAMPLES + f"--push_to_hub --hub_token {TOKEN} --report_to wandb,tensorboard --checkpointing_steps 1"
     with mock_hub() as hub:

@@ -28,10 +28,12 @@ import ctypes
 import difflib
 import hashlib
 import importlib
+import importlib.metadata
 import inspect
 import io
 import itertools
 import json
+import logging
 import math
 import os
 import platform
@@ -44,6 +46,7 @@ import sys
 import textwrap
 import threading
 import time
+import traceback
 import unicodedata
 import warnings
 from collections import Counter, deque
@@ -52,10 +55,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from pathlib import Path
 from statistics import NormalDist
-from typing import IO, Any, ClassVar, NoReturn, Self, TypeVar
+from typing import IO, Any, ClassVar, NoReturn, ParamSpec, Self, TypeVar
 
 # diffusers and transformers load their classes on first use, and peft, datasets and matplotlib are imported where
 # they are needed, so --help and a refused flag do not wait for them.
@@ -69,6 +72,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 import yaml
+from packaging.version import Version
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as checkpoint_activations
@@ -77,6 +81,7 @@ from tqdm import tqdm
 Args = argparse.Namespace
 Tensors = dict[str, Tensor]
 Size = tuple[int, int]  # (height, width)
+P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
 
@@ -114,15 +119,37 @@ def some(names: Sequence[object]) -> str:
     return ", ".join(map(str, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
+def _causes(error: BaseException | None) -> list[BaseException]:
+    """An error and those behind it, the innermost last."""
+    chain: list[BaseException] = []
+    while error and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return chain
+
+
+def _broken_package(error: BaseException) -> str | None:
+    """The package that was being imported when an error arose, if any was."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "<module>"]
+    return frames[-1].f_globals["__name__"].partition(".")[0] if frames else None
+
+
 @contextmanager
 def blame(problem: str, remedy: str) -> Iterator[None]:
-    """Turn whatever a library raises over the user's input into a UserError."""
+    """Turn whatever a library raises over the user's input into a UserError that shows the innermost cause."""
     try:
         yield
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise UserError(f"{problem} ({' '.join(str(error).split())[:300]}). {remedy}") from error
+        innermost = _causes(error)[-1]
+        reason, cause = (" ".join(str(each).split())[:300] for each in (error, innermost))
+        if package := _broken_package(innermost):
+            problem, reason = f"The installed {package} cannot be imported", cause
+            remedy = f"Install a {package} that fits torch {torch.__version__}, or uninstall it if it is optional."
+        elif cause not in reason:
+            reason += f" Cause: {cause}"
+        raise UserError(f"{problem} ({reason}). {remedy}") from error
 
 
 def require(module: str, package: str, purpose: str) -> Any:
@@ -537,6 +564,17 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     given = parser.parse_given(argv)
     from_file = parse_config(parser, Path(given["config"])) if "config" in given else {}
     args = Args(**parser.defaults | from_file | given)
+    check_args(args)
+    return args
+
+
+def _as_parsed(args: Args) -> Args:
+    """A copy of options that a program may have changed, with each value read and checked as its flag's would be."""
+    parser, args = build_parser(), copy.copy(args)
+    for name, value in vars(args).copy().items():
+        if name in parser.defaults and value is not None:
+            items = value if name in parser.lists and isinstance(value, list | tuple) else [value]
+            setattr(args, name, parser.parse_given([f"--{name}={item}" for item in items]).get(name))
     check_args(args)
     return args
 
@@ -1144,15 +1182,17 @@ class TorchTracemalloc:
         process = psutil.Process()
         self.gauges: dict[str, Callable[[], int]] = {"CPU": lambda: process.memory_info().rss}
         self.device, self.done = device, threading.Event()
-        if device.type == "cuda":
-            self.gauges["GPU"] = partial(torch.cuda.memory_allocated, device)
+        self._backend = torch.get_device_module(device)
+        self._keeps_peak = device.type != "cpu" and hasattr(self._backend, "max_memory_allocated")
+        if self._keeps_peak:
+            self.gauges["GPU"] = partial(self._backend.memory_allocated, device)
         elif device.type == "mps":
             self.gauges["GPU"] = torch.mps.current_allocated_memory
 
     def __enter__(self) -> Self:
         release_memory()
-        if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self.device)
+        if self._keeps_peak:
+            self._backend.reset_peak_memory_stats(self.device)
         self.usage = {name: dict.fromkeys(("before", "end", "peak"), gauge()) for name, gauge in self.gauges.items()}
         self.watcher = threading.Thread(target=self.watch, daemon=True)
         self.watcher.start()
@@ -1173,8 +1213,8 @@ class TorchTracemalloc:
         self.done.set()
         self.watcher.join()
         self.read()
-        if self.device.type == "cuda":
-            self.usage["GPU"]["peak"] = torch.cuda.max_memory_allocated(self.device)
+        if self._keeps_peak:
+            self.usage["GPU"]["peak"] = self._backend.max_memory_allocated(self.device)
 
     def report(self) -> str:
         """A line for each kind of memory."""
@@ -1310,6 +1350,19 @@ class Sample:
     width: int
 
 
+def _move(model: nn.Module, device: torch.device | str, trained_too: bool = False) -> None:
+    """Move a model's frozen tensors. One that trains must not go and come back: DDP's hook on it would be lost."""
+    layer: Any
+    for layer in model.modules():
+        for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
+            if trained_too or not tensor.requires_grad:
+                tensor.data = tensor.to(device)
+        if hasattr(layer, "init_8bit_state"):  # bitsandbytes holds such a weight a second time, with its scales
+            if layer.weight.CB is not None:
+                layer.init_8bit_state()
+            layer.state.CB, layer.state.SCB = layer.weight.data, layer.state.SCB.to(device)
+
+
 class Family:
     """A loaded pipeline, and all that differs between model families.
 
@@ -1333,6 +1386,7 @@ class Family:
     fork_alpha: ClassVar[int | None] = 4  # the default in diffusers' script for this family, if not the rank
     kohya_prefixes: ClassVar[dict[str, str]] = {}
     left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
+    _works_in_fp16: ClassVar[bool] = True
 
     def __init__(self, pipe: Any, args: Args, device: torch.device, dtype: torch.dtype) -> None:
         self.pipe, self.args, self.device, self.dtype = pipe, args, device, dtype
@@ -1342,8 +1396,13 @@ class Family:
         self.encoder_names = [name for name in models if name.startswith("text_encoder")]
         self.vae_names = [name for name in models if name == "vae"]
         self.on_device: set[str] = set()
+        self._weight_bytes = sum(weight.nbytes for name in models for weight in getattr(pipe, name).parameters())
         for name in models:
             use_lean_layers(getattr(pipe, name).requires_grad_(False))
+        # bitsandbytes loads straight onto the device, where its model would be in the others' way.
+        self.place([name for name in models if getattr(getattr(pipe, name), "is_quantized", False)], False)
+        # A pipeline would work where its first component is, which may be waiting in main memory.
+        pipe.__class__ = type(type(pipe).__name__, (type(pipe),), {"_execution_device": device})
         if self.vae_names:
             pipe.vae.enable_slicing()
             pipe.vae.decode = partial(self.decode_latents, pipe.vae.decode)
@@ -1393,23 +1452,36 @@ class Family:
         return {}
 
     def place(self, names: Iterable[str], on_device: bool) -> None:
-        """Move components to the device or off it. Nothing is ever cast."""
+        """Move components to the device, or their frozen tensors off it. Nothing is ever cast."""
         for name in names:
-            getattr(self.pipe, name).to(self.device if on_device else "cpu")
+            _move(getattr(self.pipe, name), self.device if on_device else "cpu", trained_too=on_device)
             (self.on_device.add if on_device else self.on_device.discard)(name)
+
+    def _drop(self, names: Sequence[str]) -> None:
+        """Let go of components for good, wherever they are."""
+        self.pipe.register_modules(**dict.fromkeys(names))
+        self.on_device.difference_update(names)
+        release_memory()
+
+    @contextmanager
+    def _room_for(self, names: Iterable[str]) -> Iterator[None]:
+        """Under --offload, keep the denoiser off the device while these components come and go."""
+        is_in_the_way = self.args.offload and not self.on_device.issuperset(names)
+        evicted = self.on_device & {self.denoiser_name} if is_in_the_way else set()
+        self.place(evicted, False)
+        yield
+        self.place(evicted, True)
 
     @contextmanager
     def using(self, names: Iterable[str]) -> Iterator[None]:
-        """Bring components to the device for a while. Under --offload the denoiser makes room for them."""
+        """Bring components to the device for a while."""
         guests = set(names) - self.on_device
-        evicted = self.on_device & {self.denoiser_name} if guests and self.args.offload else set()
-        self.place(evicted, False)
-        self.place(guests, True)
-        try:
-            yield
-        finally:
-            self.place(guests, False)
-            self.place(evicted, True)
+        with self._room_for(guests):
+            self.place(guests, True)
+            try:
+                yield
+            finally:
+                self.place(guests & self.on_device, False)  # unless they were dropped
 
     def decode_latents(self, decode: Callable[..., Any], latents: Tensor, **options: Any) -> Any:
         """Stands in for the VAE's `decode`, since pipelines neither fetch the VAE nor cast to its precision."""
@@ -1549,7 +1621,12 @@ class StableDiffusionXL(Family):
     def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
         if not sample.negative_prompt and self.pipe.config.force_zeros_for_empty_prompt:
             negative = {name: torch.zeros_like(value) for name, value in negative.items()}
-        return super().sample_kwargs(text, negative, sample, numbers)
+        return super().sample_kwargs(text, negative, sample, numbers) | {"callback_on_step_end": self._match_vae}
+
+    @staticmethod
+    def _match_vae(pipe: Any, step: int, time: Tensor, tensors: Tensors) -> Tensors:
+        """Give the finished latents the VAE's precision. On MPS the pipeline would round the VAE to theirs."""
+        return {"latents": tensors["latents"].to(pipe.vae.dtype)} if step == pipe.num_timesteps - 1 else tensors
 
     def kohya_name(self, component: str, layer: str) -> str:
         """For SDXL, sd-scripts knows the layers only by their names in the original UNet."""
@@ -1663,6 +1740,7 @@ class ZImage(Family):
     """Z-Image, which takes lists of unpadded tensors and runs time and its output the other way round."""
 
     pipeline, blocks, guidance = "ZImagePipeline", "layers", 5.0
+    _works_in_fp16 = False
 
     def encode_prompt(self, prompt: str) -> Tensors:
         length = self.args.max_sequence_length
@@ -1835,8 +1913,27 @@ def has_gpu() -> bool:
     return torch.accelerator.is_available()
 
 
+def _why_no_gpu() -> str:
+    """The likely reason that a run is on the CPU, and the remedy."""
+    if has_gpu():
+        return "torch sees a GPU, so accelerate was told not to use it: check --cpu and `accelerate config`."
+    if not (shutil.which("nvidia-smi") or Path("/proc/driver/nvidia/version").exists()):
+        return "No GPU was found. In Colab, choose one under Runtime > Change runtime type."
+    if not torch.version.cuda:
+        return f"There is an NVIDIA card, but torch {torch.__version__} is built without CUDA. Install a CUDA build."
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"There is an NVIDIA card, but CUDA_VISIBLE_DEVICES={visible!r} may hide it. Unset that."
+    return f"There is an NVIDIA card, but its driver may be too old for torch's CUDA {torch.version.cuda}. Update it."
+
+
 def check_family(args: Args, family: type[Family]) -> None:
     """Refuse what this family cannot do."""
+    if family.pipeline not in dir(diffusers):
+        problem = f"diffusers {diffusers.__version__} is too old for a {family.pipeline}"
+        raise UserError(f"{problem}. Run: pip install --upgrade diffusers")
+    for name in ("mixed_precision", "prior_generation_precision"):
+        if getattr(args, name) == "fp16" and not family._works_in_fp16:
+            warn(f"A {family.pipeline} is known to give NaN in fp16. Use --{name} bf16.")
     for name in ("resolution", "validation_height", "validation_width"):
         if (getattr(args, name) or 0) % family.multiple:
             raise UserError(f"--{name} must be a multiple of {family.multiple} for a {family.pipeline}. Round it.")
@@ -1889,16 +1986,17 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype) -> Any:
             options["tokenizer"] = transformers.AutoTokenizer.from_pretrained(name, **hub_options(args))
     if name := args.pretrained_vae_model_name_or_path:
         with blame(f"Cannot load --pretrained_vae_model_name_or_path {name}", "Check the path or Hub id."):
-            options["vae"] = diffusers.AutoModel.from_pretrained(name, dtype=vae_dtype, **hub_options(args))
+            options["vae"] = diffusers.AutoModel.from_pretrained(name, torch_dtype=vae_dtype, **hub_options(args))
     if settings := quantization(args, dtype):
         mapping = {family.denoiser_name: settings}
         options["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=mapping)
-    base, pipeline = args.pretrained_model_name_or_path, getattr(diffusers, family.pipeline)
-    with blame_model(args):
+    base = args.pretrained_model_name_or_path
+    with blame_model(args):  # `torch_dtype` is the older name, but diffusers 0.39 takes `dtype` and loads fp32
+        pipeline = getattr(diffusers, family.pipeline)
         if not single_file_keys(args):
             options |= {"revision": args.revision, "variant": args.variant}
-            return pipeline.from_pretrained(base, dtype={"default": dtype, "vae": vae_dtype}, **options)
-        pipe = pipeline.from_single_file(base, config=args.single_file_config, dtype=dtype, **options)
+            return pipeline.from_pretrained(base, torch_dtype={"default": dtype, "vae": vae_dtype}, **options)
+        pipe = pipeline.from_single_file(base, config=args.single_file_config, torch_dtype=dtype, **options)
     nn.Module.to(pipe.vae, vae_dtype)
     return pipe
 
@@ -1940,8 +2038,8 @@ def load_family(args: Args, family: type[Family], device: torch.device, dtype: t
     for module in loaded.denoiser.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # or sampling repacks 4-bit weights, and training then fails
             module.support_avx512bf16_for_cpu = False
-    if args.offload:
-        loaded.place([family.denoiser_name], False)  # bitsandbytes loads straight onto the GPU
+    if device.type == "cpu" and loaded.denoiser.num_parameters() > 100e6:
+        warn(f"This model is about to train on the CPU, which takes hours or days. {_why_no_gpu()}")
     if args.enable_xformers_memory_efficient_attention:
         with blame("Cannot use --enable_xformers_memory_efficient_attention", "Remove it; torch's is as lean."):
             loaded.denoiser.enable_xformers_memory_efficient_attention()
@@ -2045,6 +2143,7 @@ class Cache:
         self.args, self.family = args, family
         self.entries: dict[str | View, Tensors] = {}
         self.room = args.cache_budget_gb * GIB
+        self._keeps_text = args.cache_latents or args.pre_compute_text_embeddings
         trained = family.clip_names if args.train_text_encoder else ()
         self.frozen_encoders = [name for name in family.encoder_names if name not in trained]
 
@@ -2063,6 +2162,11 @@ class Cache:
         with self.family.using(self.family.encoder_names):
             return self.family.encode_prompt(prompt)
 
+    def _encoders_for(self, prompts: Iterable[str]) -> list[str]:
+        """The components that must be on the device to give these prompts: none if they are cached."""
+        is_cached = not self.frozen_encoders or all(prompt in self.entries for prompt in prompts)
+        return [] if is_cached else self.family.encoder_names
+
     @torch.no_grad()
     def encode_view(self, pixels: Tensor, mask: Tensor | None) -> Tensors:
         """A crop's latent distribution, and its mask at that size."""
@@ -2077,7 +2181,7 @@ class Cache:
 
     def fill_text(self, prompts: Iterable[str]) -> bool:
         """Encode the prompts. True if the frozen encoders are then no longer needed."""
-        if not self.frozen_encoders or not (self.args.cache_latents or self.args.pre_compute_text_embeddings):
+        if not self.frozen_encoders or not self._keeps_text:
             return False
         with self.family.using(self.family.encoder_names), progress_bar("Encoding prompts", sorted(prompts)) as bar:
             return all(self.keep(prompt, self.text(prompt)) for prompt in bar)
@@ -2107,12 +2211,16 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def collate_fn(examples: list[Example], images: dict[View, Any], cache: Cache, objective: Objective) -> Batch:
     """Gather the examples' latents and text, and draw each one's time and noise from its own seed."""
-    move = partial(to_device, device=cache.family.device)
-    with cache.family.using(cache.family.vae_names if images else []):
-        encoded = {view: cache.encode_view(*image) for view, image in images.items()}
+    family, move = cache.family, partial(to_device, device=cache.family.device)
+    prompts = {example.prompt for example in examples}
+    vae, encoders = family.vae_names if images else [], cache._encoders_for(prompts)
+    with family._room_for([*vae, *encoders]):
+        with family.using(vae):
+            encoded = {view: cache.encode_view(*image) for view, image in images.items()}
+        with family.using(encoders):
+            texts = {prompt: cache.text(prompt) for prompt in prompts}
     entries = [encoded.get(example.view) or cache.entries[example.view] for example in examples]
     mean, std, mask = (torch.cat([move(entry[name]) for entry in entries]) for name in ("mean", "std", "mask"))
-    texts = {prompt: cache.text(prompt) for prompt in {example.prompt for example in examples}}
     texts = {prompt: {name: move(value) for name, value in text.items()} for prompt, text in texts.items()}
 
     generators = [torch.Generator().manual_seed(example.seed) for example in examples]
@@ -2195,8 +2303,13 @@ def find_targets(denoiser: nn.Module, args: Args, family: type[Family]) -> list[
 
 def add_adapters(model: TrainedModel, args: Args) -> None:
     """Give each trained component its LoRA, or unfreeze it."""
-    from peft import LoraConfig
+    from peft import LoraConfig, import_utils
 
+    try:
+        import_utils.is_torchao_available()
+    except ImportError:  # peft 0.20 adds no LoRA beside an old torchao, and Colab has that pair
+        with _hidden("torchao"):
+            import_utils.is_torchao_available()  # it remembers the answer
     torch.manual_seed(hash_of(args.seed, "adapters"))
     for name in model.trained_names:
         component: Any = model.get_submodule(name)
@@ -2518,13 +2631,16 @@ class JointOptimizer:
         return nn.utils.clip_grad_norm_(self.parameters, self.args.max_grad_norm or math.inf)
 
     def step(self) -> None:
-        """Called by the scaler, unless the gradients overflowed."""
+        """Step each part's optimizer."""
         for optimizer in self.optimizers.values():
             optimizer.step()
 
-    def update(self) -> None:
-        """Change the weights, and clear the gradients."""
-        self.scaler.step(self)
+    def update(self, overflowed: bool | None = None) -> None:
+        """Change the weights, and clear the gradients. Unless told, the scaler asks the device if they overflowed."""
+        if overflowed is None:
+            self.scaler.step(self)
+        elif not overflowed:
+            self.step()
         self.scaler.update()
         for optimizer in self.optimizers.values():
             optimizer.zero_grad()
@@ -2650,6 +2766,11 @@ class Run:
     progress: Progress
     lock: Any = field(default_factory=threading.RLock)  # held while the state is not that of a whole step
     sound: bool = True  # false once the state must not be saved
+
+    def __repr__(self) -> str:
+        return (
+            f"<Run of {self.args.instance_prompt!r}: step {self.progress.step} of {self.plan.steps}, in {self.folder}>"
+        )
 
     @property
     def family(self) -> Family:
@@ -2795,32 +2916,49 @@ class SaveOnSignal:
 
     SIGKILL may follow in less time than a step takes, and Python runs no handler during a backward pass. So a thread
     hears of the signal through the wake-up socket, and saves at once: weights change only under the run's lock.
+    Without `exits`, as in a notebook, Ctrl-C is the usual KeyboardInterrupt, and the save is made on its way out.
     """
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.received = run, 0
+    def __init__(self, run: Run, exits: bool = True) -> None:
+        self.run, self.received, self._exits = run, 0, exits
+        self._ending = {signal.SIGTERM, signal.SIGINT} if exits else {signal.SIGTERM}  # these end the process
+        self._interrupted = False
+        self.handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
+        if threading.current_thread() is not threading.main_thread():  # the only one that gets signals
+            return self
         self.reader, self.writer = socket.socketpair()
         self.writer.setblocking(False)
         self.wakeup = signal.set_wakeup_fd(self.writer.fileno())
-        self.handlers = {number: signal.signal(number, lambda *_: None) for number in (signal.SIGINT, signal.SIGTERM)}
+        self.handlers = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
         self.listener = threading.Thread(target=self.listen, daemon=True)
         self.listener.start()
         return self
 
+    def _handle(self, number: int, frame: object) -> None:
+        """Raise an interrupt, unless it is the first and would tear a step, a save or the processes apart."""
+        if number not in self._ending:
+            must_wait = self.run.lock._is_owned() or self.run.accelerator.num_processes > 1
+            if self._interrupted or not must_wait:
+                self._interrupted = True
+                raise KeyboardInterrupt
+            self._interrupted, self.received = True, self.received or number  # for the next step to find
+
     def listen(self) -> None:
-        """Act on the first signal, and on a second Ctrl-C."""
-        interrupts = 0
+        """Act on the first signal that ends the process, and on a second Ctrl-C."""
+        heard: list[int] = []
         with self.reader:
             for (number,) in iter(partial(self.reader.recv, 1), b""):
-                interrupts += number == signal.SIGINT
-                if interrupts > 1:
+                if number not in self._ending:
+                    continue
+                if number == signal.SIGINT and number in heard:
                     os._exit(128 + number)
-                if number in self.handlers and not self.received:
+                if not heard:
                     self.received = number
                     # The others work on and pass the word: were they to leave, the main GPU would hang waiting.
                     threading.Timer(0 if self.run.accelerator.is_main_process else 25, self.stop).start()
+                heard.append(number)
 
     def save(self) -> None:
         """Save, if there is anything to save, and say so."""
@@ -2832,7 +2970,9 @@ class SaveOnSignal:
                 say(f"Stopped, and could not save: {error}")
 
     def stop(self) -> NoReturn:
-        """Save and leave, from any thread."""
+        """Save and leave, from any thread; or raise the interrupt that had to wait."""
+        if not self._exits and self.received not in self._ending:
+            raise KeyboardInterrupt
         with self.run.lock:
             try:
                 self.save()
@@ -2841,16 +2981,21 @@ class SaveOnSignal:
                 os._exit(128 + (self.received or signal.SIGTERM))
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        if self.received:
-            self.stop()
-        if kind:
-            with self.run.lock:
-                self.save()
-        for number, handler in self.handlers.items():
-            signal.signal(number, handler)
-        signal.set_wakeup_fd(self.wakeup)
-        self.writer.close()
-        self.listener.join()
+        try:
+            if self.received in self._ending:
+                self.stop()
+            if kind or self.received:
+                with self.run.lock:
+                    self.save()
+        finally:
+            if self.handlers:
+                for number, handler in self.handlers.items():
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                signal.set_wakeup_fd(self.wakeup)
+                self.writer.close()
+                self.listener.join()
+        if self.received and not kind:
+            raise KeyboardInterrupt
 
 
 # =====================================================================================================================
@@ -2944,8 +3089,8 @@ def lora_strength(model: nn.Module, scale: float) -> Iterator[None]:
         if scale != 1:
             stack.enter_context(rescale_adapter_scale(model, scale))
         for layer in switched_off:
-            layer.enable_adapters(False)
-            stack.callback(layer.enable_adapters, True)
+            layer._disable_adapters = True  # `enable_adapters` would freeze them, and frozen tensors get moved
+            stack.callback(setattr, layer, "_disable_adapters", False)
         yield
 
 
@@ -3097,7 +3242,8 @@ class Validation:
                 seeds = [first + index * count * args.validation_seed_walk + number for number in range(count)]
                 with lora_strength(run.model, sample.lora_scale):
                     prompts = sample.prompt, sample.negative_prompt
-                    texts = [run.model.encode([prompt], run.cache.text(prompt)) for prompt in prompts]
+                    with run.family.using(run.cache._encoders_for(prompts)):
+                        texts = [run.model.encode([prompt], run.cache.text(prompt)) for prompt in prompts]
                     for number, image in enumerate(generate(run.family, sample, texts, seeds)):
                         drawn.append(Drawn(f"samples/step-{step:06d}-prompt-{index}-{number}.png", sample, image))
                         save_png(run.folder / drawn[-1].file, image, sample, seeds[number])
@@ -3312,21 +3458,40 @@ def fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def usage_snippet(run: Run, location: str) -> str:
-    """Python that draws the subject with the result."""
+def _loading_lines(run: Run, location: str) -> list[str]:
+    """Python that loads the base as the run had it."""
     args, family, base = run.args, run.family, run.args.pretrained_model_name_or_path
     load, options = "from_pretrained", {"revision": args.revision, "variant": args.variant}
     if args.full_finetune:
         base, options = location, {}
     elif base.endswith(".safetensors"):
         load, options = "from_single_file", {"config": args.single_file_config}
-    extra = "".join(f", {key}={value!r}" for key, value in options.items() if value)
-    lines = [f"from diffusers import {family.pipeline}", f"pipe = {family.pipeline}.{load}({base!r}{extra})"]
-    lines += [] if family.device.type == "cpu" else [f"pipe.to({family.device.type!r})"]
+    extra = [f"{key}={value!r}" for key, value in options.items() if value]
+    extra.append(f"torch_dtype={DTYPES.get(args.mixed_precision, torch.float32)}")
+    lines = ["import diffusers", "import torch", ""]
+    if settings := quantization(args, family.dtype):
+        kind = f"bitsandbytes_{4 if settings.load_in_4bit else 8}bit"
+        given = {key: value for key, value in settings.to_diff_dict().items() if not key.startswith("_")}
+        lines.append(f"quantized = diffusers.PipelineQuantizationConfig({kind!r}, {given}, {family.denoiser_name!r})")
+        extra.append("quantization_config=quantized")
+    return [*lines, f"pipe = diffusers.{family.pipeline}.{load}({base!r}, {', '.join(extra)})"]
+
+
+def usage_snippet(run: Run, location: str) -> str:
+    """Python that draws the subject with the result, in the run's precision, size and steps."""
+    args, family, lines = run.args, run.family, _loading_lines(run, location)
     if not args.full_finetune:
         lines.append(f"pipe.load_lora_weights({location!r}, weight_name={export_names(args)[0]!r})")
-    call = f"pipe(prompt={args.instance_prompt!r}, {family.guidance_name}={args.validation_guidance_scale:g})"
-    return "\n".join([*lines, f"{call}.images[0].save('subject.png')"])
+    if family.device.type != "cpu":
+        is_big = args.offload or family._weight_bytes > 8 * GIB  # then one component at a time is on the device
+        lines.append(f"pipe.{'enable_model_cpu_offload(device=' if is_big else 'to('}{family.device.type!r})")
+    sample = parse_sample("", args)
+    settings = f"height={sample.height}, width={sample.width}, num_inference_steps={sample.steps}"
+    settings += f", {family.guidance_name}={sample.guidance_scale:g}"
+    if "validation_images" in family.flags:
+        settings += f", image=diffusers.utils.load_image({(args.validation_images or ['small.png'])[0]!r})"
+    lines.append(f"picture = pipe(prompt={args.instance_prompt!r}, {settings}).images[0]")
+    return "\n".join([*lines, "picture.save('subject.png')"])
 
 
 def card_path(folder: Path) -> Path:
@@ -3524,7 +3689,7 @@ def commit_step(run: Run, metrics: dict[str, Any], started: float, is_logged: bo
     with run.lock:
         run.sound = False
         rates = run.optimizer.set_rates(progress.step)
-        run.optimizer.update()
+        run.optimizer.update(overflowed=metrics["grad_norm"] is None)
         progress.step, progress.position = progress.step + 1, progress.position + run.plan.photos_per_step
         run.weights.update_average(progress.step)
         metrics |= {"lr": next(iter(rates.values())), "seconds": round(time.perf_counter() - started, 4)}
@@ -3542,7 +3707,7 @@ def commit_step(run: Run, metrics: dict[str, Any], started: float, is_logged: bo
 def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
     """The loop."""
     args, accelerator, progress, last = run.args, run.accelerator, run.progress, run.plan.steps
-    model = accelerator.prepare(run.model.train())
+    model = accelerator.prepare(run.model.train(), device_placement=[False])
     share = accelerator.process_index, accelerator.num_processes
     examples = run.dataset.batches(progress.position, last - progress.step, *share)
     batches = prefetched(run.cache.load_missing, examples, args.dataloader_num_workers)
@@ -3563,8 +3728,65 @@ def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
                 release_memory()
 
 
+# As in requirements.txt, for a script that was copied alone.
+_OLDEST = {
+    "accelerate": "1.14.0",
+    "diffusers": "0.39.0",
+    "huggingface_hub": "1.27.0",
+    "peft": "0.20.0",
+    "Pillow": "11.3.0",
+    "safetensors": "0.8.0",
+    "torch": "2.8.0",
+    "transformers": "5.15.0",
+}
+
+
+def _check_versions() -> None:
+    """Name the libraries that are missing or too old."""
+    problems = {}
+    for package, oldest in _OLDEST.items():
+        try:
+            installed = importlib.metadata.version(package)
+            if Version(Version(installed).base_version) < Version(oldest):
+                problems[f'"{package}>={oldest}"'] = f"{package} {installed} is too old"
+        except importlib.metadata.PackageNotFoundError:
+            problems[f'"{package}>={oldest}"'] = f"{package} is not installed"
+    if problems:
+        raise UserError(f"For this script, {' and '.join(problems.values())}. Run: pip install {' '.join(problems)}")
+
+
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """Have a package seem not to be installed."""
+    modules: dict[str, Any] = sys.modules
+    imported, modules[package] = modules.get(package), None
+    try:
+        yield
+    finally:
+        del modules[package]
+        modules.update({package: imported} if imported else {})
+
+
+def _set_up_libraries() -> None:
+    """Keep the libraries quiet, and from fetching native code that the user has not asked for."""
+    for message in ("`broadcast_buffers` is deprecated", "`torch_dtype` is deprecated", "MatMul8bitLt: inputs will"):
+        warnings.filterwarnings("ignore", message)
+    transformers.logging.set_verbosity_error()
+    diffusers.logging.set_verbosity_error()
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # an 8-bit layer would log each of its casts
+    if os.environ.setdefault("USE_HUB_KERNELS", "NO").upper() not in ("1", "ON", "YES", "TRUE"):
+        with _hidden("kernels"), suppress(Exception):  # `require` reports it, if a flag needs it
+            importlib.import_module("bitsandbytes")  # on some CPUs its import fetches a kernel, whatever is set
+
+
 def start_accelerator(args: Args) -> Any:
     """Join the other processes, and set up the libraries."""
+    _check_versions()
+    _set_up_libraries()
+    release_memory()  # that of an earlier run in this process
+    # accelerate keeps its settings for the whole process, and would refuse a second run in another precision.
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
     if args.local_rank >= 0:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
     # A layer may get no gradient: SDXL never reads its first encoder's last layer, for one.
@@ -3590,9 +3812,6 @@ def start_accelerator(args: Args) -> Any:
         torch.set_float32_matmul_precision("high")
     if accelerator.device.type == "cpu":
         keep_freed_memory()
-    warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # accelerate has no other way to say it
-    transformers.logging.set_verbosity_error()
-    diffusers.logging.set_verbosity_error()
     return accelerator
 
 
@@ -3627,7 +3846,8 @@ def build_model(args: Args, family: Family, init_lora: Tensors) -> TrainedModel:
     if args.gradient_checkpointing:
         family.denoiser.enable_gradient_checkpointing()
         for name in model.encoder_names:
-            getattr(family.pipe, name).activation_checkpointing_enable()
+            encoder = getattr(family.pipe, name)  # transformers is renaming this method
+            getattr(encoder, "activation_checkpointing_enable", encoder.gradient_checkpointing_enable)()
     if args.compile:
         compile_blocks(family.denoiser)
     return model
@@ -3641,14 +3861,17 @@ def build_cache(args: Args, family: Family, batches: Iterable[list[Example]], va
         views[example.view] = None
     if cut := sorted(prompt for prompt in prompts if family.spare_tokens(prompt) < 0):
         warn(f"The tokenizer cuts these captions short: {some([repr(prompt[:60] + '...') for prompt in cut])}.")
-    resident = [] if cache.fill_text(prompts) else cache.frozen_encoders
-    if not resident and not args.full_finetune:
-        family.pipe.register_modules(**dict.fromkeys(cache.frozen_encoders))
-    release_memory()
-    if not cache.fill_latents(views):
-        resident = resident + family.vae_names
-    elif not validation.samples and not args.full_finetune:
-        family.pipe.register_modules(**dict.fromkeys(family.vae_names))
+    resident = []
+    with family.using(family.encoder_names if cache.frozen_encoders and cache._keeps_text else []):
+        if not cache.fill_text(prompts):
+            resident += cache.frozen_encoders
+        elif not args.full_finetune:
+            family._drop(cache.frozen_encoders)
+    with family.using(family.vae_names if args.cache_latents else []):
+        if not cache.fill_latents(views):
+            resident += family.vae_names
+        elif not validation.samples and not args.full_finetune:
+            family._drop(family.vae_names)
     if cache.room < 0:
         warn(f"The cache has filled --cache_budget_gb {args.cache_budget_gb:g}. The rest is encoded on the fly.")
     family.place([] if args.offload else resident, True)
@@ -3703,7 +3926,8 @@ def build_run(job: Job, accelerator: Any) -> Run:
     batches = partial(dataset.batches, progress.position, plan.steps - progress.step)
     cache = build_cache(args, family, batches(accelerator.process_index, accelerator.num_processes), job.validation)
     family.place([family.denoiser_name, *model.encoder_names], True)
-    weights = Weights(model.to(accelerator.device).trainable(), args.ema_decay)
+    _move(model, accelerator.device, trained_too=True)  # for what a hook has attached to the model itself
+    weights = Weights(model.trainable(), args.ema_decay)
     optimizer = JointOptimizer(job.recipes, weights.parameters, make_scaler(accelerator, args), args)
     run = Run(args, job.config, accelerator, plan, dataset, objective, cache, model, weights, optimizer, progress)
     if job.checkpoint:
@@ -3729,9 +3953,32 @@ def describe(job: Job, accelerator: Any) -> None:
         say(f"  {part}: {recipe.name}({settings}), {recipe.schedule.name} schedule")
 
 
-def main(args: Args) -> Run:
-    """Train with these options."""
-    accelerator = start_accelerator(args := copy.copy(args))
+def _repeatable(function: Callable[P, T]) -> Callable[P, T]:
+    """Have a run leave the process fit for another, as a notebook needs."""
+
+    @wraps(function)
+    def repeatable(*given: P.args, **more: P.kwargs) -> T:
+        precision = torch.get_float32_matmul_precision()
+        try:
+            return function(*given, **more)
+        except (UserError, torch.OutOfMemoryError, KeyboardInterrupt) as error:
+            # A notebook keeps the last traceback, whose frames would keep the model on the device. Text does not.
+            if isinstance(error, torch.OutOfMemoryError):
+                error.add_note("It ran out here:\n" + "".join(traceback.format_tb(error.__traceback__)))
+            for cause in _causes(error):
+                cause.__traceback__ = None
+            release_memory()
+            raise
+        finally:
+            torch.set_float32_matmul_precision(precision)
+
+    return repeatable
+
+
+@_repeatable
+def main(args: Args, exit_on_interrupt: bool = False) -> Run:
+    """Train with these options. Ctrl-C saves, and then raises KeyboardInterrupt or exits the process."""
+    accelerator = start_accelerator(args := _as_parsed(args))
     with ExitStack() as stack:
         job = check_job(args, accelerator)
         repo_id = create_repo(args) if args.push_to_hub and accelerator.is_main_process else None
@@ -3742,7 +3989,7 @@ def main(args: Args) -> Run:
         accelerator.wait_for_everyone()  # all have read the checkpoint before any file moves
         if accelerator.is_main_process:
             open_output(run, job.checkpoint)
-        signals = stack.enter_context(SaveOnSignal(run))
+        signals = stack.enter_context(SaveOnSignal(run, exit_on_interrupt))
         with TorchTracemalloc(accelerator.device) as memory:
             train(run, job.validation, signals)
         say(memory.report())
@@ -3760,7 +4007,7 @@ def main(args: Args) -> Run:
 def cli() -> None:
     """The command: a mistake ends it with one line and no traceback."""
     try:
-        main(parse_args())
+        main(parse_args(), exit_on_interrupt=True)
     except (UserError, OSError) as error:
         sys.exit(f"Error: {' '.join(str(error).splitlines())}")
     except torch.OutOfMemoryError:

@@ -4,12 +4,11 @@ import json
 import re
 import shutil
 
-import bitsandbytes
 import diffusers
 import pytest
 import torch
-from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer
-from runs import SAMPLES, assert_same, differ, metrics, train, trainer
+from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer
+from runs import SAMPLES, assert_same, differ, train, trainer
 from safetensors.torch import save_file
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -101,6 +100,7 @@ def save_single_file(folder, path, markers=()):
     return f"--pretrained_model_name_or_path {path} --single_file_config {folder} "
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("name", ["sd", "sdxl"])
 def test_a_single_file_trains_as_its_folder_does(name, tiny_model, tmp_path):
     train(tmp_path / "a", f"--pretrained_model_name_or_path {tiny_model(name)}")
@@ -121,22 +121,15 @@ def test_markers_and_prediction_type(tiny_model, tmp_path):
     assert train(tmp_path, flags + "--prediction_type epsilon").objective.prediction_type == "epsilon"
 
 
-@pytest.mark.parametrize("bits", ["4bit", "8bit", "file"])
-def test_a_quantized_base_trains_after_sampling(bits, tiny_model, tmp_path, monkeypatch):
-    # bitsandbytes runs on the CPU, but diffusers insists on a GPU.
+def test_a_quantized_base_on_the_cpu_trains_after_sampling(tiny_model, tmp_path, monkeypatch, on_cpu):
+    """On some CPUs, bitsandbytes would repack the weights for sampling."""
     monkeypatch.setattr(trainer, "has_gpu", lambda: True)
-    for quantizer in (BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer):
-        monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
-        monkeypatch.setattr(quantizer, "update_device_map", lambda *_: {"": "cpu"})
-    (tmp_path / "bnb.json").write_text(json.dumps({"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}))
-    flag = f"--bnb_quantization_config_path {tmp_path / 'bnb.json'}" if bits == "file" else f"--quantize {bits}"
-    flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --max_train_steps 1 "
+    monkeypatch.setattr(BnB4BitDiffusersQuantizer, "validate_environment", lambda *_, **__: None)
+    monkeypatch.setattr(BnB4BitDiffusersQuantizer, "update_device_map", lambda *_: {"": "cpu"})
+    flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --max_train_steps 1 --quantize 4bit "
     train(tmp_path / "a", flags)
-    run = train(tmp_path / "b", flags + SAMPLES + flag + " --offload")
-    kind = bitsandbytes.nn.Linear8bitLt if bits == "8bit" else bitsandbytes.nn.Linear4bit
-    assert isinstance(run.family.denoiser.transformer_blocks[0].attn.to_q.base_layer, kind)
-    for name in ("loss", "grad_norm"):
-        assert metrics(tmp_path / "b")[0][name] == pytest.approx(metrics(tmp_path / "a")[0][name], rel=0.2)
+    train(tmp_path / "b", flags + SAMPLES)
+    assert_same(tmp_path / "a", tmp_path / "b")
 
 
 def test_another_vae_tokenizer_or_variant(tiny_model, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image
+from real_shapes import SDXL_UNET
 from runs import DATA, KOHYA, LINEAR, LORA, PROMPT, SAMPLES, assert_same, lora, metrics, options, prior, train, trainer
 from safetensors.torch import load_file
 
@@ -43,6 +44,7 @@ def stock_picture(pipe, name, size=(32, 32), **more):
     return np.asarray(pipe(prompt=PROMPT, **settings, **extra | more).images[0], dtype=float)
 
 
+@pytest.mark.oldest
 @families
 def test_predict_equals_what_the_stock_pipeline_hands_its_scheduler(name, tiny_model):
     pipe, family, seen = stock(tiny_model(name)), load(tiny_model(name)), []
@@ -175,14 +177,6 @@ def test_length_and_attention_mask_flags_reach_the_encoder(tiny_model):
     torch.testing.assert_close(family.encode_prompt(PROMPT)["prompt_embeds"], expected)
 
 
-SDXL_SHAPE = {
-    "block_out_channels": (320, 640, 1280),
-    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-    "transformer_layers_per_block": (1, 2, 10),
-    "cross_attention_dim": 2048,
-    "use_linear_projection": True,
-}
 KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "guidance_embeds": False}
 
 
@@ -190,7 +184,7 @@ KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24,
     ("family", "model", "shape", "layers"),
     [
         (trainer.StableDiffusion, "UNet2DConditionModel", {"cross_attention_dim": 768}, 16 * 2 * 4),
-        (trainer.StableDiffusionXL, "UNet2DConditionModel", SDXL_SHAPE, 70 * 2 * 4),
+        (trainer.StableDiffusionXL, "UNet2DConditionModel", SDXL_UNET, 70 * 2 * 4),
         (trainer.StableDiffusion3, "SD3Transformer2DModel", {"num_layers": 24}, 24 * 8 - 1),
         (trainer.Flux, "FluxTransformer2DModel", {}, 19 * 12 + 38 * 3),
         (trainer.ZImage, "ZImageTransformer2DModel", {}, (30 + 2 + 2) * 4),

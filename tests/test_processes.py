@@ -22,7 +22,7 @@ from runs import (
     words,
 )
 
-pytestmark = pytest.mark.usefixtures("no_plot")
+pytestmark = pytest.mark.usefixtures("no_plot", "on_cpu")
 
 
 def two():

@@ -52,6 +52,7 @@ def test_resume_is_exact_from_a_checkpoint_copied_alone_and_in_place(tmp_path):
     assert set(pipe.get_list_adapters()) == {"unet", "text_encoder"}
 
 
+@pytest.mark.oldest
 def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
     """The stored folder is never regenerated: it stands for what users have on their disks."""
     stored = ROOT / "tests" / "stored" / "format-1"

@@ -70,13 +70,3 @@ def test_compile_has_no_break_no_recompilation_and_the_same_result(tiny_model, t
     assert graphs[0] > 0 and len(set(graphs)) == 1
     assert not counters["graph_break"]
     assert_same(tmp_path / "a", tmp_path / "b", 1e-5)
-
-
-def test_a_step_reads_from_the_device_once(tmp_path, monkeypatch):
-    reads, per_step = [], []
-    for method in ("item", "tolist", "__bool__", "__float__", "cpu", "numpy"):
-        real = getattr(torch.Tensor, method)
-        monkeypatch.setattr(torch.Tensor, method, lambda *a, real=real, **k: reads.append(real) or real(*a, **k))
-    monkeypatch.setattr(trainer, "after_step", lambda *_: per_step.append(len(reads)))
-    train(tmp_path, "--max_train_steps 3 --gradient_accumulation_steps 2")
-    assert per_step[2] - per_step[1] == 1

@@ -87,19 +87,6 @@ def test_the_cache_keeps_to_its_budget(tmp_path, capsys):
     assert "--cache_budget_gb" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("flags", "most"), [("--offload", 1), ("--offload --no_cache_latents", 1), ("", 2)])
-def test_what_is_on_the_device_together(flags, most, tmp_path, monkeypatch):
-    together, place, predict = [], trainer.Family.place, trainer.StableDiffusion.predict
-    monkeypatch.setattr(
-        trainer.Family, "place", lambda self, *a: place(self, *a) or together.append(len(self.on_device))
-    )
-    monkeypatch.setattr(
-        trainer.StableDiffusion, "predict", lambda s, *a: predict(s, *a) if s.on_device == {"unet"} else None
-    )
-    train(tmp_path / "out", SAMPLES + prior(tmp_path / "class") + flags)
-    assert max(together) == most
-
-
 def test_config_yaml_repeats_an_unseeded_run(tmp_path):
     argv = words(tmp_path / "a", "--lora_dropout 0.1 --hub_token hf_secret --resume_from_checkpoint latest")
     del argv[argv.index("--seed") : argv.index("--seed") + 2]

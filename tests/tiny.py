@@ -1,31 +1,18 @@
 """Builders of tiny random pipelines and scorers, each with the real classes of its family."""
 
-import string
-
 import diffusers as d
 import torch
 import transformers as t
-from runs import DATA
+from real_shapes import BETAS, UNCHECKED, clip_tokenizer, t5_tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
 CHAT = "{% for m in messages %}<u>{{ m.content }}</u>{% endfor %}{% if not enable_thinking %}<n>{% endif %}"
 LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
-BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
-UNCHECKED = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-
-
-def clip_tokenizer():
-    return t.CLIPTokenizer.from_pretrained(DATA / "base" / "tokenizer", model_max_length=77)
 
 
 def clip_config(width=16):
     ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     return t.CLIPTextConfig(vocab_size=700, projection_dim=16, **ids, **LAYERS | {"hidden_size": width})
-
-
-def t5_tokenizer():
-    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters]
-    return t.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
 
 
 def t5(width=32):

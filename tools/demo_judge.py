@@ -30,9 +30,15 @@ def place_of(image: Image.Image) -> str:
     return min(world.PLACES, key=lambda place: np.linalg.norm(seen - world.PLACES[place]).item())
 
 
-def draw(prompts: Sequence[str], lora: Path | None, count: int = 48) -> list[list[Image.Image]]:
+def draw(
+    prompts: Sequence[str],
+    lora: Path | None,
+    count: int = 48,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+) -> list[list[Image.Image]]:
     """Pictures for each prompt from the stock pipeline, with fixed seeds. More guidance bends the shapes."""
-    pipe = StableDiffusionPipeline.from_pretrained(BASE)
+    pipe = StableDiffusionPipeline.from_pretrained(BASE, torch_dtype=dtype).to(device)
     pipe.set_progress_bar_config(disable=True)
     if lora:
         pipe.load_lora_weights(lora)

@@ -38,7 +38,7 @@ def parse_args() -> argparse.Namespace:
 def draw(prompts: list[str], args: argparse.Namespace, device: torch.device) -> list[Image.Image]:
     """A picture for each entry, from the stock pipeline."""
     with trainer.blame(f"Cannot load --model {args.model} with --lora {args.lora}", "Check both."):
-        pipe = diffusers.DiffusionPipeline.from_pretrained(args.model, dtype=trainer.DTYPES[args.dtype])
+        pipe = diffusers.DiffusionPipeline.from_pretrained(args.model, torch_dtype=trainer.DTYPES[args.dtype])
         pipe.load_lora_weights(args.lora)
     pipe.to(device).set_progress_bar_config(disable=True)
     if hasattr(pipe, "safety_checker"):
@@ -55,6 +55,7 @@ def draw(prompts: list[str], args: argparse.Namespace, device: torch.device) -> 
 
 def evaluate(args: argparse.Namespace) -> dict[str, float]:
     """Mean cosines: of pictures and photos under DINO and under CLIP, and of pictures and their prompts."""
+    trainer._set_up_libraries()
     device = PartialState().device
     lines = filter(str.strip, trainer.read_text(args.prompts, trainer.MIB).splitlines())
     prompts = [line for line in lines for _ in range(args.images_per_prompt)]

@@ -1,0 +1,304 @@
+"""Placement, memory and reads, as the simulated device sees them. Run with: pytest --simulated tests/test_device.py"""
+
+import json
+import logging
+import re
+import sys
+import warnings
+from collections import defaultdict
+
+import bitsandbytes
+import diffusers
+import numpy as np
+import pytest
+import real_shapes
+import tiny
+import torch
+import transformers
+from PIL import Image
+from runs import DATA, LINEAR, ROOT, SAMPLES, assert_same, lora, metrics, prior, train, trainer
+from simulated_device import METER, without_values
+
+pytestmark = [
+    pytest.mark.skipif("not config.getoption('--simulated')", reason="needs pytest --simulated"),
+    pytest.mark.usefixtures("no_plot"),
+]
+GIB = 2**30
+ROWS = {"sd": "SD 1", "sdxl": "SDXL", "sd3": "SD 3", "flux": "FLUX.1", "z_image": "Z-Image", "klein": "FLUX.2 klein"}
+ROWS |= {"qwen_image": "Qwen-Image", "deepfloyd": "DeepFloyd IF I ", "deepfloyd2": "DeepFloyd IF II"}
+
+
+def documented(name):
+    """The flags that docs/families.md starts a family with."""
+    return re.search(rf"^\| {ROWS[name]}.*?`(--.*?)`", (ROOT / "docs" / "families.md").read_text(), re.M)[1] + " "
+
+
+def size_of(part):
+    return sum(path.stat().st_size for path in (DATA / "base" / part).glob("*.safetensors"))
+
+
+@pytest.fixture(autouse=True)
+def empty_device():
+    """Count from zero, whatever the libraries' own caches still hold."""
+    sys.last_value = sys.last_traceback = None  # pytest keeps those of a test that failed
+    trainer.release_memory()
+    METER.held = 0
+    METER.reset()
+
+
+@pytest.fixture
+def held_at():
+    """The bytes on the device whenever a module was called, by the name of its class."""
+    held = defaultdict(list)
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, _: held[type(module).__name__].append(METER.held)
+    ):
+        yield held
+
+
+@pytest.fixture
+def per_step(monkeypatch):
+    """What the device counted in each step but the first."""
+    steps = []
+
+    def note(*_):
+        steps.append({"reads": METER.reads.total(), "in": METER.copied_in, "out": METER.copied_out})
+        METER.reset()
+
+    monkeypatch.setattr(trainer, "after_step", note)
+    return lambda name: [step[name] for step in steps[1:]]
+
+
+# The device itself
+
+
+def test_the_device_refuses_what_cuda_refuses():
+    here = torch.ones(3, device="sim")
+    for mistake in (lambda: here + torch.ones(3), lambda: torch.ones(3)[here.long()], here.numpy):
+        with pytest.raises((RuntimeError, TypeError), match="device"):
+            mistake()
+    with pytest.raises(RuntimeError, match="generator"):
+        torch.randn(3, device="sim", generator=torch.Generator())
+    with pytest.raises(RuntimeError, match="dtype"):
+        here[None].half() @ here[:, None]
+    assert (here * torch.tensor(2.0))[torch.tensor([0])].tolist() == [2]
+
+
+@pytest.mark.parametrize("read", [int, bool, torch.Tensor.tolist, torch.Tensor.nonzero, lambda x: x.to("cpu")])
+def test_the_device_counts_each_way_to_read(read):
+    read(torch.ones(1, device="sim"))
+    assert METER.reads.total() == 1
+
+
+def test_the_device_follows_cudas_autocast():
+    x = torch.ones(2, 2, device="sim")
+    with torch.autocast("sim", torch.float16):
+        assert (x @ x).dtype == torch.float16
+        assert torch.nn.functional.layer_norm(x.half(), [2]).dtype == x.half().softmax(0).dtype == torch.float32
+
+
+def test_the_device_counts_bytes_alike_with_and_without_values():
+    def peak():
+        METER.reset()
+        x = torch.ones(1, 2, 1024, 32).to("sim").requires_grad_()
+        torch.nn.functional.scaled_dot_product_attention(x, x, x).sum().backward()
+        return METER.peak - start, METER.copied_in
+
+    start, size = METER.held, 2 * 1024 * 32 * 4
+    with without_values():
+        hollow = peak()
+    assert peak() == hollow and hollow[1] == size and 3 * size < hollow[0] < 8 * size  # the scores would be 32
+    assert METER.held == start
+
+
+# The trainer on it
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", tiny.PIPELINES)
+def test_each_familys_documented_command(name, tiny_model, tmp_path):
+    flags = documented(name) + SAMPLES + f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 "
+    flags += f"--validation_images {DATA / 'subject' / '0.png'} " * (name == "deepfloyd2")
+    run = train(tmp_path, flags + "--num_validation_images 1 --max_train_steps 3 --learning_rate 1e-2")
+    assert {weight.device.type for weight in run.family.denoiser.parameters()} == {"sim"}
+    assert trainer.DTYPES[run.args.mixed_precision] in {weight.dtype for weight in run.family.denoiser.parameters()}
+    assert {weight.dtype for weight in run.weights.live().values()} == {torch.float32}
+    assert any(value.any() for key, value in lora(tmp_path).items() if "lora_B" in key)
+    before, after = (np.asarray(Image.open(path)) for path in sorted(tmp_path.glob("samples/*")))
+    assert before.std() > 1 and not np.array_equal(before, after)
+
+
+@pytest.mark.oldest
+def test_a_run_with_everything_on_equals_the_cpus(tiny_model, tmp_path, request):
+    flags = LINEAR + SAMPLES + f"--subject_score_model {tiny_model('dino')} --prompt_score_model {tiny_model('clip')} "
+    flags += (
+        f"--train_text_encoder --ema_decay 0.5 --mask_dir {DATA / 'masks'} --validation_data_dir {DATA / 'masks'} "
+    )
+    flags += "--snr_gamma 5 --offload " + prior(tmp_path / "class", 2)
+    run = train(tmp_path / "device", flags)
+    assert METER.held < size_of("unet") + size_of("text_encoder") + 5 * sum(
+        x.nbytes for x in lora(run.folder).values()
+    )
+    request.getfixturevalue("on_cpu")
+    METER.reset()
+    train(tmp_path / "cpu", flags)
+    assert METER.copied_in == 0
+    assert_same(tmp_path / "device", tmp_path / "cpu", 1e-5)
+    for name in ("loss", "val_loss", "subject_score", "prompt_score"):
+        assert metrics(tmp_path / "device")[-1][name] == pytest.approx(metrics(tmp_path / "cpu")[-1][name], abs=1e-3)
+
+
+def test_a_scorer_is_on_the_device_only_while_it_works(tiny_model):
+    embedder, start = trainer.Embedder(tiny_model("dino"), torch.device("sim")), METER.held
+    embedder.images([Image.open(DATA / "subject" / "0.png")])
+    assert METER.peak - start > embedder.model.num_parameters() * 4 and METER.held == start
+
+
+def test_fp16_skips_the_steps_that_overflow_and_resumes_exactly(tmp_path, monkeypatch):
+    compute_loss = trainer.compute_loss
+    monkeypatch.setattr(trainer, "compute_loss", lambda *given: 400 * compute_loss(*given))
+    flags = "--mixed_precision fp16 --resolution 16 --max_train_steps 12 --checkpointing_steps 10 --logging_steps 1 "
+    run = train(tmp_path / "a", flags)
+    skipped = sum(line["grad_norm"] is None for line in metrics(tmp_path / "a"))
+    assert 0 < skipped < 12 and run.optimizer.scaler.get_scale() == 2 ** (16 - skipped)
+    assert {int(state["step"]) for state in run.optimizer.optimizers["denoiser"].state.values()} == {12 - skipped}
+    train(tmp_path / "b", flags + f"--resume_from_checkpoint {tmp_path / 'a' / 'checkpoint-10'}")
+    assert_same(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize("flags", ["--gradient_accumulation_steps 2 --ema_decay 0.9", "--mixed_precision fp16"])
+def test_a_step_reads_from_the_device_once(flags, per_step, tmp_path):
+    train(tmp_path, flags + " --max_train_steps 3 --train_text_encoder")
+    assert per_step("reads") == [1, 1]
+
+
+@pytest.mark.parametrize("flags", ["--offload", "--offload --no_cache_latents", ""])
+def test_what_is_on_the_device_together(flags, held_at, tmp_path):
+    train(tmp_path / "out", SAMPLES + prior(tmp_path / "class", 1) + "--resolution 8 --train_batch_size 1 " + flags)
+    unet, encoder, vae = map(size_of, ("unet", "text_encoder", "vae"))
+    assert 0.9 * encoder < min(held_at["CLIPTextModel"]) and max(held_at["CLIPTextModel"]) < unet
+    assert 0.9 * vae < min(held_at["Encoder"]) and max(held_at["Encoder"]) < unet
+    assert (max(held_at["Decoder"]) < unet) == ("--offload" in flags)
+    assert 0.9 * unet < min(held_at["UNet2DConditionModel"]) < unet + min(encoder, vae) / 2
+
+
+def test_offload_never_moves_what_trains(tmp_path, monkeypatch):
+    """DDP hooks each parameter's gradient accumulator, which a parameter loses when it changes device."""
+    accumulators, fired = [], []
+
+    def hook_as_ddp_does(run):
+        for parameter in run.weights.parameters.values():
+            accumulators.append(torch.autograd.graph.get_gradient_edge(parameter).node)
+            accumulators[-1].register_hook(lambda *_: fired.append(1))
+
+    monkeypatch.setattr(trainer, "before_training", hook_as_ddp_does)
+    flags = "--offload --no_cache_latents --gradient_accumulation_steps 2 --validation_prompt 'a --m 0' "
+    train(tmp_path, flags + SAMPLES + "--resolution 16")
+    assert len(fired) == 2 * 2 * len(accumulators) > 0
+
+
+def test_encoders_are_dropped_where_they_are(tmp_path):
+    train(tmp_path, "--resolution 16 --rank 1")
+    assert METER.copied_in > size_of("unet") + size_of("text_encoder")
+    assert METER.copied_out < min(size_of("text_encoder"), size_of("vae")) / 2
+
+
+def test_past_a_full_cache_the_denoiser_moves_once_a_batch(per_step, tmp_path):
+    train(tmp_path, "--offload --cache_budget_gb 0 --train_batch_size 5 --max_train_steps 3 --resolution 16")
+    everything = size_of("unet") + size_of("text_encoder") + size_of("vae")
+    assert per_step("in") == per_step("in")[:1] * 2 == pytest.approx([everything] * 2, rel=0.05)
+
+
+@pytest.mark.parametrize("bits", ["4bit", "8bit", "file"])
+def test_a_quantized_base_leaves_the_device_whole_and_quietly(bits, held_at, tmp_path, caplog):
+    (tmp_path / "bnb.json").write_text(json.dumps({"load_in_4bit": True, "bnb_4bit_use_double_quant": True}))
+    flag = f"--bnb_quantization_config_path {tmp_path / 'bnb.json'}" if bits == "file" else f"--quantize {bits}"
+    flags = SAMPLES + "--max_train_steps 1 --num_validation_images 1 --offload --mixed_precision bf16 --resolution 16 "
+    train(tmp_path / "plain", flags)
+    plain = held_at.pop("Decoder")
+    trainer.release_memory()
+    with warnings.catch_warnings(record=True) as warned, caplog.at_level(logging.WARNING):
+        run = train(tmp_path / "quantized", flags + flag)
+    assert held_at["Decoder"] == pytest.approx(plain, abs=4096)
+    assert "MatMul8bitLt" not in caplog.text + str([each.message for each in warned])
+    kind = bitsandbytes.nn.Linear8bitLt if bits == "8bit" else bitsandbytes.nn.Linear4bit
+    assert isinstance(run.family.denoiser.mid_block.attentions[0].transformer_blocks[0].attn1.to_q.base_layer, kind)
+    expected = metrics(tmp_path / "plain")[0]["loss"]
+    assert metrics(tmp_path / "quantized")[0]["loss"] == pytest.approx(expected, rel=0.3)
+
+
+@pytest.mark.oldest
+def test_gradient_checkpointing_lowers_the_peak(tmp_path, monkeypatch):
+    rises = []
+    monkeypatch.setattr(trainer, "before_training", lambda _: (METER.reset(), rises.append(-METER.held)))
+    monkeypatch.setattr(trainer, "after_step", lambda *_: rises.append(rises.pop() + METER.peak))
+    for flags in ("", "--gradient_checkpointing", "--no_train_unet", "--no_train_unet --gradient_checkpointing"):
+        train(tmp_path, "--max_train_steps 1 --train_text_encoder " + flags)
+        trainer.release_memory()
+    assert rises[1] < 0.6 * rises[0] and rises[3] < 0.6 * rises[2]
+
+
+@pytest.mark.skipif(not hasattr(transformers.PreTrainedModel, "kernels_mode"), reason="older ones fetch on request")
+@pytest.mark.parametrize("asked", [False, True])
+def test_no_kernel_is_fetched_unless_the_user_asks(asked, tmp_path, monkeypatch):
+    fetched = []
+    monkeypatch.setattr(transformers.modeling_utils, "kernelize", lambda *given, **_: fetched.append(1))
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    if not asked:
+        monkeypatch.delenv("USE_HUB_KERNELS")
+    train(tmp_path, "--train_text_encoder --max_train_steps 1 --resolution 8")
+    assert bool(fetched) == asked
+
+
+def test_on_mps_sdxl_decodes_in_fp32(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: sys._getframe(1).f_code.co_name == "__call__")
+    flags = f"--pretrained_model_name_or_path {tiny_model('sdxl')} --mixed_precision fp16 --resolution 16 "
+    run = train(tmp_path, flags + SAMPLES + "--max_train_steps 1")
+    stored = diffusers.AutoencoderKL.from_pretrained(tiny_model("sdxl"), subfolder="vae")
+    torch.testing.assert_close(run.family.pipe.vae.state_dict(), stored.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("flags", ["--mixed_precision bf16", "--mixed_precision fp16 --quantize 4bit --offload"])
+def test_the_printed_snippet_draws_as_the_run_did(flags, tiny_model, tmp_path, monkeypatch):
+    flags += f" --pretrained_model_name_or_path {tiny_model('flux')} --validation_width 48 --max_train_steps 1"
+    run, names = train(tmp_path, flags + " --validation_inference_steps 3"), {}
+    monkeypatch.chdir(tmp_path)
+    exec((tmp_path / "README.md").read_text().split("```python\n")[1].split("\n```")[0], names)
+    pipe = names["pipe"]
+    assert (pipe.text_encoder.dtype, pipe.num_timesteps, names["picture"].size) == (run.family.dtype, 3, (48, 32))
+    assert getattr(pipe.transformer, "is_quantized", False) == ("4bit" in flags)
+    assert hasattr(pipe.text_encoder, "_hf_hook") == ("--offload" in flags)
+    assert pipe._execution_device.type == "sim"
+
+
+def test_after_running_out_of_memory_the_device_is_free_for_another_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(METER, "capacity", 4 * size_of("unet"))
+    with pytest.raises(torch.OutOfMemoryError) as kept:  # as a notebook keeps the last error
+        train(tmp_path, "--train_batch_size 16 --mixed_precision no --center_crop")
+    assert METER.held < 20_000 and "compute_loss" in kept.value.__notes__[0]
+    assert train(tmp_path, "--train_batch_size 1 --mixed_precision bf16").progress.step == 2
+
+
+# At real sizes, without values
+
+
+def train_at_real_size(name, folder, flags):
+    base = real_shapes.save_hollow(name, folder / "base")
+    with without_values():
+        return train(folder / "out", f"--pretrained_model_name_or_path {base} --max_train_steps 1 {flags}")
+
+
+def test_a_quantized_flux_waits_off_the_device_while_t5_works(held_at, tmp_path):
+    run = train_at_real_size("flux", tmp_path, documented("flux") + "--resolution 512")
+    assert 8.8 * GIB < max(held_at["T5EncoderModel"]) < 9.3 * GIB
+    assert 5.5 * GIB < METER.peak < 8 * GIB  # since training began
+    assert METER.copied_out < 7 * GIB  # the transformer, and not T5
+    assert "enable_model_cpu_offload" in trainer.usage_snippet(run, "")
+
+
+def test_deepfloyds_documented_command_fits_12_gib(tmp_path, monkeypatch):
+    monkeypatch.setattr(METER, "capacity", 11.5 * GIB)
+    flags = documented("deepfloyd") + "--final_validation_prompt a --validation_inference_steps 1"
+    assert train_at_real_size("deepfloyd", tmp_path, flags).family.denoiser.num_parameters() > 4.3e9
+    assert len(list(tmp_path.glob("out/samples/*"))) == 4

@@ -1,0 +1,45 @@
+"""`make gpu-check`, small, on the simulated device."""
+
+import re
+import subprocess
+
+from runs import PYTHON, ROOT
+
+# Each process of the check imports this first.
+FAULTS = """
+import os
+import gpu_check
+gpu_check.PARTS["raises"] = lambda setting: 1 / 0
+gpu_check.PARTS["dies"] = lambda setting: os._exit(1)
+gpu_check.PARTS["differs"] = lambda setting: gpu_check.against_plain("--seed 1", 0.7, setting)
+gpu_check.PARTS["lacks"] = lambda setting: gpu_check.against_plain("", 0, setting, needs="no_such_package")
+if __name__ == "__main__":
+    gpu_check.main()
+"""
+
+
+def check(script, *parts, **popen):
+    command = [*PYTHON, script, "--simulated", "--small", *parts]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=900, **popen)
+    rows = re.findall(r"^\| (\S+) \| (ok|skipped|FAILED) \| (.*) \| \d+ \|$", result.stdout, re.M)
+    return result, {name: (verdict, figures) for name, verdict, figures in rows}
+
+
+def test_every_part_passes_or_says_what_it_needs():
+    result, parts = check(ROOT / "tools" / "gpu_check.py")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.startswith("Device: simulated device") and "s a step" not in result.stdout
+    assert len(parts) == 18
+    assert {name for name, (verdict, _) in parts.items() if verdict != "ok"} == {"tf32", "xformers", "compile"}
+    weights = {"sd15": 860e6, "sdxl": 2567e6, "flux": 11901e6}
+    for name, count in weights.items():
+        assert 1 < float(re.match(r"peak (\S+) GiB", parts[name][1])[1]) * 2**30 / (2 * count) < 3
+
+
+def test_a_part_that_fails_does_not_stop_the_rest(tmp_path, monkeypatch):
+    (tmp_path / "faulty.py").write_text(FAULTS)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
+    result, parts = check(tmp_path / "faulty.py", "dies", "raises", "lacks", "differs")
+    assert result.returncode == 1
+    assert [verdict for verdict, _ in parts.values()] == ["FAILED", "FAILED", "skipped", "FAILED"]
+    assert "ZeroDivisionError" in parts["raises"][1] and "differs by" in parts["differs"][1]

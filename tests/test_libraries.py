@@ -1,0 +1,99 @@
+"""Machines as people have them: libraries that are old or broken, and a GPU that torch does not see."""
+
+import importlib.metadata
+import os
+import shutil
+
+import pytest
+import torch
+from real_shapes import random_pipeline
+from runs import ROOT, launch, options, step_of, train, trainer
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+def with_package(folder, name, version, code=""):
+    """The environment of a process in which this package is installed."""
+    for path, text in {
+        f"{name}/__init__.py": code,
+        f"{name}-{version}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{name}-{version}.dist-info/top_level.txt": name,
+    }.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_text(text)
+    return os.environ | {"PYTHONPATH": str(folder)}
+
+
+def test_the_script_knows_the_bounds_of_requirements_txt():
+    required = dict(line.split(">=") for line in (ROOT / "requirements.txt").read_text().split())
+    assert trainer._OLDEST.items() <= required.items()
+
+
+def test_an_old_library_is_named(tmp_path, monkeypatch, no_model):
+    versions, real = {"peft": "0.9.0", "torch": "2.8.0a0+nv25"}, importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: versions.get(name) or real(name))
+    with pytest.raises(trainer.UserError, match=r'script, peft 0.9.0 is too old. Run: pip install "peft>=0.20.0"$'):
+        train(tmp_path)
+
+
+def test_a_diffusers_without_the_family_is_named():
+    family = type("Future", (trainer.Flux,), {"pipeline": "FuturePipeline"})
+    with pytest.raises(trainer.UserError, match="diffusers .* is too old for a FuturePipeline.*upgrade diffusers"):
+        trainer.check_family(options(), family)
+
+
+@pytest.mark.oldest
+def test_a_broken_torchvision_is_named_with_its_own_error(tmp_path):
+    code = "raise RuntimeError('operator torchvision::nms does not exist')"
+    result = launch(tmp_path / "out", env=with_package(tmp_path, "torchvision", "0.26.0", code))
+    assert "Traceback" not in result.stderr and "HF_TOKEN" not in result.stderr
+    assert "Error: The installed torchvision cannot be imported (operator torchvision::nms" in result.stderr
+
+
+@pytest.mark.oldest
+def test_colabs_old_torchao_is_no_obstacle(tmp_path):
+    result = launch(tmp_path / "out", env=with_package(tmp_path, "torchao", "0.10.0"))
+    assert result.returncode == 0, result.stderr
+    assert step_of(tmp_path / "out") == 2
+
+
+def test_an_error_shows_its_innermost_cause():
+    with pytest.raises(trainer.UserError, match=r"^Cannot \(outer Cause: inner\). Mend it.$"):  # noqa: SIM117
+        with trainer.blame("Cannot", "Mend it."):
+            raise ValueError("outer") from OSError("inner")
+
+
+@pytest.mark.parametrize("flag", ["--mixed_precision", "--prior_generation_precision"])
+def test_z_image_in_fp16_is_warned_of_before_it_loads(flag, tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(trainer, "load_pipeline", lambda *_: 1 / 0)
+    for name in ("z_image", "flux"):
+        with pytest.raises(ZeroDivisionError):
+            train(tmp_path, f"--pretrained_model_name_or_path {tiny_model(name)} {flag} fp16")
+        assert (f"NaN in fp16. Use {flag} bf16" in capsys.readouterr().out) == (name == "z_image")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "card", "cuda", "visible", "cause"),
+    [
+        (True, True, "13.0", None, "accelerate config"),
+        (False, True, None, None, "built without CUDA"),
+        (False, True, "13.0", "", "CUDA_VISIBLE_DEVICES=''"),
+        (False, True, "13.0", None, "driver may be too old"),
+        (False, False, "13.0", None, "No GPU was found"),
+    ],
+)
+def test_a_real_size_model_on_the_cpu_is_warned_of(gpu, card, cuda, visible, cause, monkeypatch, capsys):
+    if not card and os.path.exists("/proc/driver/nvidia/version"):
+        pytest.skip("this machine has a card")
+    monkeypatch.setattr(trainer, "has_gpu", lambda: gpu)
+    monkeypatch.setattr(shutil, "which", lambda name: card and name)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    trainer.load_family(options(), trainer.StableDiffusion, torch.device("cpu"), torch.float32)
+    assert "on the CPU" not in capsys.readouterr().out
+    monkeypatch.setattr(trainer, "load_pipeline", lambda *_: random_pipeline("sd15", "meta", torch.float32))
+    trainer.load_family(options(), trainer.StableDiffusion, torch.device("cpu"), torch.float32)
+    printed = capsys.readouterr().out
+    assert "about to train on the CPU" in printed and cause in printed

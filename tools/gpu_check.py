@@ -1,0 +1,288 @@
+"""Try the trainer on this machine's GPU, and print one report to paste into a bug report. It needs no network.
+
+python tools/gpu_check.py [PART...]
+"""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import multiprocessing
+import os
+import platform
+import shlex
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # read when the libraries are imported
+
+import psutil  # noqa: E402
+import simulated_device  # noqa: E402
+import torch  # noqa: E402
+
+import train_dreambooth_lora as trainer  # noqa: E402
+
+PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "xformers")
+PROMPT, CLASS_PROMPT = "a photo of sks ball", "a photo of ball"
+SHORT_RUN = (
+    f"--pretrained_model_name_or_path data/base --instance_data_dir data/subject --instance_prompt '{PROMPT}' "
+    "--resolution 32 --train_batch_size 2 --max_train_steps 3 --seed 0 --mixed_precision no "
+    # Adam would turn rounding noise in a gradient near zero into a whole step; a large epsilon keeps it linear.
+    "--adam_epsilon 1e-2 --learning_rate 1e-2 --train_text_encoder "
+)
+SAMPLED = "--validation_prompt ball --validation_steps 2 --validation_inference_steps 2 --num_validation_images 1"
+
+
+class Skipped(Exception):
+    """This machine cannot run the part."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and how the parts run."""
+
+    folder: Path
+    simulated: bool
+    small: bool
+
+
+Result = tuple[bool, str]  # whether the part passed, and its figures
+
+
+def device() -> torch.device:
+    return torch.accelerator.current_accelerator() or torch.device("cpu")
+
+
+def train(flags: str, setting: Setting) -> trainer.Run:
+    """One run, into a folder of its own."""
+    output = tempfile.mkdtemp(dir=setting.folder)
+    words = [*shlex.split(flags), "--output_dir", output, "--report_to", "none"]
+    with mock.patch.object(trainer, "draw_progress"):
+        return trainer.main(trainer.parse_args(words))
+
+
+# The demo
+
+
+def demo(precision: str, setting: Setting) -> Result:
+    """Train the demo, and have the judge look at what it draws on the device."""
+    from demo_judge import draw, place_of, subject_share
+
+    classes = shlex.quote(tempfile.mkdtemp(dir=setting.folder))
+    flags = f"--config data/demo.yaml --mixed_precision {precision} --class_data_dir {classes} "
+    if setting.small:
+        flags += f"--max_train_steps 2 --num_class_images 2 --class_inference_steps 2 {SAMPLED}"
+    run = train(flags, setting)
+    if run.family.device.type != device().type:
+        return False, f"it trained on {run.family.device}"
+    pictures = partial(draw, lora=run.folder, device=device(), dtype=trainer.DTYPES[precision])
+    if setting.small:
+        (snowy,) = pictures([f"{PROMPT} in the snow"], count=4)
+        placed = sum(place_of(picture) == "in the snow" for picture in snowy)
+        return placed >= 3, f"{placed} of 4 pictures are in the place asked for (too short a run for the subject)"
+    plain, snowy, others = pictures([PROMPT, f"{PROMPT} in the snow", CLASS_PROMPT])
+    subject, moved, leak = subject_share(plain), subject_share(snowy, "in the snow"), subject_share(others)
+    figures = f"subject {subject:.0%}, in a new place {moved:.0%}, leak into the class {leak:.0%}"
+    return subject >= 0.75 and moved >= 0.5 and leak <= 0.1, figures
+
+
+# Each path that only a device takes, against the plain one
+
+
+def learnt(run: trainer.Run) -> torch.Tensor:
+    """The half of the LoRA that starts from zero, as one vector."""
+    return torch.cat([value.flatten().cpu() for name, value in run.weights.live().items() if "lora_B" in name])
+
+
+@cache
+def plain_result(flags: str, setting: Setting) -> torch.Tensor:
+    return learnt(train(SHORT_RUN + flags, setting))
+
+
+def agrees(run: trainer.Run, expected: torch.Tensor, limit: float) -> Result:
+    error = ((learnt(run) - expected).norm() / expected.norm()).item()
+    return error <= limit, f"the LoRA differs by {error:.1e} of its size (limit {limit:g})"
+
+
+def against_plain(flags: str, limit: float, setting: Setting, both: str = "", needs: str = "") -> Result:
+    """A short run with these flags, against one without."""
+    if needs and not importlib.util.find_spec(needs):
+        raise Skipped(f"needs pip install {needs}")
+    return agrees(train(f"{SHORT_RUN}{both} {flags}", setting), plain_result(both, setting), limit)
+
+
+def against_cpu(setting: Setting) -> Result:
+    """The device's kernels, its fused AdamW and the copies that do not block, against the CPU."""
+    with mock.patch.dict(os.environ, ACCELERATE_USE_CPU="true", ACCELERATE_TORCH_DEVICE="cpu"):
+        run = train(SHORT_RUN, setting)
+    return agrees(run, plain_result("", setting), 0.02)
+
+
+def against_stock_layers(setting: Setting) -> Result:
+    """The tuned layers against diffusers' own, under autocast."""
+    expected = plain_result("--mixed_precision bf16", setting)
+    with mock.patch.object(trainer, "use_lean_layers"):
+        return agrees(train(SHORT_RUN + "--mixed_precision bf16", setting), expected, 0.1)
+
+
+def resumed(setting: Setting) -> Result:
+    """A run that goes on from a checkpoint, against the unbroken one."""
+    flags = SHORT_RUN + "--mixed_precision fp16 --checkpointing_steps 2 --ema_decay 0.5 "
+    whole = train(flags, setting)
+    resume = shlex.join(["--resume_from_checkpoint", str(whole.folder / "checkpoint-2")])
+    return agrees(train(flags + resume, setting), learnt(whole), 0.02)
+
+
+def only_on_nvidia(part: Callable[[Setting], Result], setting: Setting) -> Result:
+    if device().type != "cuda":
+        raise Skipped("needs an NVIDIA GPU")
+    return part(setting)
+
+
+# Speed and memory at real shapes
+
+
+def real_shapes(name: str, flags: str, setting: Setting) -> Result:
+    """The time and the memory of a step, with random weights that are made on the device."""
+    from real_shapes import random_pipeline
+
+    backend: Any = torch.get_device_module(device())
+    if not hasattr(backend, "max_memory_allocated"):
+        raise Skipped(f"torch keeps no peak for {device().type}")
+    moments: list[float] = []
+    peaks: list[int] = []
+
+    def note(*_: object) -> None:
+        backend.synchronize()
+        moments.append(time.perf_counter())
+        peaks.append(backend.max_memory_allocated())
+
+    with simulated_device.without_values() if setting.simulated else nullcontext():
+        try:
+            pipe = random_pipeline(name, device(), torch.bfloat16)
+            pipe.save_config(base := tempfile.mkdtemp(dir=setting.folder))
+            flags += f" --pretrained_model_name_or_path {shlex.quote(base)} --instance_data_dir data/subject"
+            flags += f" --instance_prompt sks --mixed_precision bf16 --max_train_steps {2 if setting.small else 15}"
+            with mock.patch.multiple(trainer, load_pipeline=lambda *_: pipe, after_step=note):
+                train(f"{flags} --train_batch_size 1 --center_crop --seed 0", setting)
+        except torch.OutOfMemoryError:
+            raise Skipped("does not fit this card") from None
+    figures = f"peak {peaks[-1] / trainer.GIB:.2f} GiB while training"
+    if not setting.simulated:  # the first steps choose kernels and grow the allocator's pool
+        seconds = [later - earlier for earlier, later in zip(moments, moments[1:], strict=False)][-10:]
+        figures = f"{statistics.median(seconds):.3f} s a step, {figures}"
+    return True, f"{figures} (bf16, batch 1, rank 4, {flags.partition(' --pretrained')[0]})"
+
+
+# A limit is a guess at what rounding can do, far below the 1 or so of a LoRA that learnt something else.
+PARTS: dict[str, Callable[[Setting], Result]] = {
+    "demo-fp16": partial(demo, "fp16"),
+    "demo-bf16": partial(demo, "bf16"),
+    "cpu": against_cpu,
+    "fp16": partial(against_plain, "--mixed_precision fp16", 0.1),
+    "bf16": partial(against_plain, "--mixed_precision bf16", 0.3),
+    "tf32": partial(only_on_nvidia, partial(against_plain, "--allow_tf32", 0.05)),
+    "tuned-layers": against_stock_layers,
+    "checkpointing": partial(against_plain, "--gradient_checkpointing", 0.02),
+    "offload": partial(against_plain, f"--offload --no_cache_latents {SAMPLED}", 0.02),
+    "resume": resumed,
+    "4bit": partial(against_plain, f"--quantize 4bit --offload {SAMPLED}", 0.7, needs="bitsandbytes"),
+    "8bit": partial(against_plain, f"--quantize 8bit --offload {SAMPLED}", 0.3, needs="bitsandbytes"),
+    "adamw8bit": partial(against_plain, "--use_8bit_adam", 0.1, both="--rank 96", needs="bitsandbytes"),
+    "xformers": partial(against_plain, "--enable_xformers_memory_efficient_attention", 0.02, needs="xformers"),
+    "sd15": partial(real_shapes, "sd15", "--resolution 512"),
+    "sdxl": partial(real_shapes, "sdxl", "--resolution 1024"),
+    "flux": partial(real_shapes, "flux", "--resolution 1024 --gradient_checkpointing"),
+    "compile": partial(only_on_nvidia, partial(against_plain, "--compile", 0.02)),
+}
+
+
+# The report
+
+
+def start_worker(setting: Setting) -> None:
+    os.chdir(ROOT)
+    if setting.simulated:
+        simulated_device.install()
+
+
+def describe_machine() -> str:
+    """The report's head."""
+    if not torch.accelerator.is_available():
+        raise trainer.UserError(f"{trainer._why_no_gpu()} Or try the check itself with --simulated --small.")
+    backend = torch.get_device_module(device())
+    card = backend.get_device_name() if hasattr(backend, "get_device_name") else device().type
+    if device().type == "cuda":
+        card += f", {torch.cuda.mem_get_info()[1] / trainer.GIB:.0f} GiB, CUDA {torch.version.cuda}"
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in PACKAGES if importlib.util.find_spec(name)]
+    return f"Device: {card}\n\nPython {platform.python_version()} on {platform.system()}; {', '.join(versions)}"
+
+
+def run_part(name: str, setting: Setting) -> tuple[str, str]:
+    """A part's verdict and figures. What the trainer prints is kept out of the report."""
+    with (setting.folder / "log").open("w", encoding="utf-8") as log, redirect_stdout(log), redirect_stderr(log):
+        try:
+            passed, figures = PARTS[name](setting)
+        except Skipped as reason:
+            return "skipped", str(reason)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return "FAILED", f"{type(error).__name__}: {str(error)[:400]} ({Path(place.filename).name}:{place.lineno})"
+    return "ok" if passed else "FAILED", figures
+
+
+def report(names: list[str], setting: Setting, patience: float) -> int:
+    """Print the report, and return the number of failures. After one, a new process takes over the device."""
+    new_worker = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), start_worker, (setting,))
+    worker, failures = new_worker(), 0
+    print(worker.submit(describe_machine).result(), "\n\n| Part | Result | Figures | s |\n| --- | --- | --- | --- |")
+    for name in names:
+        started = time.perf_counter()
+        try:
+            verdict, figures = worker.submit(run_part, name, setting).result(patience)
+        except (TimeoutError, RuntimeError) as error:
+            verdict, figures = "FAILED", "it hung" if isinstance(error, TimeoutError) else "its process died"
+        figures = " ".join(figures.replace("|", "/").split())
+        print(f"| {name} | {verdict} | {figures} | {time.perf_counter() - started:.0f} |", flush=True)
+        if verdict == "FAILED":
+            for pid in list(worker._processes or {}):
+                if psutil.pid_exists(pid):
+                    psutil.Process(pid).kill()
+            worker, failures = new_worker(), failures + 1
+    worker.shutdown()
+    return failures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"Default: all, which are {', '.join(PARTS)}.")
+    parser.add_argument("--simulated", action="store_true", help="Use the simulated device, which gives no times.")
+    parser.add_argument("--small", action="store_true", help="A few steps of each part.")
+    parser.add_argument("--patience", type=float, default=600, help="Seconds after which a part counts as hung.")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"{', '.join(sorted(unknown))} is not a part. Choose from {', '.join(PARTS)}.")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            failures = report(
+                args.parts or list(PARTS), Setting(Path(folder), args.simulated, args.small), args.patience
+            )
+        except trainer.UserError as error:
+            sys.exit(f"Error: {error}")
+    sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""Pipelines with the real models' shapes and no trained weights. They cost what the real ones do to run.
+
+    python tools/real_shapes.py NAME FOLDER
+
+writes one with all weights zero, in sparse files that take no room, for `simulated_device.py --no_values`.
+"""
+
+import argparse
+import json
+import string
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+Make = Callable[..., Any]  # calls a model's class, on the wanted device and in the wanted precision
+BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+UNCHECKED = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+SDXL_UNET = {
+    "sample_size": 128,
+    "block_out_channels": (320, 640, 1280),
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+    "transformer_layers_per_block": (1, 2, 10),
+    "attention_head_dim": (5, 10, 20),
+    "cross_attention_dim": 2048,
+    "use_linear_projection": True,
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
+IF_UNET = {  # not from its config, which is gated, but of its kind and its published 4.3 billion parameters
+    "sample_size": 64,
+    "in_channels": 3,
+    "out_channels": 6,
+    "block_out_channels": (704, 1408, 2112, 2816),
+    "layers_per_block": 3,
+    "down_block_types": ("ResnetDownsampleBlock2D", *["SimpleCrossAttnDownBlock2D"] * 3),
+    "mid_block_type": "UNetMidBlock2DSimpleCrossAttn",
+    "up_block_types": (*["SimpleCrossAttnUpBlock2D"] * 3, "ResnetUpsampleBlock2D"),
+    "resnet_time_scale_shift": "scale_shift",
+    "attention_head_dim": 64,
+    "cross_attention_dim": 2816,
+    "encoder_hid_dim": 4096,
+    "addition_embed_type": "text",
+}
+
+
+def clip_tokenizer() -> Any:
+    demo = Path(__file__).parent.parent / "data" / "base" / "tokenizer"
+    return transformers.CLIPTokenizer.from_pretrained(demo, model_max_length=77)
+
+
+def t5_tokenizer() -> Any:
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters]
+    return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+
+
+def clip_l(make: Make) -> Any:
+    config = transformers.CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12)
+    return make(transformers.CLIPTextModel, config)
+
+
+def t5_xxl(make: Make) -> Any:
+    shape = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
+    return make(transformers.T5EncoderModel, transformers.T5Config(**shape))
+
+
+def vae(make: Make, **options: Any) -> Any:
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    widths = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
+    return make(diffusers.AutoencoderKL, **blocks, **widths, **options)
+
+
+def sd15(make: Make, resolution: int = 512) -> Any:
+    unet = make(diffusers.UNet2DConditionModel, sample_size=resolution // 8, cross_attention_dim=768)
+    parts = vae(make, sample_size=resolution), clip_l(make), clip_tokenizer(), unet
+    return diffusers.StableDiffusionPipeline(
+        *parts, diffusers.PNDMScheduler(skip_prk_steps=True, **BETAS), **UNCHECKED
+    )
+
+
+def sdxl(make: Make) -> Any:
+    shape = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 20}
+    clip_g = make(transformers.CLIPTextModelWithProjection, transformers.CLIPTextConfig(projection_dim=1280, **shape))
+    text = clip_l(make), clip_g, clip_tokenizer(), clip_tokenizer()
+    unet, scheduler = make(diffusers.UNet2DConditionModel, **SDXL_UNET), diffusers.EulerDiscreteScheduler(**BETAS)
+    return diffusers.StableDiffusionXLPipeline(vae(make), *text, unet, scheduler, add_watermarker=False)
+
+
+def flux(make: Make) -> Any:
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True)
+    autoencoder = vae(make, latent_channels=16, shift_factor=0.1159, scaling_factor=0.3611)
+    text = clip_l(make), clip_tokenizer(), t5_xxl(make), t5_tokenizer()
+    transformer = make(diffusers.FluxTransformer2DModel, guidance_embeds=True)
+    return diffusers.FluxPipeline(scheduler, autoencoder, *text, transformer)
+
+
+def deepfloyd(make: Make) -> Any:
+    scheduler = diffusers.DDPMScheduler(beta_schedule="squaredcos_cap_v2", variance_type="learned_range")
+    unet = make(diffusers.UNet2DConditionModel, **IF_UNET)
+    return diffusers.IFPipeline(t5_tokenizer(), t5_xxl(make), unet, scheduler, watermarker=None, **UNCHECKED)
+
+
+PIPELINES: dict[str, Callable[..., Any]] = {"sd15": sd15, "sdxl": sdxl, "flux": flux, "deepfloyd": deepfloyd}
+
+
+def random_pipeline(name: str, device: torch.device | str, dtype: torch.dtype, **options: Any) -> Any:
+    """A pipeline whose random weights are made where they will be used."""
+
+    def make(kind: Any, *config: Any, **shape: Any) -> Any:
+        torch.set_default_dtype(dtype)
+        try:
+            with torch.device(device):
+                return kind(*config, **shape).eval()
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    return PIPELINES[name](make, **options)
+
+
+def save_zeros(model: torch.nn.Module, path: Path) -> None:
+    """A safetensors file of bf16 zeros that is a header and a hole."""
+    entries, end = {}, 0
+    for name, weight in model.named_parameters():
+        entries[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [end, end := end + weight.nbytes]}
+    header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)
+
+
+def save_hollow(name: str, folder: Path) -> Path:
+    """Write a pipeline of zeros in diffusers' layout."""
+    pipe = random_pipeline(name, "meta", torch.bfloat16)
+    pipe.save_config(folder)
+    for title, part in pipe.components.items():
+        if isinstance(part, diffusers.ModelMixin):
+            part.save_config(folder / title)
+            save_zeros(part, folder / title / "diffusion_pytorch_model.safetensors")
+        elif isinstance(part, transformers.PreTrainedModel):
+            part.config.save_pretrained(folder / title)
+            save_zeros(part, folder / title / "model.safetensors")
+        elif part is not None:
+            part.save_pretrained(folder / title)
+    return folder
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("name", choices=PIPELINES)
+    parser.add_argument("folder", type=Path)
+    save_hollow(**vars(parser.parse_args()))
