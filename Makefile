@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
 PYTEST := -m pytest -q -n 2 --dist worksteal
+# Plugins of the newer libraries would be found too, and fail to load.
+ONLY_OLDEST := -m oldest --disable-plugin-autoload -p xdist
 
 .PHONY: demo test test-oldest gpu-check lint
 
@@ -15,8 +17,8 @@ test: .venv/dev
 	$(BIN)/python $(PYTEST) --simulated tests/test_device.py
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python $(PYTEST) -m oldest --ignore tests/test_device.py
-	$(OLDEST)/bin/python $(PYTEST) -m oldest --simulated tests/test_device.py
+	$(OLDEST)/bin/python $(PYTEST) $(ONLY_OLDEST) --ignore tests/test_device.py
+	$(OLDEST)/bin/python $(PYTEST) $(ONLY_OLDEST) --simulated tests/test_device.py
 
 gpu-check: .venv/runtime
 	@$(BIN)/python tools/gpu_check.py $(PARTS)

@@ -131,7 +131,10 @@ def _causes(error: BaseException | None) -> list[BaseException]:
 def _broken_package(error: BaseException) -> str | None:
     """The package that was being imported when an error arose, if any was."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "<module>"]
-    return frames[-1].f_globals["__name__"].partition(".")[0] if frames else None
+    if not frames:
+        return None
+    missing = error.name if isinstance(error, ImportError) else None
+    return (missing or frames[-1].f_globals["__name__"]).partition(".")[0]
 
 
 @contextmanager
@@ -145,7 +148,7 @@ def blame(problem: str, remedy: str) -> Iterator[None]:
         innermost = _causes(error)[-1]
         reason, cause = (" ".join(str(each).split())[:300] for each in (error, innermost))
         if package := _broken_package(innermost):
-            problem, reason = f"The installed {package} cannot be imported", cause
+            problem, reason = f"The package {package} cannot be imported", cause
             remedy = f"Install a {package} that fits torch {torch.__version__}, or uninstall it if it is optional."
         elif cause not in reason:
             reason += f" Cause: {cause}"
@@ -3105,9 +3108,12 @@ class Embedder:
     """A DINO or CLIP model that turns pictures or texts into unit vectors. It is on the device only while it works."""
 
     def __init__(self, name: str, device: torch.device, texts: bool = False, **hub: Any) -> None:
+        # Under its short name, transformers 5.15 hands this out only where torchvision is installed.
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
         self.device = device
         self.model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, **hub).requires_grad_(False)
-        self.processor = transformers.AutoImageProcessor.from_pretrained(name, **hub)
+        self.processor = AutoImageProcessor.from_pretrained(name, **hub)
         self.has_text = hasattr(self.model, "get_text_features")
         if texts and not self.has_text:
             raise ValueError("it is not a CLIP model")

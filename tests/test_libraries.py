@@ -47,12 +47,14 @@ def test_a_broken_torchvision_is_named_with_its_own_error(tmp_path):
     code = "raise RuntimeError('operator torchvision::nms does not exist')"
     result = launch(tmp_path / "out", env=with_package(tmp_path, "torchvision", "0.26.0", code))
     assert "Traceback" not in result.stderr and "HF_TOKEN" not in result.stderr
-    assert "Error: The installed torchvision cannot be imported (operator torchvision::nms" in result.stderr
+    assert "Error: The package torchvision cannot be imported (operator torchvision::nms" in result.stderr
 
 
 @pytest.mark.oldest
 def test_colabs_old_torchao_is_no_obstacle(tmp_path):
-    result = launch(tmp_path / "out", env=with_package(tmp_path, "torchao", "0.10.0"))
+    environment = with_package(tmp_path, "torchao", "0.10.0")
+    (tmp_path / "torchao" / "quantization.py").write_text("quantize_ = None")
+    result = launch(tmp_path / "out", env=environment)
     assert result.returncode == 0, result.stderr
     assert step_of(tmp_path / "out") == 2
 

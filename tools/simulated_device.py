@@ -14,6 +14,7 @@ import os
 import re
 import runpy
 import sys
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -372,6 +374,15 @@ def pose_as_a_gpu() -> None:
 
     os.environ["ACCELERATE_TORCH_DEVICE"] = f"{NAME}:0"
     accelerate.accelerator.is_bf16_available = lambda *_: True
+    start = accelerate.Accelerator.__init__
+
+    def start_as_if_on_cuda(self: Any, *args: Any, **kwargs: Any) -> None:
+        """accelerate 1.14 allows fp16 only on the devices that it knows by name."""
+        named = property(lambda own: torch.device("cuda") if own.state.device.type == NAME else own.state.device)
+        with mock.patch.object(accelerate.Accelerator, "device", named), warnings.catch_warnings(action="ignore"):
+            start(self, *args, **kwargs)
+
+    accelerate.Accelerator.__init__ = start_as_if_on_cuda
     for quantizer in (BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer):
         quantizer.validate_environment = lambda *_, **__: None
         quantizer.update_device_map = lambda *_: {"": f"{NAME}:0"}
