@@ -7,9 +7,11 @@ os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", HF_HUB_OFFLINE="1", 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(NVIDIA_TF32_OVERRIDE="0", CUBLAS_WORKSPACE_CONFIG=":4096:8")  # a GPU in true fp32, and repeatable
 
+import functools
 import gc
 import shutil
 
+import diffusers
 import hypothesis
 import pytest
 import simulated_device
@@ -47,7 +49,22 @@ def on_cpu(monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def frozen_imports():
     """The trainer collects garbage often, which is slow while every imported module has to be walked."""
+    for family in runs.trainer.FAMILIES:
+        getattr(diffusers, family.pipeline)
+    import peft  # noqa: F401
+
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def baseline(tmp_path_factory):
+    """The output of a short run with these flags, made once for all the tests that compare with it."""
+
+    @functools.cache
+    def output(flags):
+        return runs.train(tmp_path_factory.mktemp("baseline"), flags).folder
+
+    return output
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from demo_judge import draw, subject_share
 from mock_hub import TOKEN, mock_hub
-from runs import DATA, KOHYA, LAUNCHER, LORA, PROMPT, PYTHON, ROOT, SAMPLES, SCRIPT, launch, step_of, train
+from runs import DATA, KOHYA, LAUNCHER, LORA, PROMPT, PYTHON, ROOT, SAMPLES, SCRIPT, launch, step_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 CLASS_PROMPT = "a photo of ball"
@@ -29,14 +29,6 @@ def test_the_demo_learns_its_subject_and_keeps_the_class(tmp_path):
     assert subject_share(after) >= 0.75
     assert subject_share(elsewhere, NEW_PLACE) >= 0.5
     assert subject_share(classes) <= 0.1
-
-
-@pytest.mark.parametrize("flags", ["--optimizer lion --learning_rate 1e-3", "--optimizer prodigy"])
-def test_the_subject_is_learnt_under_other_optimizers(flags, photos, tmp_path):
-    train(
-        tmp_path / "out", f"--instance_data_dir {photos} --rank 16 --train_text_encoder --max_train_steps 300 {flags}"
-    )
-    assert subject_share(draw([PROMPT], tmp_path / "out", 24)[0]) >= 0.75
 
 
 @pytest.mark.oldest

@@ -5,20 +5,26 @@
         --pretrained_model_name_or_path stable-diffusion-v1-5/stable-diffusion-v1-5
     python train_dreambooth_lora.py --config lora-dreambooth-model/config.yaml --resume_from_checkpoint latest
 
-The sections follow a photo on its way, and each uses only what stands above it. One rule holds them together: a
-training example (photo, crop, prompt, timestep, noise) is a pure function of the seed and its position in the run.
-That is why a resume is exact, why sampling cannot disturb training, and why the cache knows what to encode.
+The first section is the whole algorithm. The others are its details, in the order that a photo travels. One rule holds
+them together: a training example (photo, crop, prompt, time, noise) is a pure function of the seed and its position in
+the run. That is why a resume is exact, why sampling cannot disturb training, and why the cache knows what to encode.
 
-    To change                   Edit
-    a flag                      build_parser
-    what a step sees            DreamBoothDataset.example, View.crop
-    a model family              a subclass of Family, and FAMILIES
-    the noise or its weight     DDPM, FlowMatching
-    the adapted layers          Family.targets, add_adapters
-    an optimizer or a schedule  OPTIMIZERS, SCHEDULES
-    the loss                    compute_loss
-    anything else in the loop   before_load, add_trainable_parameters, before_training, after_step
+    To change                          Edit                                   In the section
+    the loss                           compute_loss                           The algorithm
+    what trains, or more in the loop   the hooks                              The algorithm
+    a flag, or any of its rules        build_parser                           Options
+    an optimizer, schedule or sampler  OPTIMIZERS, SCHEDULES, SAMPLERS        Options
+    how a file is read                 decode, to_srgb                        Data
+    what a step sees                   DreamBoothDataset.example, View.load   Data
+    a model family                     a subclass of Family, FAMILIES         Models
+    the time, the noise or its weight  DDPM, FlowMatching, collate_fn         Objectives
+    the adapter, or its layers         add_adapters, Family.targets           Adapter
+    the files that are exported        export_files, loading_the_result       Adapter, Reports
+    a score, or which step is best     Scorer, merit                          Validation
+    the picture or the card            draw_progress, model_card              Reports
 """
+
+from __future__ import annotations
 
 import argparse
 import ast
@@ -35,6 +41,7 @@ import itertools
 import json
 import logging
 import math
+import operator
 import os
 import platform
 import re
@@ -43,6 +50,7 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import textwrap
 import threading
 import time
@@ -52,13 +60,13 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from functools import lru_cache, partial, wraps
 from pathlib import Path
 from statistics import NormalDist
-from typing import IO, Any, ClassVar, NoReturn, ParamSpec, Self, TypeVar
+from typing import IO, Any, ClassVar, Literal, NoReturn, ParamSpec, Self, TypeVar
 
 # diffusers and transformers load their classes on first use, and peft, datasets and matplotlib are imported where
 # they are needed, so --help and a refused flag do not wait for them.
@@ -86,10 +94,131 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 # =====================================================================================================================
+# The algorithm
+# =====================================================================================================================
+
+
+def compute_loss(model: nn.Module, objective: Objective, batch: Batch) -> Tensor:
+    """Each example's loss, as (batch,): DreamBooth's equation 2 (Ruiz et al. 2023).
+
+    Class images are examples like any other, which the caller weighs. For a term of your own, the options are in
+    `batch.args`, and whatever you put in `batch.metrics` is logged.
+    """
+    # DDPM:           noisy = sqrt(a) latents + sqrt(1 - a) noise,  and the target is the noise or the velocity.
+    # Flow matching:  noisy = (1 - time) latents + time noise,      and the target is noise - latents.
+    noisy, target, weight = objective.add_noise(batch.latents, batch.noise, batch.time)
+    prediction = model(noisy, batch.time, batch.text, batch.examples)  # (batch, channels, height, width), in fp32
+    error = batch.mask * (prediction - target) ** 2
+    return weight * error.mean(dim=(1, 2, 3))
+
+
+def accumulate_gradients(run: Run, model: nn.Module, batches: Iterator[Any]) -> Tensor:
+    """One step's forward and backward passes. Returns its total, instance and prior loss, still on the device."""
+    args, accelerator = run.args, run.accelerator
+    tallies = []
+    for examples, images in itertools.islice(batches, args.gradient_accumulation_steps):
+        batch = collate_fn(examples, images, run.cache, run.objective)  # draws each example's time and noise
+        torch.manual_seed(hash_of(examples[0].seed, "dropout"))
+        with accelerator.accumulate(model):  # the processes share their gradients on the last pass only
+            losses = compute_loss(model, run.objective, batch) / args.train_batch_size
+            loss = (losses * batch.weight).sum()  # the photos' mean + --prior_loss_weight x the class images' mean
+            accelerator.backward(loss)
+        tallies.append(_tally(run, batch, losses.detach()))
+    return torch.stack(tallies).mean(dim=0)
+
+
+def train_step(run: Run, model: nn.Module, batches: Iterator[Any], signals: SaveOnSignal) -> dict[str, Any]:
+    """The first half of a step: the gradients. Returns its metrics."""
+    losses = accumulate_gradients(run, model, batches)
+    grad_norm = run.optimizer.clip()  # to --max_grad_norm, over all that trains
+    return _read_metrics(run, losses, grad_norm, signals)
+
+
+def commit_step(run: Run, metrics: dict[str, Any], started: float, is_logged: bool) -> None:
+    """The second half: the change to the weights."""
+    progress = run.progress
+    with _as_one_change(run, metrics, is_logged):
+        rates = run.optimizer.set_rates(progress.step)
+        run.optimizer.update(overflowed=metrics["grad_norm"] is None)  # the optimizer's step, then zero_grad
+        progress.step += 1
+        progress.position += run.plan.photos_per_step
+        run.weights.update_average(progress.step)
+        metrics |= _rate_metrics(rates, started)
+        after_step(run, metrics)
+
+
+def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
+    """The loop over optimizer steps. An epoch is only a count of them."""
+    first, last = run.progress.step + 1, run.plan.steps
+    model = _prepare(run)
+    batches = _batches_ahead(run)
+    before_training(run)
+    _check_nothing_was_unfrozen(run)
+    log_validation(run, validation)  # the baseline, or else a validation that a signal cut short
+    with progress_bar("Steps", initial=first - 1, total=last, mininterval=0, miniters=1) as bar:
+        for step in range(first, last + 1):
+            started = time.perf_counter()
+            metrics = train_step(run, model, batches, signals)
+            commit_step(run, metrics, started, _is_logged(run, validation, step))
+            _show_step(bar, metrics)
+            log_validation(run, validation)  # samples and scores, when they are due
+            if step % run.args.checkpointing_steps == 0:
+                _on_main_process(save_checkpoint, run)
+
+
+def main(args: Args, exit_on_interrupt: bool = False) -> Run:
+    """Train with these options. Ctrl-C saves, and then raises KeyboardInterrupt or exits the process."""
+    args = _as_parsed(args)
+    job = check_job(args, start_accelerator(args))  # finds the photos, and every mistake that needs no model
+    accelerator = job.accelerator
+    with _reporting(job) as repo_id:
+        run = build_run(job, accelerator)  # loads the base, adds the LoRA, fills the cache, restores a checkpoint
+        _take_over_folder(run, job.checkpoint)
+        with SaveOnSignal(run, exit_on_interrupt) as signals:
+            with TorchTracemalloc(accelerator.device) as memory:
+                train(run, job.validation, signals)
+            say(memory.report())
+            _on_main_process(partial(save_results, validation=job.validation), run)
+            accelerator.wait_for_everyone()
+    if repo_id:
+        push_to_hub(run, repo_id)
+    summarise(run)
+    accelerator.end_training()
+    return run
+
+
+# The hooks. Fill them in, or replace them from a program of your own that imports this file and calls `cli`.
+
+
+def add_flags(parser: Parser) -> None:
+    """Hook: declare flags of your own, as `build_parser` does. They are checked and recorded like any other."""
+
+
+def before_load(args: Args) -> None:
+    """Hook: the options are complete, and nothing is loaded. What is changed counts as if the user had given it."""
+
+
+def add_trainable_parameters(model: TrainedModel) -> None:
+    """Hook: attach or unfreeze parameters, in the denoiser or in any text encoder of `model.family.pipe`.
+
+    Whatever then requires a gradient is optimised, saved and resumed. `model.optimise_apart` gives it its own rate.
+    """
+
+
+def before_training(run: Run) -> None:
+    """Hook: everything is built or restored, and the loop is about to start."""
+
+
+def after_step(run: Run, metrics: dict[str, float]) -> None:
+    """Hook: the optimizer has stepped. What is added to `metrics` is logged. Be quick: a save on a signal waits."""
+
+
+# =====================================================================================================================
 # Messages and files
 # =====================================================================================================================
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+_TRACEBACK = "DREAMBOOTH_TRACEBACK"  # set this variable to 1 to see the traceback behind a UserError
 PARTIAL = ".partial-"  # starts the name of whatever is still being written
 
 
@@ -137,6 +266,17 @@ def _broken_package(error: BaseException) -> str | None:
     return (missing or frames[-1].f_globals["__name__"]).partition(".")[0]
 
 
+def _is_a_fault(error: BaseException) -> bool:
+    """Whether an error is a slip in code, such as a mistyped name in this file, and not in the user's input."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_ours = bool(frames) and frames[-1].f_globals is globals()
+    return isinstance(error, NameError) or (is_ours and isinstance(error, AttributeError | TypeError))
+
+
+def _shows_tracebacks() -> bool:
+    return os.environ.get(_TRACEBACK, "0") not in ("", "0")
+
+
 @contextmanager
 def blame(problem: str, remedy: str) -> Iterator[None]:
     """Turn whatever a library raises over the user's input into a UserError that shows the innermost cause."""
@@ -145,6 +285,8 @@ def blame(problem: str, remedy: str) -> Iterator[None]:
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:
+        if _is_a_fault(error):
+            raise
         innermost = _causes(error)[-1]
         reason, cause = (" ".join(str(each).split())[:300] for each in (error, innermost))
         if package := _broken_package(innermost):
@@ -187,17 +329,21 @@ def remove(path: Path) -> None:
 def written_aside(path: Path) -> Iterator[Path]:
     """Yield a hidden path for a file or folder, which takes the name `path` only once it is whole and on disk."""
     aside = path.with_name(PARTIAL + secrets.token_hex(4))
-    with blame(f"Cannot write {path}", "Check the free space and the permissions there."):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield aside
-            for written in filter(Path.is_file, [aside, *aside.rglob("*")]):
-                with written.open("r+b") as file:
-                    os.fsync(file.fileno())
-            aside.replace(path)
-        finally:
-            with suppress(OSError):
-                remove(aside)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield aside
+        for written in filter(Path.is_file, [aside, *aside.rglob("*")]):
+            with written.open("r+b") as file:
+                os.fsync(file.fileno())
+        aside.replace(path)
+    except Exception as error:
+        if not any(isinstance(cause, OSError | safetensors.SafetensorError) for cause in _causes(error)):
+            raise  # a fault in the code that writes
+        with blame(f"Cannot write {path}", "Check the free space and the permissions there."):
+            raise
+    finally:
+        with suppress(OSError):
+            remove(aside)
 
 
 def write_file(path: Path, content: str | bytes) -> None:
@@ -295,21 +441,89 @@ class Switch(argparse.Action):
         setattr(namespace, self.dest, (word in ("true", "yes", "on", "1")) == (option_string == f"--{self.dest}"))
 
 
+_Conditions = dict[str, Callable[[Args], object]]  # the words for a case, and the test for it
+
+
+@dataclass(frozen=True)
+class _Flag:
+    """A flag and all its rules. `needs`, `excludes` and `idle` hold once it is not at its default."""
+
+    name: str
+    section: str
+    default: Any
+    needs: Sequence[str] = ()  # other flags, without their dashes
+    excludes: Sequence[str] = ()
+    refused: _Conditions = field(default_factory=dict)  # the run stops: "--flag <words>."
+    idle: _Conditions = field(default_factory=dict)  # the run warns: "--flag has no effect <words>."
+    # A change on a resume is reported, refused, accepted, or starts the search for the best step again.
+    # A flag that is "unrecorded" is written nowhere.
+    resume: Literal["report", "refuse", "accept", "rescore", "unrecorded"] = "report"
+
+
+def _without(flag: str) -> _Conditions:
+    return {f"without --{flag}": lambda args: not getattr(args, flag)}
+
+
+def _beside(flag: str) -> _Conditions:
+    return {f"with --{flag}": lambda args: getattr(args, flag)}
+
+
+def _unless(flag: str, value: str) -> _Conditions:
+    return {f"without --{flag} {value}": lambda args: value not in _choices(args, flag)}
+
+
+def _missing(flag: str) -> _Conditions:
+    words = "is required. Give it on the command line or in --config"
+    return {words: lambda args: not (getattr(args, flag) or "").strip()}
+
+
+def _choices(args: Args, flag: str) -> set[str]:
+    """A flag's value, and the text encoder's where that has a flag of its own."""
+    return {getattr(args, flag), getattr(args, f"text_encoder_{flag}", None) or getattr(args, flag)}
+
+
+def _is_single_file(args: Args) -> bool:
+    """Whether the base is one file, and not a pipeline."""
+    return args.pretrained_model_name_or_path.endswith(".safetensors")
+
+
+def _draws_samples(args: Args) -> bool:
+    return bool(args.validation_prompt or (args.final_validation_prompt and not args.skip_final_inference))
+
+
+def _writes_over_base(args: Args) -> bool:
+    output, base = Path(args.output_dir).resolve(), Path(args.pretrained_model_name_or_path).resolve()
+    return args.full_finetune and (output.is_relative_to(base) or (base.parent == output and base.is_dir()))
+
+
+def _is_bad_name(name: str) -> bool:
+    return not re.fullmatch(r"[^./\\][^/\\]*", name) or "checkpoint" in name
+
+
 class Parser(argparse.ArgumentParser):
-    """Declares a flag in one line, and parses only what is given, so that the sources of options can be layered."""
+    """Declares a flag in one call, and parses only what is given, so that the sources of options can be layered."""
 
     def __init__(self) -> None:
         about = "Train a DreamBooth LoRA. A switch --x is turned off by --no_x."
         super().__init__(usage="%(prog)s [--config FILE] [flags]", description=about, allow_abbrev=False)
         self.defaults: dict[str, Any] = {}
         self.lists: set[str] = set()
+        self._flags: dict[str, _Flag] = {}
 
-    def section(self, title: str) -> Callable[..., None]:
-        """Open a group of flags, and return the function that adds one. `kind` is a type, or the choices."""
+    def section(self, title: str, **shared: Any) -> Callable[..., None]:
+        """Open a group of flags, and return the function that adds one.
+
+        Its `kind` is a type, or the choices. Its keywords are the rules of `_Flag`, which override the section's
+        `shared` ones, and otherwise argparse's.
+        """
         group = self.add_argument_group(title)
 
         def add(flag: str, kind: Any, default: Any, text: str, **options: Any) -> None:
             name, flags = flag[2:], [flag]
+            rules = {
+                key: options.pop(key) for key in ("needs", "excludes", "refused", "idle", "resume") if key in options
+            }
+            self._flags[name] = _Flag(name, title, default, **shared | rules)
             self.defaults[name] = default
             if kind is bool:
                 flags.append(f"--no_{name}")
@@ -342,16 +556,22 @@ class Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> Parser:
-    """Every flag. A default of None often means that it depends on the model family or on other flags."""
+    """Every flag, with its rules. A default of None often means that it depends on the family or on other flags."""
     parser = Parser()
 
+    # fmt: off
     add = parser.section("Model")
-    add("--config", path_text, None, "YAML or JSON file keyed by flag name. The command line overrides it.")
-    add("--pretrained_model_name_or_path", path_text, None, "Hub id, folder, or SD/SDXL .safetensors file. Required.")
-    add("--revision", str, None, "Branch, tag or commit of a Hub model.")
-    add("--variant", str, None, "Variant of the weight files, such as fp16.")
-    add("--cache_dir", path_text, None, "Where downloaded models and data sets are kept.")
-    add("--single_file_config", path_text, None, "Pipeline folder with the configs for a .safetensors base.")
+    add("--config", path_text, None, "YAML or JSON file keyed by flag name. The command line overrides it.",
+        resume="unrecorded")
+    add("--pretrained_model_name_or_path", path_text, None, "Hub id, folder, or SD/SDXL .safetensors file. Required.",
+        refused=_missing("pretrained_model_name_or_path"))
+    add("--revision", str, None, "Branch, tag or commit of a Hub model.",
+        idle={"on a local model": lambda args: Path(args.pretrained_model_name_or_path).exists()})
+    add("--variant", str, None, "Variant of the weight files, such as fp16.",
+        idle={"on a .safetensors base": _is_single_file})
+    add("--cache_dir", path_text, None, "Where downloaded models and data sets are kept.", resume="accept")
+    add("--single_file_config", path_text, None, "Pipeline folder with the configs for a .safetensors base.",
+        idle={"unless the base is a .safetensors file": lambda args: not _is_single_file(args)})
     add("--pretrained_vae_model_name_or_path", path_text, None, "A VAE to use in place of the model's.")
     add("--tokenizer_name", path_text, None, "A tokenizer to use in place of the model's first.")
     add("--prediction_type", ["epsilon", "v_prediction"], None, "What the model predicts. Default: as it says.")
@@ -364,16 +584,20 @@ def build_parser() -> Parser:
     add("--class_labels_conditioning", ["timesteps"], None, "What IF stage II gets as labels; always the timesteps.")
 
     add = parser.section("Photos and captions")
-    add("--instance_data_dir", path_text, None, "Folder of the subject's photos. This or --dataset_name is required.")
-    add("--instance_prompt", str, None, "Names the subject, and captions the photos that have no caption. Required.")
+    add("--instance_data_dir", path_text, None, "Folder of the subject's photos. This or --dataset_name is required.",
+        excludes=["dataset_name"],
+        refused={"or --dataset_name is required. Give one":
+                 lambda args: not (args.instance_data_dir or args.dataset_name)})
+    add("--instance_prompt", str, None, "Names the subject, and captions the photos that have no caption. Required.",
+        refused=_missing("instance_prompt"))
     add("--dataset_name", path_text, None, "A data set of the datasets library: Hub id or folder.")
-    add("--dataset_config_name", str, None, "Which configuration of that data set.")
+    add("--dataset_config_name", str, None, "Which configuration of that data set.", idle=_without("dataset_name"))
     add("--image_column", str, "image", "Column of the images, or of their file names.")
     add("--caption_column", str, None, "Column of the captions, in the data set or the metadata file.")
     add("--mask_dir", path_text, None, "Folder of masks named like the photos: white is learnt, black is not.")
     add("--resolution", COUNT, None, "Side of the training crops. Default: 1024 for SDXL, otherwise 512.")
     add("--center_crop", bool, False, "Crop at the centre, not at random.")
-    add("--crop_variants", COUNT, 8, "Random crops that each photo is seen in.")
+    add("--crop_variants", COUNT, 8, "Random crops that each photo is seen in.", idle=_beside("center_crop"))
     add("--random_flip", bool, False, "Mirror half of the examples.")
     add("--repeats", COUNT, 1, "Times that each photo counts in an epoch.")
     add("--caption_dropout", SHARE, 0.0, "Share of the subject's examples that get an empty prompt.")
@@ -382,32 +606,47 @@ def build_parser() -> Parser:
     add("--image_interpolation_mode", [mode.name.lower() for mode in Image.Resampling], "lanczos", "Resize filter.")
 
     add = parser.section("Prior preservation")
-    add("--with_prior_preservation", bool, False, "Train on class images too, so that the class stays as it was.")
-    add("--class_data_dir", path_text, None, "Folder of class images. Those that are missing are generated.")
-    add("--class_prompt", str, None, "Names the class, such as 'a photo of dog'.")
-    add("--num_class_images", COUNT, 100, "Class images to train on.")
-    add("--prior_loss_weight", AMOUNT, 1.0, "Weight of the loss on class images.")
-    add("--class_inference_steps", COUNT, 25, "Sampling steps for a class image.")
-    add("--class_guidance_scale", AMOUNT, None, "Guidance for a class image. Default: the pipeline's.")
-    add("--prior_generation_precision", ["no", *DTYPES], None, "Precision for class images. Default: the run's.")
+    no_prior = _without("with_prior_preservation")
+    add("--with_prior_preservation", bool, False, "Train on class images too, so that the class stays as it was.",
+        needs=["class_data_dir", "class_prompt"])
+    add("--class_data_dir", path_text, None, "Folder of class images. Those that are missing are generated.",
+        idle=no_prior)
+    add("--class_prompt", str, None, "Names the class, such as 'a photo of dog'.",
+        idle={"without --with_prior_preservation or --prompt_score_model":
+              lambda args: not (args.with_prior_preservation or args.prompt_score_model)})
+    add("--num_class_images", COUNT, 100, "Class images to train on.", idle=no_prior)
+    add("--prior_loss_weight", AMOUNT, 1.0, "Weight of the loss on class images.", idle=no_prior)
+    add("--class_inference_steps", COUNT, 25, "Sampling steps for a class image.", idle=no_prior)
+    add("--class_guidance_scale", AMOUNT, None, "Guidance for a class image. Default: the pipeline's.", idle=no_prior)
+    add("--prior_generation_precision", ["no", *DTYPES], None, "Precision for class images. Default: the run's.",
+        idle=no_prior)
 
     add = parser.section("What trains")
-    add("--rank", COUNT, 4, "Rank of the LoRA.")
-    add("--lora_alpha", POSITIVE, None, "The LoRA is scaled by alpha / rank. Default: the rank.")
-    add("--lora_dropout", FRACTION, 0.0, "Dropout on the LoRA's input.")
-    add("--lora_layers", list, None, "Ends of layer names, such as to_q,to_v,conv1. Default: the family's.")
-    add("--lora_blocks", list, None, "Only these blocks: numbers, or names such as up_blocks.1,mid_block.")
-    add("--use_dora", bool, False, "Also learn each layer's magnitude (DoRA).")
-    add("--init_lora", path_text, None, "Start from a LoRA that this script wrote: its file or folder.")
-    add("--train_unet", bool, True, "Train the denoiser, be it a UNet or a transformer.")
-    add("--train_text_encoder", bool, False, "Train the CLIP text encoders.")
-    add("--full_finetune", bool, False, "Train the weights themselves, and save a whole pipeline.")
+    no_lora, no_encoder = _beside("full_finetune"), _without("train_text_encoder")
+    no_denoiser: _Conditions = {"with --no_train_unet": lambda args: not args.train_unet}
+    add("--rank", COUNT, 4, "Rank of the LoRA.", idle=no_lora, resume="refuse")
+    add("--lora_alpha", POSITIVE, None, "The LoRA is scaled by alpha / rank. Default: the rank.",
+        idle=no_lora, resume="refuse")
+    add("--lora_dropout", FRACTION, 0.0, "Dropout on the LoRA's input.", idle=no_lora)
+    add("--lora_layers", list, None, "Ends of layer names, such as to_q,to_v,conv1. Default: the family's.",
+        idle=no_denoiser | no_lora, resume="refuse")
+    add("--lora_blocks", list, None, "Only these blocks: numbers, or names such as up_blocks.1,mid_block.",
+        idle=no_denoiser | no_lora, resume="refuse")
+    add("--use_dora", bool, False, "Also learn each layer's magnitude (DoRA).",
+        excludes=["full_finetune"], resume="refuse")
+    add("--init_lora", path_text, None, "Start from a LoRA that this script wrote: its file or folder.",
+        excludes=["full_finetune"])
+    add("--train_unet", bool, True, "Train the denoiser, be it a UNet or a transformer.",
+        needs=["train_text_encoder"], resume="refuse")
+    add("--train_text_encoder", bool, False, "Train the CLIP text encoders.", resume="refuse")
+    add("--full_finetune", bool, False, "Train the weights themselves, and save a whole pipeline.",
+        refused={"could overwrite its base. Choose another --output_dir": _writes_over_base}, resume="refuse")
     add("--ema_decay", FRACTION, 0.0, "Sample and export a moving average of the weights, with this decay.")
 
     add = parser.section("Length and batch")
     add("--seed", SEED, None, "Default: drawn at random, printed and saved.")
-    add("--max_train_steps", COUNT, None, "Optimizer steps. Default: 500, unless epochs are given.")
-    add("--num_train_epochs", COUNT, None, "Passes over the images.")
+    add("--max_train_steps", COUNT, None, "Optimizer steps. Default: 500, unless epochs are given.", resume="accept")
+    add("--num_train_epochs", COUNT, None, "Passes over the images.", idle=_beside("max_train_steps"), resume="accept")
     add("--train_batch_size", COUNT, 4, "Photos per process and forward pass.")
     add("--gradient_accumulation_steps", COUNT, 1, "Forward passes per optimizer step.")
 
@@ -416,105 +655,156 @@ def build_parser() -> Parser:
     add("--snr_gamma", POSITIVE, None, "Min-SNR weighting (SD, SDXL, IF). Try 5.")
     schemes = ["none", "logit_normal", "mode", "sigma_sqrt", "cosmap"]
     add("--weighting_scheme", schemes, None, "For flow matching. Default: logit_normal for SD3, otherwise none.")
-    add("--logit_mean", REAL, 0.0, "Mean of logit_normal. Higher means less noise.")
-    add("--logit_std", POSITIVE, 1.0, "Deviation of logit_normal.")
-    add("--mode_scale", REAL, 1.29, "Scale of the mode scheme.")
+    add("--logit_mean", REAL, 0.0, "Mean of logit_normal. Higher means less noise.",
+        idle=_unless("weighting_scheme", "logit_normal"))
+    add("--logit_std", POSITIVE, 1.0, "Deviation of logit_normal.", idle=_unless("weighting_scheme", "logit_normal"))
+    add("--mode_scale", REAL, 1.29, "Scale of the mode scheme.", idle=_unless("weighting_scheme", "mode"))
     add("--precondition_outputs", bool, None, "Take the flow loss on the clean image. Default: on for SD3.")
     add("--timestep_shift", POSITIVE, None, "Above 1 favours noisy times. Default: the model's static shift, or 1.")
 
     add = parser.section("Optimizer (what you do not set takes that optimizer's own default)")
+    no_prodigy = _unless("optimizer", "prodigy")
     add("--optimizer", OPTIMIZERS, "adamw", "Optimizer.")
-    add("--use_8bit_adam", bool, False, "The same as --optimizer adamw8bit.")
+    add("--use_8bit_adam", bool, False, "The same as --optimizer adamw8bit.",
+        refused={"contradicts --optimizer. Remove one":
+                 lambda args: args.use_8bit_adam and "adamw" not in args.optimizer})
     add("--optimizer_args", list, None, "More arguments for the optimizer.", metavar="KEY=VALUE")
     add("--learning_rate", POSITIVE, None, "AdamW's default: 5e-4 for SD and IF, otherwise 1e-4.")
     add("--scale_lr", bool, False, "Multiply the rates by batch size, accumulation and processes.")
     add("--adam_beta1", FRACTION, None, "First beta. AdamW's default: 0.9.")
     add("--adam_beta2", FRACTION, None, "Second beta. AdamW's default: 0.999.")
-    add("--adam_epsilon", POSITIVE, None, "Epsilon. AdamW's default: 1e-8.")
+    add("--adam_epsilon", POSITIVE, None, "Epsilon. AdamW's default: 1e-8.",
+        idle={"on Lion": lambda args: _choices(args, "optimizer") == {"lion"}})
     add("--adam_weight_decay", AMOUNT, None, "AdamW's default: 1e-2 for SD and IF, otherwise 1e-4.")
-    add("--prodigy_beta3", FRACTION, None, "Prodigy's beta3.")
-    add("--prodigy_decouple", bool, None, "Prodigy's decoupled weight decay.")
-    add("--prodigy_use_bias_correction", bool, None, "Prodigy's bias correction.")
-    add("--prodigy_safeguard_warmup", bool, None, "Keep a warm-up out of Prodigy's estimate.")
+    add("--prodigy_beta3", FRACTION, None, "Prodigy's beta3.", idle=no_prodigy)
+    add("--prodigy_decouple", bool, None, "Prodigy's decoupled weight decay.", idle=no_prodigy)
+    add("--prodigy_use_bias_correction", bool, None, "Prodigy's bias correction.", idle=no_prodigy)
+    add("--prodigy_safeguard_warmup", bool, None, "Keep a warm-up out of Prodigy's estimate.", idle=no_prodigy)
     add("--max_grad_norm", AMOUNT, 1.0, "Clip the gradients' joint norm to this; 0 turns clipping off.")
-    add("--text_encoder_optimizer", OPTIMIZERS, None, "Default: the denoiser's.")
-    add("--text_encoder_optimizer_args", list, None, "Default: the denoiser's.", metavar="KEY=VALUE")
-    add("--text_encoder_lr", POSITIVE, None, "Default: the denoiser's, but 5e-6 under AdamW for SDXL and later.")
-    add("--text_encoder_lr_scale", POSITIVE, None, "The encoder's rate as a multiple of the denoiser's.")
-    add("--adam_weight_decay_text_encoder", AMOUNT, None, "Default: the denoiser's, but 1e-3 in that same case.")
+    add("--text_encoder_optimizer", OPTIMIZERS, None, "Default: the denoiser's.", idle=no_encoder)
+    add("--text_encoder_optimizer_args", list, None, "Default: the denoiser's.", metavar="KEY=VALUE", idle=no_encoder)
+    add("--text_encoder_lr", POSITIVE, None, "Default: the denoiser's, but 5e-6 under AdamW for SDXL and later.",
+        excludes=["text_encoder_lr_scale"], idle=no_encoder)
+    add("--text_encoder_lr_scale", POSITIVE, None, "The encoder's rate as a multiple of the denoiser's.",
+        idle=no_encoder)
+    add("--adam_weight_decay_text_encoder", AMOUNT, None, "Default: the denoiser's, but 1e-3 in that same case.",
+        idle=no_encoder)
 
     add = parser.section("Schedule (counted in optimizer steps)")
+    constant, no_cycle = {"constant", "piecewise_constant"}, _unless("lr_scheduler", "one_cycle")
+    no_warm_up: _Conditions = {
+        "on a constant or one_cycle schedule":
+        lambda args: args.lr_warmup_steps != 0 and _choices(args, "lr_scheduler") <= {*constant, "one_cycle"}
+    }
     add("--lr_scheduler", SCHEDULES, "constant", "Schedule of the rate.")
-    add("--text_encoder_lr_scheduler", SCHEDULES, None, "Default: the denoiser's.")
-    add("--lr_warmup_steps", WHOLE, None, "Default: 500, or 1/50 of --lr_decay_steps.")
-    add("--lr_warmup_epochs", AMOUNT, None, "The warm-up in epochs.")
-    add("--lr_decay_steps", COUNT, None, "Length of the schedule. Default: the run's.")
-    add("--lr_num_cycles", count_or_auto, 1, "Cycles of cosine_with_restarts, or auto.")
-    add("--lr_power", POSITIVE, 1.0, "Power of polynomial.")
-    add("--lr_step_rules", str, None, "For piecewise_constant: '1:100,0.1' is 1 until step 100, then 0.1.")
-    add("--min_lr", AMOUNT, None, "Rate that one_cycle starts at. Default: 0.04 of the peak.")
-    add("--lr_rise_shape", CURVES, "cosine", "Shape of one_cycle's rise.")
-    add("--lr_rise_exponent", POSITIVE, 1.0, "Power that the rise is raised to.")
-    add("--lr_fall_shape", CURVES, "cosine", "Shape of one_cycle's fall.")
-    add("--lr_fall_exponent", POSITIVE, 1.0, "Power that the fall is raised to.")
+    add("--text_encoder_lr_scheduler", SCHEDULES, None, "Default: the denoiser's.", idle=no_encoder)
+    add("--lr_warmup_steps", WHOLE, None, "Default: 500, or 1/50 of --lr_decay_steps.",
+        excludes=["lr_warmup_epochs"], idle=no_warm_up)
+    add("--lr_warmup_epochs", AMOUNT, None, "The warm-up in epochs.", idle=no_warm_up)
+    add("--lr_decay_steps", COUNT, None, "Length of the schedule. Default: the run's.",
+        idle={"on a constant schedule": lambda args: _choices(args, "lr_scheduler") <= constant})
+    add("--lr_num_cycles", count_or_auto, 1, "Cycles of cosine_with_restarts, or auto.",
+        idle=_unless("lr_scheduler", "cosine_with_restarts"))
+    add("--lr_power", POSITIVE, 1.0, "Power of polynomial.", idle=_unless("lr_scheduler", "polynomial"))
+    add("--lr_step_rules", str, None, "For piecewise_constant: '1:100,0.1' is 1 until step 100, then 0.1.",
+        idle=_unless("lr_scheduler", "piecewise_constant"))
+    add("--min_lr", AMOUNT, None, "Rate that one_cycle starts at. Default: 0.04 of the peak.", idle=no_cycle)
+    add("--lr_rise_shape", CURVES, "cosine", "Shape of one_cycle's rise.", idle=no_cycle)
+    add("--lr_rise_exponent", POSITIVE, 1.0, "Power that the rise is raised to.", idle=no_cycle)
+    add("--lr_fall_shape", CURVES, "cosine", "Shape of one_cycle's fall.", idle=no_cycle)
+    add("--lr_fall_exponent", POSITIVE, 1.0, "Power that the fall is raised to.", idle=no_cycle)
 
-    add = parser.section("Validation")
-    add("--validation_prompt", list, None, "Repeatable. May end in ' --n negative' and ' --m strength'.", nargs=1)
-    add("--final_validation_prompt", str, None, "Sampled only at the end, if there is no --validation_prompt.")
+    add = parser.section("Validation", resume="accept")
+    no_samples: _Conditions = {"without --validation_prompt": lambda args: not _draws_samples(args)}
+    no_validation: _Conditions = {
+        "with nothing to validate": lambda args: not (args.validation_prompt or args.validation_data_dir)
+    }
+    add("--validation_prompt", list, None, "Repeatable. May end in ' --n negative' and ' --m strength'.", nargs=1,
+        resume="rescore")
+    add("--final_validation_prompt", str, None, "Sampled only at the end, if there is no --validation_prompt.",
+        idle=_beside("validation_prompt") | _beside("skip_final_inference"))
     add("--skip_final_inference", bool, False, "Do not validate at the last step.")
-    add("--num_validation_images", COUNT, 4, "Samples per prompt.")
-    add("--sample_batch_size", COUNT, 4, "Samples or class images drawn at once.")
-    add("--validation_epochs", COUNT, 50, "Epochs between validations.")
-    add("--validation_steps", COUNT, None, "Steps between validations, in place of epochs.")
-    add("--validation_negative_prompt", str, "", "Negative prompt of the samples.")
-    add("--validation_lora_scale", REAL, 1.0, "Strength of the LoRA in the samples.")
-    add("--validation_sampler", ["model", *SAMPLERS], None, "Default: dpmpp_2m for SD and SDXL, else the model's.")
-    add("--validation_inference_steps", COUNT, 25, "Sampling steps.")
-    add("--validation_guidance_scale", AMOUNT, None, "Default: the pipeline's.")
-    add("--validation_height", COUNT, None, "Default: --resolution.")
-    add("--validation_width", COUNT, None, "Default: --resolution.")
-    add("--validation_seed", SEED, None, "Seed of the first sample. Default: --seed.")
-    add("--validation_seed_walk", bool, False, "Give each prompt new seeds, not the same ones.")
-    add("--validation_images", list, None, "Small pictures for IF stage II to enlarge.", type=path_text)
-    add("--validation_data_dir", path_text, None, "Folder of held-out photos, for val_loss.")
-    add("--subject_score_model", path_text, None, "Scores samples against the photos: facebook/dinov2-small.")
-    add("--prompt_score_model", path_text, None, "A CLIP model that scores samples against their prompts.")
+    add("--num_validation_images", COUNT, 4, "Samples per prompt.", idle=no_samples)
+    add("--sample_batch_size", COUNT, 4, "Samples or class images drawn at once.",
+        idle={"when nothing is sampled": lambda args: not (_draws_samples(args) or args.with_prior_preservation)})
+    add("--validation_epochs", COUNT, 50, "Epochs between validations.",
+        idle=no_validation | _beside("validation_steps"))
+    add("--validation_steps", COUNT, None, "Steps between validations, in place of epochs.", idle=no_validation)
+    add("--validation_negative_prompt", str, "", "Negative prompt of the samples.", idle=no_samples)
+    add("--validation_lora_scale", REAL, 1.0, "Strength of the LoRA in the samples.", idle=no_samples)
+    add("--validation_sampler", ["model", *SAMPLERS], None, "Default: dpmpp_2m for SD and SDXL, else the model's.",
+        idle=no_samples)
+    add("--validation_inference_steps", COUNT, 25, "Sampling steps.", idle=no_samples)
+    add("--validation_guidance_scale", AMOUNT, None, "Default: the pipeline's.", idle=no_samples)
+    add("--validation_height", COUNT, None, "Default: --resolution.", idle=no_samples)
+    add("--validation_width", COUNT, None, "Default: --resolution.", idle=no_samples)
+    add("--validation_seed", SEED, None, "Seed of the first sample. Default: --seed.", idle=no_samples)
+    add("--validation_seed_walk", bool, False, "Give each prompt new seeds, not the same ones.", idle=no_samples)
+    add("--validation_images", list, None, "Small pictures for IF stage II to enlarge.", type=path_text,
+        idle=no_samples)
+    add("--validation_data_dir", path_text, None, "Folder of held-out photos, for val_loss.", resume="rescore")
+    add("--subject_score_model", path_text, None, "Scores samples against the photos: facebook/dinov2-small.",
+        idle=no_samples, resume="rescore")
+    add("--prompt_score_model", path_text, None, "A CLIP model that scores samples against their prompts.",
+        needs=["class_prompt"], idle=no_samples)
 
-    add = parser.section("Output")
+    add = parser.section("Output", resume="accept")
     add("--output_dir", path_text, "lora-dreambooth-model", "Where everything is written.")
-    add("--output_name", str, "pytorch_lora_weights", "Name of the LoRA file, without .safetensors.")
+    add("--output_name", str, "pytorch_lora_weights", "Name of the LoRA file, without .safetensors.",
+        refused={"must be a plain file name, without the word 'checkpoint'. Choose another":
+                 lambda args: _is_bad_name(args.output_name)},
+        idle=no_lora)
     add("--save_dtype", DTYPES, "fp32", "Precision of the exported weights.")
-    add("--upcast_before_saving", bool, False, "Insist on --save_dtype fp32.")
-    add("--output_kohya_format", bool, None, "Also write the file for ComfyUI and A1111. Default: for SD and SDXL.")
+    add("--upcast_before_saving", bool, False, "Insist on --save_dtype fp32.", excludes=["save_dtype"])
+    add("--output_kohya_format", bool, None, "Also write the file for ComfyUI and A1111. Default: for SD and SDXL.",
+        idle=no_lora)
     add("--checkpointing_steps", COUNT, 500, "Steps between checkpoints.")
     add("--checkpoints_total_limit", COUNT, None, "Checkpoints to keep. Default: all.")
-    add("--resume_from_checkpoint", path_text, None, "A checkpoint's name or path, or latest.")
+    add("--resume_from_checkpoint", path_text, None, "A checkpoint's name or path, or latest.", resume="unrecorded")
     add("--logging_steps", COUNT, 10, "Steps between lines of metrics.")
     add("--logging_dir", path_text, "logs", "The trackers' folder, within --output_dir.")
     add("--report_to", str, "tensorboard", "Trackers, with commas between: tensorboard, wandb; or all, or none.")
     add("--push_to_hub", bool, False, "Upload the LoRA, the card and the samples.")
-    add("--hub_model_id", str, None, "Repository to upload to. Default: the name of --output_dir.")
-    add("--hub_token", str, None, "Prefer HF_TOKEN: the launcher prints its command line when a run fails.")
+    add("--hub_model_id", str, None, "Repository to upload to. Default: the name of --output_dir.",
+        idle=_without("push_to_hub"))
+    add("--hub_token", str, None, "Prefer HF_TOKEN: the launcher prints its command line when a run fails.",
+        resume="unrecorded")
 
     add = parser.section("Speed and memory")
     add("--mixed_precision", ["no", "fp16", "bf16"], None, "Default: as accelerate is configured.")
-    add("--grad_scaler_schedule", bool, False, "For fp16: grow the loss scale quickly at first, then gently.")
-    add("--allow_tf32", bool, False, "Allow TF32 matrix products on NVIDIA GPUs.")
+    add("--grad_scaler_schedule", bool, False, "For fp16: grow the loss scale quickly at first, then gently.",
+        idle=_unless("mixed_precision", "fp16"))
+    add("--allow_tf32", bool, False, "Allow TF32 matrix products on NVIDIA GPUs.",
+        idle={"without an NVIDIA GPU": lambda args: not torch.cuda.is_available()})
     add("--compile", bool, False, "Compile the denoiser's blocks with torch.compile.")
-    add("--gradient_checkpointing", bool, False, "Recompute activations in the backward pass, to save memory.")
-    add("--cache_latents", bool, True, "Encode each crop and prompt once, then take the encoders off the device.")
-    add("--cache_budget_gb", AMOUNT, 4.0, "Main memory for that cache. The rest is encoded on the fly.")
-    add("--pre_compute_text_embeddings", bool, False, "Cache the prompts even under --no_cache_latents.")
-    add("--offload", bool, False, "Keep only one of text encoders, VAE and denoiser on the device at a time.")
-    add("--quantize", ["4bit", "8bit"], None, "Quantize the frozen denoiser with bitsandbytes.")
-    add("--bnb_quantization_config_path", path_text, None, "JSON arguments of BitsAndBytesConfig, for the same.")
+    add("--tuned_layers", bool, True, "Use leaner forms of some frozen layers. Turn it off for torch.func.")
+    add("--gradient_checkpointing", bool, False, "Recompute activations in the backward pass, to save memory.",
+        resume="accept")
+    add("--cache_latents", bool, True, "Encode each crop and prompt once, then take the encoders off the device.",
+        resume="accept")
+    add("--cache_budget_gb", AMOUNT, 4.0, "Main memory for that cache. The rest is encoded on the fly.",
+        idle={"with --no_cache_latents": lambda args: not (args.cache_latents or args.pre_compute_text_embeddings)},
+        resume="accept")
+    add("--pre_compute_text_embeddings", bool, False, "Cache the prompts even under --no_cache_latents.",
+        excludes=["train_text_encoder"], resume="accept")
+    add("--offload", bool, False, "Keep only one of text encoders, VAE and denoiser on the device at a time.",
+        resume="accept")
+    add("--quantize", ["4bit", "8bit"], None, "Quantize the frozen denoiser with bitsandbytes.",
+        excludes=["full_finetune", "bnb_quantization_config_path"])
+    add("--bnb_quantization_config_path", path_text, None, "JSON arguments of BitsAndBytesConfig, for the same.",
+        excludes=["full_finetune"])
     add("--enable_xformers_memory_efficient_attention", bool, False, "Use xformers in place of torch's attention.")
-    add("--dataloader_num_workers", WHOLE, 0, "Threads that decode photos ahead of their use.")
-    add("--local_rank", number(int, "a rank", lambda x: x >= -1), -1, "Set by old launchers; LOCAL_RANK overrides it.")
+    add("--dataloader_num_workers", WHOLE, 0, "Threads that decode photos ahead of their use.", resume="accept")
+    add("--local_rank", number(int, "a rank", lambda x: x >= -1), -1, "Set by old launchers; LOCAL_RANK overrides it.",
+        resume="accept")
 
     add = parser.section("Refused")
     for name, feature in UNSUPPORTED.items():
-        add(f"--{name}", bool, False, f"{feature} is not supported.")
+        add(f"--{name}", bool, False, f"{feature} is not supported.",
+            refused={"is not supported. Remove it": operator.attrgetter(name)})
+    # fmt: on
+
+    add_flags(parser)
     return parser
 
 
@@ -571,11 +861,19 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     return args
 
 
+def _completed(args: Args) -> Args:
+    """A copy of the options, in which those that are missing have their defaults."""
+    return Args(**build_parser().defaults | vars(args))
+
+
 def _as_parsed(args: Args) -> Args:
-    """A copy of options that a program may have changed, with each value read and checked as its flag's would be."""
-    parser, args = build_parser(), copy.copy(args)
+    """Options that a program has built or changed, with each value read and checked as its flag's would be."""
+    parser, args = build_parser(), _completed(args)
     for name, value in vars(args).copy().items():
-        if name in parser.defaults and value is not None:
+        if name not in parser.defaults:  # a program may keep values of its own here
+            for meant in difflib.get_close_matches(name, parser.defaults, n=1, cutoff=0.85):
+                warn(f"args.{name} is not an option. Did you mean args.{meant}?")
+        elif value != parser.defaults[name] and value is not None:
             items = value if name in parser.lists and isinstance(value, list | tuple) else [value]
             setattr(args, name, parser.parse_given([f"--{name}={item}" for item in items]).get(name))
     check_args(args)
@@ -584,96 +882,39 @@ def _as_parsed(args: Args) -> Args:
 
 def changed_flags(args: Args) -> set[str]:
     """The flags that are not at their default."""
-    return {name for name, default in build_parser().defaults.items() if getattr(args, name) != default}
+    return {name for name, default in build_parser().defaults.items() if getattr(args, name, default) != default}
 
 
 def check_args(args: Args) -> None:
     """Refuse what cannot work with any model."""
-    changed = changed_flags(args)
-    for name in sorted(changed & set(UNSUPPORTED)):
-        raise UserError(f"--{name}: {UNSUPPORTED[name]} is not supported. Remove the flag.")
-    for name in ("pretrained_model_name_or_path", "instance_prompt"):
-        if not (getattr(args, name) or "").strip():
-            raise UserError(f"--{name} is required. Give it on the command line or in --config.")
-    if not changed & {"instance_data_dir", "dataset_name"}:
-        raise UserError("There are no photos to train on. Give --instance_data_dir or --dataset_name.")
-    for name, needed in [
-        ("with_prior_preservation", "class_data_dir"),
-        ("with_prior_preservation", "class_prompt"),
-        ("prompt_score_model", "class_prompt"),
-        ("train_unet", "train_text_encoder"),
-    ]:
-        if name in changed and needed not in changed:
-            raise UserError(f"--{'' if getattr(args, name) else 'no_'}{name} needs --{needed}. Add it.")
-    for first, second in [
-        ("instance_data_dir", "dataset_name"),
-        ("pre_compute_text_embeddings", "train_text_encoder"),
-        ("text_encoder_lr", "text_encoder_lr_scale"),
-        ("lr_warmup_steps", "lr_warmup_epochs"),
-        ("quantize", "bnb_quantization_config_path"),
-        ("upcast_before_saving", "save_dtype"),
-        *[("full_finetune", name) for name in ("quantize", "bnb_quantization_config_path", "use_dora", "init_lora")],
-    ]:
-        if {first, second} <= changed:
-            raise UserError(f"--{first} and --{second} cannot be used together. Remove one.")
-    if args.use_8bit_adam and args.optimizer not in ("adamw", "adamw8bit"):
-        raise UserError(f"--use_8bit_adam contradicts --optimizer {args.optimizer}. Remove one.")
-    if not re.fullmatch(r"[^./\\][^/\\]*", args.output_name) or "checkpoint" in args.output_name:
-        raise UserError("--output_name must be a plain file name, without the word 'checkpoint'. Choose another.")
-    output, base = Path(args.output_dir).resolve(), Path(args.pretrained_model_name_or_path).resolve()
-    if args.full_finetune and (output.is_relative_to(base) or base.parent == output and base.is_dir()):
-        raise UserError(f"--full_finetune could overwrite its base, {base}. Choose another --output_dir.")
+    args, changed = _completed(args), changed_flags(args)
+    for name, flag in build_parser()._flags.items():
+        for words, applies in flag.refused.items():
+            if applies(args):
+                raise UserError(f"--{name} {words}.")
+        if name not in changed:
+            continue
+        if lacking := [other for other in flag.needs if other not in changed]:
+            raise UserError(f"--{'no_' if flag.default is True else ''}{name} needs --{lacking[0]}. Add it.")
+        if clashing := [other for other in flag.excludes if other in changed]:
+            raise UserError(f"--{name} and --{clashing[0]} cannot be used together. Remove one.")
 
 
 def warn_of_idle_flags(changed: set[str], args: Args) -> None:
     """Name each of the changed flags that does nothing beside the others."""
-    schedules = {args.lr_scheduler, args.text_encoder_lr_scheduler or args.lr_scheduler}
-    optimizers = {args.optimizer, args.text_encoder_optimizer or args.optimizer}
-    warms_up = schedules - {"constant", "piecewise_constant", "one_cycle"} or args.lr_warmup_steps == 0
-    samples = args.validation_prompt or (args.final_validation_prompt and not args.skip_final_inference)
-    sampling = "num_validation_.*|validation_(neg|lora|sampler|infer|guid|height|width|seed|images).*|.*_score_model"
-    single_file = args.pretrained_model_name_or_path.endswith(".safetensors")
-    rules = [  # (pattern of flag names, true if they act, why they do not)
-        ("class_[dig].*|num_class_images|prior_.*", args.with_prior_preservation, "without --with_prior_preservation"),
-        ("class_prompt", args.with_prior_preservation or args.prompt_score_model, "without --with_prior_preservation"),
-        ("text_encoder_(opt|lr).*|adam_.*_encoder", args.train_text_encoder, "without --train_text_encoder"),
-        ("lora_layers|lora_blocks", args.train_unet, "with --no_train_unet"),
-        ("rank|lora_.*|output_name|output_kohya_format", not args.full_finetune, "with --full_finetune"),
-        ("dataset_config_name", args.dataset_name, "without --dataset_name"),
-        ("single_file_config", single_file, "unless the base is a .safetensors file"),
-        ("variant", not single_file, "on a .safetensors base"),
-        ("revision", not Path(args.pretrained_model_name_or_path).exists(), "on a local model"),
-        ("crop_variants", not args.center_crop, "with --center_crop"),
-        ("num_train_epochs", not args.max_train_steps, "beside --max_train_steps"),
-        ("prodigy_.*", "prodigy" in optimizers, "without --optimizer prodigy"),
-        ("adam_epsilon", optimizers != {"lion"}, "on Lion"),
-        ("lr_warmup_.*", warms_up, f"with --lr_scheduler {args.lr_scheduler}"),
-        ("lr_decay_steps", schedules - {"constant", "piecewise_constant"}, "on a constant schedule"),
-        ("lr_num_cycles", "cosine_with_restarts" in schedules, "without --lr_scheduler cosine_with_restarts"),
-        ("lr_power", "polynomial" in schedules, "without --lr_scheduler polynomial"),
-        ("lr_step_rules", "piecewise_constant" in schedules, "without --lr_scheduler piecewise_constant"),
-        ("min_lr|lr_rise_.*|lr_fall_.*", "one_cycle" in schedules, "without --lr_scheduler one_cycle"),
-        ("logit_.*", args.weighting_scheme == "logit_normal", "without --weighting_scheme logit_normal"),
-        ("mode_scale", args.weighting_scheme == "mode", "without --weighting_scheme mode"),
-        (sampling, samples, "without --validation_prompt"),
-        ("sample_batch_size", samples or args.with_prior_preservation, "when nothing is sampled"),
-        ("validation_(steps|epochs)", args.validation_prompt or args.validation_data_dir, "with nothing to validate"),
-        ("validation_epochs", not args.validation_steps, "beside --validation_steps"),
-        ("final_validation_prompt", not args.validation_prompt, "beside --validation_prompt"),
-        ("final_validation_prompt", not args.skip_final_inference, "with --skip_final_inference"),
-        ("hub_model_id", args.push_to_hub, "without --push_to_hub"),
-        ("grad_scaler_schedule", args.mixed_precision == "fp16", "without --mixed_precision fp16"),
-        ("cache_budget_gb", args.cache_latents or args.pre_compute_text_embeddings, "with --no_cache_latents"),
-        ("allow_tf32", torch.cuda.is_available(), "without an NVIDIA GPU"),
-    ]
-    for name in sorted(changed):
-        if reasons := [reason for pattern, acts, reason in rules if not acts and re.fullmatch(pattern, name)]:
-            warn(f"--{name} has no effect {reasons[0]}.")
+    for name, flag in build_parser()._flags.items():
+        if name in changed and (cases := [words for words, applies in flag.idle.items() if applies(args)]):
+            warn(f"--{name} has no effect {cases[0]}.")
+
+
+def _flags_that_resume(*ways: str) -> list[str]:
+    """The flags that a resume treats in one of these ways."""
+    return [name for name, flag in build_parser()._flags.items() if flag.resume in ways]
 
 
 def recorded_options(args: Args) -> dict[str, Any]:
     """The options that may be written down: never the token, nor what only says how this launch began."""
-    unrecorded = ("hub_token", "resume_from_checkpoint", "config")
+    unrecorded = _flags_that_resume("unrecorded")
     return {name: value for name, value in vars(args).items() if name not in unrecorded}
 
 
@@ -741,7 +982,7 @@ class Photo:
     caption: str = ""
     opener: Callable[[], IO[bytes] | str] | None = None  # for an image that is no file
     size: Size = (0, 0)  # as a viewer shows it
-    mask: "Photo | None" = None
+    mask: Photo | None = None
 
 
 def decode(photo: Photo, side: int) -> tuple[Image.Image, Size]:
@@ -857,8 +1098,9 @@ def read_jsonl(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     for line, content in enumerate(text.split("\n"), 1):
         if content.strip():
             with blame(f"Cannot parse {path}, line {line}", 'Write each line as {"file_name": "...", "text": "..."}.'):
-                row = {column_key(key): value for key, value in json.loads(content, parse_int=str).items()}
-            yield line, row
+                if not isinstance(row := json.loads(content, parse_int=str), dict):
+                    raise ValueError("it is not an object")
+            yield line, {column_key(key): value for key, value in row.items()}
 
 
 def read_metadata(path: Path, args: Args) -> dict[Path, str]:
@@ -1097,7 +1339,8 @@ class Plan:
         per_step = args.train_batch_size * args.gradient_accumulation_steps * processes
         images = max(photos * args.repeats, args.num_class_images if args.with_prior_preservation else 0)
         per_epoch = math.ceil(images / per_step)
-        return cls(args.max_train_steps or (args.num_train_epochs or 0) * per_epoch or 500, per_epoch, per_step)
+        steps = args.num_train_epochs * per_epoch if args.num_train_epochs else 500
+        return cls(args.max_train_steps or steps, per_epoch, per_step)
 
 
 class DreamBoothDataset:
@@ -1121,9 +1364,9 @@ class DreamBoothDataset:
         photo = (self.class_photos if is_class else self.photos)[index]
         variant = hash_of(*key, "crop") % args.crop_variants
         # Each variant lies in its own stretch of the photo, so a few of them still cover it.
-        share = (variant + uniform(args.seed, is_class, index, variant, "offset")) / args.crop_variants
+        along = (variant + uniform(args.seed, is_class, index, variant, "offset")) / args.crop_variants
         flip = args.random_flip and uniform(*key, "flip") < 0.5
-        view = View.at(photo, size, 0.5 if args.center_crop else share, flip)
+        view = View.at(photo, size, 0.5 if args.center_crop else along, flip)
         if is_class:
             return Example(view, args.class_prompt, hash_of(*key), args.prior_loss_weight, is_class=True)
         dropped = uniform(*key, "caption") < args.caption_dropout
@@ -1151,179 +1394,6 @@ class DreamBoothDataset:
         """One process's share of the batches of the next steps."""
         for number in range(process, steps * self.args.gradient_accumulation_steps * processes, processes):
             yield self.batch(position + number * self.args.train_batch_size)
-
-
-# =====================================================================================================================
-# Memory and speed
-# =====================================================================================================================
-
-
-def glibc() -> ctypes.CDLL | None:
-    """The C library, where it is the one whose allocator can be tuned."""
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. It would hand each back to the system, and fault it in again page by page."""
-    if libc := glibc():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then aligns to pages, which leaves fewer holes
-        libc.mallopt(-4, 0)  # M_MMAP_MAX
-        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-
-
-def release_memory() -> None:
-    """Give back what is no longer used, on the device and in main memory."""
-    accelerate.utils.memory.clear_device_cache(garbage_collection=True)
-    if libc := glibc():
-        libc.malloc_trim(0)
-
-
-class TorchTracemalloc:
-    """Measures a block's memory. `usage` has, for GPU and CPU, the bytes before it, at its end, and at its peak."""
-
-    def __init__(self, device: torch.device) -> None:
-        process = psutil.Process()
-        self.gauges: dict[str, Callable[[], int]] = {"CPU": lambda: process.memory_info().rss}
-        self.device, self.done = device, threading.Event()
-        self._backend = torch.get_device_module(device)
-        self._keeps_peak = device.type != "cpu" and hasattr(self._backend, "max_memory_allocated")
-        if self._keeps_peak:
-            self.gauges["GPU"] = partial(self._backend.memory_allocated, device)
-        elif device.type == "mps":
-            self.gauges["GPU"] = torch.mps.current_allocated_memory
-
-    def __enter__(self) -> Self:
-        release_memory()
-        if self._keeps_peak:
-            self._backend.reset_peak_memory_stats(self.device)
-        self.usage = {name: dict.fromkeys(("before", "end", "peak"), gauge()) for name, gauge in self.gauges.items()}
-        self.watcher = threading.Thread(target=self.watch, daemon=True)
-        self.watcher.start()
-        return self
-
-    def read(self) -> None:
-        """Take one reading."""
-        for name, usage in self.usage.items():
-            usage["end"] = self.gauges[name]()
-            usage["peak"] = max(usage["peak"], usage["end"])
-
-    def watch(self) -> None:
-        """Read twenty times a second, asleep in between: a busy loop would take the GIL from training."""
-        while not self.done.wait(0.05):
-            self.read()
-
-    def __exit__(self, *error: object) -> None:
-        self.done.set()
-        self.watcher.join()
-        self.read()
-        if self._keeps_peak:
-            self.usage["GPU"]["peak"] = self._backend.max_memory_allocated(self.device)
-
-    def report(self) -> str:
-        """A line for each kind of memory."""
-        lines = [] if "GPU" in self.usage else ["GPU memory: none used."]
-        for name, usage in self.usage.items():
-            before, end, peak = (round(usage[moment] / MIB) for moment in ("before", "end", "peak"))
-            lines.append(
-                f"{name} memory (MiB): {before} before training, {end - before} consumed at the end, "
-                f"{peak - before} peak over the start, {peak} total peak."
-            )
-        return "\n".join(lines)
-
-
-# The transforms of Winograd's F(4, 3) for the input, the filter (times 24) and the output (Lavin and Gray 2016).
-WINOGRAD = (
-    [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ],
-    [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]],
-    [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
-)
-
-
-def winograd_conv(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
-    """A padded 3 x 3 convolution, or its transpose, in a quarter of the multiplications. cuDNN has this built in."""
-    to_tiles, to_filters, to_pixels = (torch.kron(x.new_tensor(rows), x.new_tensor(rows)) for rows in WINOGRAD)
-    to_filters = (to_filters.flip(1) if transposed else to_filters) / 24**2
-    batch, channels, height, width = x.shape
-    tiles = F.pad(x, (1, 1, 1, 1)).unfold(2, 6, 4).unfold(3, 6, 4).permute(4, 5, 1, 0, 2, 3)  # 6 x 6, overlapping
-    tiles = (to_tiles @ tiles.reshape(36, -1)).view(36, channels, -1)
-    filters = (to_filters @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
-    tiles = to_pixels @ torch.bmm(filters.mT if transposed else filters, tiles).view(36, -1)
-    tiles = tiles.view(4, 4, -1, batch, height // 4, width // 4)  # 4 x 4, side by side
-    return tiles.permute(3, 2, 4, 0, 5, 1).reshape(batch, -1, height, width)
-
-
-def suits_winograd(x: Tensor, weight: Tensor) -> bool:
-    """Where it is exact to rounding, and the saving outweighs the transforms: CPU, fp32, wide layers, many pixels."""
-    exact = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    tiled = weight.shape[2] == 3 and x.shape[2] % 4 == 0 and x.shape[3] % 4 == 0
-    return exact and tiled and min(weight.shape[:2]) >= 256 and 1024 * x.shape[1] <= x.numel() <= 2**25
-
-
-class FrozenConv(torch.autograd.Function):
-    """A convolution that keeps the size and does not train. torch's holds its input for a gradient nobody wants."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
-        ctx.winograd = suits_winograd(x, weight)
-        if ctx.winograd:
-            return winograd_conv(x, weight, transposed=False) + bias[:, None, None]
-        return F.conv2d(x, weight, bias, padding=weight.shape[2] // 2)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        weight = ctx.saved_tensors[0].to(grad.dtype)
-        if ctx.winograd:
-            return winograd_conv(grad, weight, transposed=True), None, None
-        return F.conv_transpose2d(grad, weight, padding=weight.shape[2] // 2), None, None
-
-
-class FrozenConv2d(nn.Conv2d):
-    """What such a layer is turned into. Its weights and their names stay as they are."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) if self.weight.requires_grad else FrozenConv.apply(x, self.weight, self.bias)
-
-
-class LeanGEGLU(nn.Module):
-    """What diffusers' GEGLU is turned into. It redoes its GELU in the backward pass, and so keeps a third less."""
-
-    proj: nn.Module
-
-    def forward(self, x: Tensor) -> Tensor:
-        def gated(value: Tensor, gate: Tensor) -> Tensor:
-            return value * F.gelu(gate)
-
-        return checkpoint_activations(gated, *self.proj(x).chunk(2, -1), use_reentrant=False, preserve_rng_state=False)
-
-
-def use_lean_layers(model: nn.Module) -> None:
-    """Swap in the two layers above wherever they fit."""
-    for layer in model.modules():
-        if type(layer).__name__ == "GEGLU":
-            layer.__class__ = LeanGEGLU
-        elif type(layer) is nn.Conv2d and layer.bias is not None and layer.padding_mode == "zeros":
-            keeps_size = (layer.kernel_size, layer.padding) in (((3, 3), (1, 1)), ((1, 1), (0, 0)))
-            if keeps_size and (*layer.stride, *layer.dilation, layer.groups) == (1, 1, 1, 1, 1):
-                layer.__class__ = FrozenConv2d
-
-
-def compile_blocks(denoiser: Any) -> None:
-    """Compile each repeated block in place. Like blocks share their code, so it starts sooner, and no key changes."""
-    torch._dynamo.config.recompile_limit = 256  # a UNet's blocks come in many shapes, and buckets multiply them
-    dynamic = False if hasattr(denoiser, "down_blocks") else None  # a transformer's prompts may differ in length
-    kinds = {*denoiser._repeated_blocks, *(denoiser._no_split_modules or []), "ResnetBlock2D"}
-    for block in denoiser.modules():
-        own, *inner = (type(module).__name__ for module in block.modules())
-        if own in kinds and kinds.isdisjoint(inner):
-            block.compile(dynamic=dynamic)
 
 
 # =====================================================================================================================
@@ -1366,6 +1436,10 @@ def _move(model: nn.Module, device: torch.device | str, trained_too: bool = Fals
             layer.state.CB, layer.state.SCB = layer.weight.data, layer.state.SCB.to(device)
 
 
+def _has_trainable(model: nn.Module | None) -> bool:
+    return model is not None and any(parameter.requires_grad for parameter in model.parameters())
+
+
 class Family:
     """A loaded pipeline, and all that differs between model families.
 
@@ -1389,7 +1463,7 @@ class Family:
     fork_alpha: ClassVar[int | None] = 4  # the default in diffusers' script for this family, if not the rank
     kohya_prefixes: ClassVar[dict[str, str]] = {}
     left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
-    _works_in_fp16: ClassVar[bool] = True
+    works_in_fp16: ClassVar[bool] = True
 
     def __init__(self, pipe: Any, args: Args, device: torch.device, dtype: torch.dtype) -> None:
         self.pipe, self.args, self.device, self.dtype = pipe, args, device, dtype
@@ -1401,7 +1475,9 @@ class Family:
         self.on_device: set[str] = set()
         self._weight_bytes = sum(weight.nbytes for name in models for weight in getattr(pipe, name).parameters())
         for name in models:
-            use_lean_layers(getattr(pipe, name).requires_grad_(False))
+            getattr(pipe, name).requires_grad_(False)
+            if args.tuned_layers:
+                use_lean_layers(getattr(pipe, name))
         # bitsandbytes loads straight onto the device, where its model would be in the others' way.
         self.place([name for name in models if getattr(getattr(pipe, name), "is_quantized", False)], False)
         # A pipeline would work where its first component is, which may be waiting in main memory.
@@ -1409,6 +1485,39 @@ class Family:
         if self.vae_names:
             pipe.vae.enable_slicing()
             pipe.vae.decode = partial(self.decode_latents, pipe.vae.decode)
+
+    @classmethod
+    def check_options(cls, args: Args) -> None:
+        """Refuse what this family cannot do, before anything is loaded. `args` is as the user gave it."""
+        if cls.pipeline not in dir(diffusers):
+            problem = f"diffusers {diffusers.__version__} is too old for a {cls.pipeline}"
+            raise UserError(f"{problem}. Run: pip install --upgrade diffusers")
+        for name in ("resolution", "validation_height", "validation_width"):
+            if (getattr(args, name) or 0) % cls.multiple:
+                raise UserError(f"--{name} must be a multiple of {cls.multiple} for a {cls.pipeline}. Round it.")
+        if args.train_text_encoder and not cls.clip_names:
+            raise UserError(f"A {cls.pipeline} cannot load a text encoder's LoRA. Remove --train_text_encoder.")
+        for name in ("mixed_precision", "prior_generation_precision"):
+            if getattr(args, name) == "fp16" and not cls.works_in_fp16:
+                warn(f"A {cls.pipeline} is known to give NaN in fp16. Use --{name} bf16.")
+        if cls.fork_alpha not in (None, args.rank) and args.lora_alpha is None:
+            warn(f"Alpha is the rank here. Give --lora_alpha {cls.fork_alpha} for the scale of diffusers' script.")
+
+    def check_base(self) -> None:
+        """Refuse what only the loaded base can rule out."""
+        args, encoder = self.args, self.pipe.text_encoder.config
+        for name, part in self.pipe.components.items():
+            if name.startswith("tokenizer") and part is not None and len(part) <= len(part.all_special_tokens):
+                remedy = "Restore its files in the base, or check --tokenizer_name."
+                raise UserError(f"The {name} has no vocabulary. {remedy}")
+        if args.clip_skip and args.clip_skip >= encoder.num_hidden_layers:
+            raise UserError(f"--clip_skip must be below the encoder's {encoder.num_hidden_layers} layers. Lower it.")
+        if (args.tokenizer_max_length or 0) > (longest := getattr(encoder, "max_position_embeddings", math.inf)):
+            raise UserError(f"--tokenizer_max_length is over the encoder's {longest}. Lower it.")
+        if "guidance_scale" in changed_flags(args) and not self.denoiser.config.get("guidance_embeds"):
+            warn("--guidance_scale has no effect on a base without a guidance embedding.")
+        if self.pipe.config.get("is_distilled"):
+            warn("A distilled base samples without guidance: guidance scales and negative prompts have no effect.")
 
     def encode_prompt(self, prompt: str) -> Tensors:
         """One prompt, as inference would encode it."""
@@ -1454,6 +1563,13 @@ class Family:
         """What tells A1111 which models the LoRA is for."""
         return {}
 
+    def _live_encoders(self) -> list[str]:
+        """The encoders that run at every step, since something in one of them trains. The CLIPs run together."""
+        trained = {name for name in self.encoder_names if _has_trainable(getattr(self.pipe, name))}
+        if not trained <= set(self.clip_names):
+            return list(self.encoder_names)
+        return list(self.clip_names) if trained or self.args.train_text_encoder else []
+
     def place(self, names: Iterable[str], on_device: bool) -> None:
         """Move components to the device, or their frozen tensors off it. Nothing is ever cast."""
         for name in names:
@@ -1488,7 +1604,7 @@ class Family:
 
     def decode_latents(self, decode: Callable[..., Any], latents: Tensor, **options: Any) -> Any:
         """Stands in for the VAE's `decode`, since pipelines neither fetch the VAE nor cast to its precision."""
-        with self.using(["vae"]):
+        with self.using(["vae"]), torch.autocast(self.device.type, enabled=False):
             return decode(latents.to(self.device, self.pipe.vae.dtype), **options)
 
 
@@ -1512,11 +1628,16 @@ class StableDiffusion(Family):
     """Stable Diffusion 1 and 2."""
 
     pipeline = "StableDiffusionPipeline"
-    flow_matching, denoiser_name, multiple, guidance, fork_alpha = False, "unet", 8, 7.5, None
+    flow_matching = False
+    denoiser_name = "unet"
+    multiple = 8
+    guidance = 7.5
+    fork_alpha = None
     clip_names = ("text_encoder",)
     flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS | {"tokenizer_max_length", "text_encoder_use_attention_mask"}
     defaults = {"validation_sampler": "dpmpp_2m", "output_kohya_format": True}
-    adamw, adamw_for_text = {"lr": 5e-4, "weight_decay": 1e-2}, {}
+    adamw = {"lr": 5e-4, "weight_decay": 1e-2}
+    adamw_for_text = {}
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te"}
     left_out = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 
@@ -1552,7 +1673,11 @@ class DeepFloydIF(Family):
     """DeepFloyd IF stage I, which works on pixels."""
 
     pipeline = "IFPipeline"
-    flow_matching, denoiser_name, multiple, guidance, fork_alpha = False, "unet", 8, 7.0, None
+    flow_matching = False
+    denoiser_name = "unet"
+    multiple = 8
+    guidance = 7.0
+    fork_alpha = None
     targets = (*QKVO, "add_k_proj", "add_v_proj")
     flags = DDPM_FLAGS | CFG_FLAGS | {"tokenizer_max_length", "text_encoder_use_attention_mask"}
     defaults = {"tokenizer_max_length": 77}
@@ -1574,8 +1699,18 @@ class DeepFloydIF(Family):
 class DeepFloydIFStage2(DeepFloydIF):
     """DeepFloyd IF stage II, which enlarges a picture. In training, that picture is the noisy input itself."""
 
-    pipeline, guidance = "IFSuperResolutionPipeline", 4.0
+    pipeline = "IFSuperResolutionPipeline"
+    guidance = 4.0
     flags = DeepFloydIF.flags | {"class_labels_conditioning", "validation_images"}
+
+    @classmethod
+    def check_options(cls, args: Args) -> None:
+        super().check_options(args)
+        if (args.validation_prompt or args.final_validation_prompt) and not args.validation_images:
+            raise UserError("IF stage II samples by enlarging pictures. Give some with --validation_images.")
+        if args.with_prior_preservation and len(class_image_paths(args)) < args.num_class_images:
+            raise UserError("IF stage II cannot draw class images. Fill --class_data_dir up to --num_class_images.")
+        measure([Photo(path) for path in args.validation_images or []])
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
         return self.denoiser(noisy.repeat(1, 2, 1, 1), time, text["prompt_embeds"], class_labels=time).sample[:, :3]
@@ -1591,7 +1726,11 @@ class StableDiffusionXL(Family):
     """SDXL, which is also told each photo's size and where it was cropped."""
 
     pipeline = "StableDiffusionXLPipeline"
-    flow_matching, denoiser_name, multiple, guidance, fork_alpha = False, "unet", 8, 5.0, None
+    flow_matching = False
+    denoiser_name = "unet"
+    multiple = 8
+    guidance = 5.0
+    fork_alpha = None
     clip_names = ("text_encoder", "text_encoder_2")
     flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS
     defaults = StableDiffusion.defaults | {"resolution": 1024}
@@ -1635,12 +1774,14 @@ class StableDiffusionXL(Family):
         """For SDXL, sd-scripts knows the layers only by their names in the original UNet."""
         stride = self.denoiser.config.layers_per_block + 1
         if match := re.fullmatch(r"(down|mid|up)_blocks?\.?(\d*)\.(\w+)\.(\d+)\.(.+)", layer):
-            side, level, kind, index, rest = match[1], int(match[2] or 0), match[3], int(match[4]), match[5]
-            slot, rest = int(kind == "attentions"), self.original_names.get(rest, rest)
+            side, level = match[1], int(match[2] or 0)
+            kind, index = match[3], int(match[4])
+            rest = self.original_names.get(match[5], match[5])
+            slot = 1 if kind == "attentions" else 0  # its place in the original's block, which a resnet opens
             if kind == "downsamplers":
                 layer = f"input_blocks.{(level + 1) * stride}.0.op"
             elif kind == "upsamplers":
-                slot = 1 + hasattr(self.denoiser.up_blocks[level], "attentions")
+                slot = 2 if hasattr(self.denoiser.up_blocks[level], "attentions") else 1
                 layer = f"output_blocks.{(level + 1) * stride - 1}.{slot}.conv"
             elif side == "down":
                 layer = f"input_blocks.{level * stride + index + 1}.{slot}.{rest}"
@@ -1661,7 +1802,9 @@ class StableDiffusionXL(Family):
 class StableDiffusion3(Family):
     """Stable Diffusion 3 and 3.5."""
 
-    pipeline, guidance, fork_alpha = "StableDiffusion3Pipeline", 7.0, None
+    pipeline = "StableDiffusion3Pipeline"
+    guidance = 7.0
+    fork_alpha = None
     clip_names = ("text_encoder", "text_encoder_2")
     targets = JOINT_ATTENTION
     flags = Family.flags | {"clip_skip"}
@@ -1697,7 +1840,8 @@ class StableDiffusion3(Family):
 class Flux(Family):
     """FLUX.1."""
 
-    pipeline, guidance = "FluxPipeline", 3.5
+    pipeline = "FluxPipeline"
+    guidance = 3.5
     clip_names = ("text_encoder",)
     targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     flags = FLOW_FLAGS | {"guidance_scale"}
@@ -1742,8 +1886,10 @@ def chat_tokens(tokenizer: Any, prompt: str, thinking: bool) -> int:
 class ZImage(Family):
     """Z-Image, which takes lists of unpadded tensors and runs time and its output the other way round."""
 
-    pipeline, blocks, guidance = "ZImagePipeline", "layers", 5.0
-    _works_in_fp16 = False
+    pipeline = "ZImagePipeline"
+    blocks = "layers"
+    guidance = 5.0
+    works_in_fp16 = False
 
     def encode_prompt(self, prompt: str) -> Tensors:
         length = self.args.max_sequence_length
@@ -1773,7 +1919,8 @@ class ZImage(Family):
 class QwenImage(Family):
     """Qwen-Image, whose VAE is one for video and whose prompts vary in length."""
 
-    pipeline, guidance_name = "QwenImagePipeline", "true_cfg_scale"
+    pipeline = "QwenImagePipeline"
+    guidance_name = "true_cfg_scale"
 
     def encode_prompt(self, prompt: str) -> Tensors:
         embeds, _ = self.pipe.encode_prompt(prompt, self.device, max_sequence_length=self.args.max_sequence_length)
@@ -1811,10 +1958,13 @@ class Flux2Klein(Family):
     flags = Family.flags | {"guidance_scale", "text_encoder_out_layers"}
     defaults = {"text_encoder_out_layers": [9, 18, 27]}
 
+    def check_base(self) -> None:
+        super().check_base()
+        if max(self.args.text_encoder_out_layers) > (depth := self.pipe.text_encoder.config.num_hidden_layers):
+            raise UserError(f"--text_encoder_out_layers goes past this encoder's {depth} layers. Choose lower ones.")
+
     def encode_prompt(self, prompt: str) -> Tensors:
         length, layers = self.args.max_sequence_length, self.args.text_encoder_out_layers
-        if max(layers) > (depth := self.pipe.text_encoder.config.num_hidden_layers):
-            raise UserError(f"--text_encoder_out_layers goes past this encoder's {depth} layers. Choose lower ones.")
         embeds, _ = self.pipe.encode_prompt(
             prompt, self.device, max_sequence_length=length, text_encoder_out_layers=layers
         )
@@ -1859,14 +2009,14 @@ FAMILIES: list[type[Family]] = [
 def blame_model(args: Args) -> Any:
     """Report a failure to load the base as the user's to mend."""
     remedy = "Check the path or Hub id, --revision and --variant. If it is gated, accept its terms and set HF_TOKEN."
-    if args.pretrained_model_name_or_path.endswith(".safetensors"):
+    if _is_single_file(args):
         remedy = "Check the file. Offline, give --single_file_config a pipeline folder of the same family."
     return blame(f"Cannot load --pretrained_model_name_or_path {args.pretrained_model_name_or_path}", remedy)
 
 
 def single_file_keys(args: Args) -> set[str]:
     """The tensor names of a base that is one file; none if it is a pipeline."""
-    if not args.pretrained_model_name_or_path.endswith(".safetensors"):
+    if not _is_single_file(args):
         return set()
     with blame_model(args), safetensors.safe_open(args.pretrained_model_name_or_path, "pt") as file:
         return set(file.keys())
@@ -1875,7 +2025,8 @@ def single_file_keys(args: Args) -> set[str]:
 def find_family(args: Args) -> type[Family]:
     """Which family the base belongs to, from its index or its tensor names. No weights are read."""
     base = args.pretrained_model_name_or_path
-    if keys := single_file_keys(args):
+    if _is_single_file(args):
+        keys = single_file_keys(args)
         if any(key.startswith("conditioner.embedders.1.") for key in keys):
             return StableDiffusionXL
         if any(key.startswith("cond_stage_model.") for key in keys):
@@ -1891,8 +2042,14 @@ def find_family(args: Args) -> type[Family]:
     return families[name]
 
 
-def with_family_defaults(args: Args, family: type[Family]) -> Args:
+def _foreign_flags(family: type[Family]) -> set[str]:
+    """The flags that only other families read."""
+    return set().union(*(other.flags for other in FAMILIES)) - family.flags
+
+
+def _with_defaults(args: Args, family: type[Family]) -> Args:
     """The options with the defaults filled in that depend on the family or on each other."""
+    args = _completed(args)
     defaults = {
         "resolution": 512,
         "lora_alpha": args.rank,
@@ -1904,11 +2061,16 @@ def with_family_defaults(args: Args, family: type[Family]) -> Args:
         "validation_guidance_scale": family.guidance,
         "class_guidance_scale": family.guidance,
     } | family.defaults
-    foreign = set().union(*(other.flags for other in FAMILIES)) - family.flags
-    for name in sorted(foreign & changed_flags(args)):
-        warn(f"--{name} has no effect on a {family.pipeline}.")
+    foreign = _foreign_flags(family)
     values = vars(args) | {name: value for name, value in build_parser().defaults.items() if name in foreign}
     return Args(**values | {name: value for name, value in defaults.items() if values[name] is None})
+
+
+def with_family_defaults(args: Args, family: type[Family]) -> Args:
+    """The complete options, with a warning for each that this family does not read."""
+    for name in sorted(_foreign_flags(family) & changed_flags(args)):
+        warn(f"--{name} has no effect on a {family.pipeline}.")
+    return _with_defaults(args, family)
 
 
 def has_gpu() -> bool:
@@ -1930,28 +2092,10 @@ def _why_no_gpu() -> str:
 
 
 def check_family(args: Args, family: type[Family]) -> None:
-    """Refuse what this family cannot do."""
-    if family.pipeline not in dir(diffusers):
-        problem = f"diffusers {diffusers.__version__} is too old for a {family.pipeline}"
-        raise UserError(f"{problem}. Run: pip install --upgrade diffusers")
-    for name in ("mixed_precision", "prior_generation_precision"):
-        if getattr(args, name) == "fp16" and not family._works_in_fp16:
-            warn(f"A {family.pipeline} is known to give NaN in fp16. Use --{name} bf16.")
-    for name in ("resolution", "validation_height", "validation_width"):
-        if (getattr(args, name) or 0) % family.multiple:
-            raise UserError(f"--{name} must be a multiple of {family.multiple} for a {family.pipeline}. Round it.")
-    if args.train_text_encoder and not family.clip_names:
-        raise UserError(f"A {family.pipeline} cannot load a text encoder's LoRA. Remove --train_text_encoder.")
-    if (args.quantize or args.bnb_quantization_config_path) and single_file_keys(args):
+    """Refuse what this family cannot do, or this machine."""
+    family.check_options(args)
+    if (args.quantize or args.bnb_quantization_config_path) and _is_single_file(args):
         raise UserError("A .safetensors base cannot be quantized. Remove --quantize, or give a diffusers folder.")
-    if "validation_images" in family.flags:
-        if (args.validation_prompt or args.final_validation_prompt) and not args.validation_images:
-            raise UserError("IF stage II samples by enlarging pictures. Give some with --validation_images.")
-        if args.with_prior_preservation and len(class_image_paths(args)) < args.num_class_images:
-            raise UserError("IF stage II cannot draw class images. Fill --class_data_dir up to --num_class_images.")
-        measure([Photo(path) for path in args.validation_images or []])
-    if family.fork_alpha not in (None, args.rank) and args.lora_alpha is None:
-        warn(f"Alpha is the rank here. Give --lora_alpha {family.fork_alpha} for the scale of diffusers' script.")
     if quantization(args, torch.float32) and not has_gpu():
         raise UserError("diffusers quantizes only on a GPU. Remove --quantize or --bnb_quantization_config_path.")
     if args.use_dora:
@@ -1969,6 +2113,8 @@ def quantization(args: Args, dtype: torch.dtype) -> Any:
     with blame(f"Cannot use --bnb_quantization_config_path {path}", 'Write it like {"load_in_4bit": true}.'):
         simple = {f"load_in_{args.quantize}": True, "bnb_4bit_quant_type": "nf4"}
         settings = json.loads(read_text(Path(path), MAX_CONFIG_BYTES)) if path else simple
+        if not isinstance(settings, dict):
+            raise ValueError("it is not an object")
         known = {
             "quant_method",
             "_load_in_4bit",
@@ -1996,7 +2142,7 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype) -> Any:
     base = args.pretrained_model_name_or_path
     with blame_model(args):  # `torch_dtype` is the older name, but diffusers 0.39 takes `dtype` and loads fp32
         pipeline = getattr(diffusers, family.pipeline)
-        if not single_file_keys(args):
+        if not _is_single_file(args):
             options |= {"revision": args.revision, "variant": args.variant}
             return pipeline.from_pretrained(base, torch_dtype={"default": dtype, "vae": vae_dtype}, **options)
         pipe = pipeline.from_single_file(base, config=args.single_file_config, torch_dtype=dtype, **options)
@@ -2025,19 +2171,8 @@ def load_family(args: Args, family: type[Family], device: torch.device, dtype: t
     pipe = load_pipeline(args, family, dtype)
     pipe.set_progress_bar_config(disable=True)
     correct_scheduler(pipe, args)
-    for name, part in pipe.components.items():
-        if name.startswith("tokenizer") and part is not None and len(part) <= len(part.all_special_tokens):
-            raise UserError(f"The {name} has no vocabulary. Restore its files in the base, or check --tokenizer_name.")
-    encoder = pipe.text_encoder.config
-    if args.clip_skip and args.clip_skip >= encoder.num_hidden_layers:
-        raise UserError(f"--clip_skip must be below the encoder's {encoder.num_hidden_layers} layers. Lower it.")
-    if (args.tokenizer_max_length or 0) > getattr(encoder, "max_position_embeddings", math.inf):
-        raise UserError(f"--tokenizer_max_length is over the encoder's {encoder.max_position_embeddings}. Lower it.")
     loaded = family(pipe, args, device, dtype)
-    if "guidance_scale" in changed_flags(args) and not loaded.denoiser.config.get("guidance_embeds"):
-        warn("--guidance_scale has no effect on a base without a guidance embedding.")
-    if pipe.config.get("is_distilled"):
-        warn("A distilled base samples without guidance: guidance scales and negative prompts have no effect.")
+    loaded.check_base()
     for module in loaded.denoiser.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # or sampling repacks 4-bit weights, and training then fails
             module.support_avx512bf16_for_cpu = False
@@ -2076,7 +2211,9 @@ class DDPM:
         if self.snr_gamma:  # Hang et al. 2023, in a form that stays finite where the SNR is zero
             snr = alpha / (1 - alpha)
             weight = snr.clamp(max=self.snr_gamma) / (snr + 1) if velocity else (self.snr_gamma / snr).clamp(max=1)
-        return signal * clean + spread * noise, signal * noise - spread * clean if velocity else noise, weight
+        noisy = signal * clean + spread * noise
+        target = signal * noise - spread * clean if velocity else noise
+        return noisy, target, weight
 
 
 class FlowMatching:
@@ -2088,14 +2225,14 @@ class FlowMatching:
 
     def time_at(self, quantile: float) -> float:
         """The share of noise that a uniform number in [0, 1) stands for."""
-        args, share = self.args, quantile
+        args, unshifted = self.args, quantile
         if args.weighting_scheme == "logit_normal":  # the mean is negated, as in diffusers' scripts
             logit = NormalDist(-args.logit_mean, args.logit_std).inv_cdf(max(quantile, 1e-12))
-            share = (1 + math.tanh(logit / 2)) / 2
+            unshifted = (1 + math.tanh(logit / 2)) / 2
         elif args.weighting_scheme == "mode":
-            share = quantile + args.mode_scale * (math.cos(math.pi * quantile / 2) ** 2 - 1 + quantile)
-        share = min(max(share, 1e-3), 1.0)
-        return self.shift * share / (1 + (self.shift - 1) * share)
+            unshifted = quantile + args.mode_scale * (math.cos(math.pi * quantile / 2) ** 2 - 1 + quantile)
+        unshifted = min(max(unshifted, 1e-3), 1.0)
+        return self.shift * unshifted / (1 + (self.shift - 1) * unshifted)
 
     def add_noise(self, clean: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The noisy input, the target, and each example's weight."""
@@ -2106,7 +2243,8 @@ class FlowMatching:
             weight = 2 / (math.pi * (time**2 + (1 - time) ** 2))
         if self.args.precondition_outputs:  # the error in the clean image is s times the error in the velocity
             weight = weight * time**2
-        return torch.lerp(clean, noise, time.view(-1, 1, 1, 1)), noise - clean, weight
+        noisy = torch.lerp(clean, noise, time.view(-1, 1, 1, 1))
+        return noisy, noise - clean, weight
 
 
 Objective = DDPM | FlowMatching
@@ -2115,11 +2253,6 @@ Objective = DDPM | FlowMatching
 def make_objective(args: Args, family: Family) -> Objective:
     """The objective that the base was trained with."""
     return (FlowMatching if family.flow_matching else DDPM)(args, family.scheduler.config, family.device)
-
-
-# =====================================================================================================================
-# Caches
-# =====================================================================================================================
 
 
 @dataclass
@@ -2134,6 +2267,36 @@ class Batch:
     weight: Tensor
     is_class: Tensor
     text: Tensors  # from the frozen encoders; empty if they all train
+    args: Args = field(default_factory=Args, repr=False)  # the run's options, for a loss that needs them
+    metrics: Tensors = field(default_factory=dict)  # the mean of whatever a loss puts here is logged
+
+
+def collate_fn(examples: list[Example], images: dict[View, Any], cache: Cache, objective: Objective) -> Batch:
+    """Make a batch of the examples, and draw each one's latent, noise and time from its own seed."""
+    move = partial(to_device, device=cache.family.device)
+    encoded, text = cache._gather(examples, images)
+    shape = encoded["mean"].shape[1:]  # (channels, height, width)
+    generators = [torch.Generator().manual_seed(example.seed) for example in examples]
+
+    def normal(*shape: int) -> Tensor:
+        return move(torch.stack([torch.randn(shape, generator=generator) for generator in generators]))
+
+    return Batch(
+        examples=examples,
+        latents=encoded["mean"] + encoded["std"] * normal(*shape),
+        noise=normal(*shape) + cache.args.noise_offset * normal(shape[0], 1, 1),
+        time=move(torch.tensor([objective.time_at(uniform(example.seed, "time")) for example in examples])),
+        mask=encoded["mask"],
+        weight=move(torch.tensor([example.weight for example in examples])),
+        is_class=move(torch.tensor([example.is_class for example in examples])),
+        text=text,
+        args=cache.args,
+    )
+
+
+# =====================================================================================================================
+# Caches
+# =====================================================================================================================
 
 
 class Cache:
@@ -2147,8 +2310,8 @@ class Cache:
         self.entries: dict[str | View, Tensors] = {}
         self.room = args.cache_budget_gb * GIB
         self._keeps_text = args.cache_latents or args.pre_compute_text_embeddings
-        trained = family.clip_names if args.train_text_encoder else ()
-        self.frozen_encoders = [name for name in family.encoder_names if name not in trained]
+        live = family._live_encoders()
+        self.frozen_encoders = [name for name in family.encoder_names if name not in live]
 
     def keep(self, key: str | View, entry: Tensors) -> bool:
         """Store an entry if it fits."""
@@ -2164,6 +2327,9 @@ class Cache:
             return self.entries.get(prompt, {})
         with self.family.using(self.family.encoder_names):
             return self.family.encode_prompt(prompt)
+
+    def _text_on_device(self, prompt: str) -> Tensors:
+        return {name: to_device(value, self.family.device) for name, value in self.text(prompt).items()}
 
     def _encoders_for(self, prompts: Iterable[str]) -> list[str]:
         """The components that must be on the device to give these prompts: none if they are cached."""
@@ -2204,43 +2370,26 @@ class Cache:
         missing = {example.view for example in examples if example.view not in self.entries}
         return examples, {view: view.load(self.args.image_interpolation_mode) for view in missing}
 
+    def _gather(self, examples: list[Example], images: dict[View, Any]) -> tuple[Tensors, Tensors]:
+        """The examples' encoded crops and their text, on the device. What is not cached is encoded now."""
+        family, move = self.family, partial(to_device, device=self.family.device)
+        prompts = {example.prompt for example in examples}
+        vae, encoders = family.vae_names if images else [], self._encoders_for(prompts)
+        with family._room_for([*vae, *encoders]):
+            with family.using(vae):
+                fresh = {view: self.encode_view(*image) for view, image in images.items()}
+            with family.using(encoders):
+                texts = {prompt: self._text_on_device(prompt) for prompt in prompts}
+        entries = [fresh.get(example.view) or self.entries[example.view] for example in examples]
+        crops = {name: torch.cat([move(entry[name]) for entry in entries]) for name in entries[0]}
+        return crops, stack_text([texts[example.prompt] for example in examples])
+
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy without making the CPU wait for a GPU."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
-
-
-def collate_fn(examples: list[Example], images: dict[View, Any], cache: Cache, objective: Objective) -> Batch:
-    """Gather the examples' latents and text, and draw each one's time and noise from its own seed."""
-    family, move = cache.family, partial(to_device, device=cache.family.device)
-    prompts = {example.prompt for example in examples}
-    vae, encoders = family.vae_names if images else [], cache._encoders_for(prompts)
-    with family._room_for([*vae, *encoders]):
-        with family.using(vae):
-            encoded = {view: cache.encode_view(*image) for view, image in images.items()}
-        with family.using(encoders):
-            texts = {prompt: cache.text(prompt) for prompt in prompts}
-    entries = [encoded.get(example.view) or cache.entries[example.view] for example in examples]
-    mean, std, mask = (torch.cat([move(entry[name]) for entry in entries]) for name in ("mean", "std", "mask"))
-    texts = {prompt: {name: move(value) for name, value in text.items()} for prompt, text in texts.items()}
-
-    generators = [torch.Generator().manual_seed(example.seed) for example in examples]
-
-    def normal(*shape: int) -> Tensor:
-        return move(torch.stack([torch.randn(shape, generator=generator) for generator in generators]))
-
-    return Batch(
-        examples=examples,
-        latents=mean + std * normal(*mean.shape[1:]),
-        noise=normal(*mean.shape[1:]) + cache.args.noise_offset * normal(mean.shape[1], 1, 1),
-        time=move(torch.tensor([objective.time_at(uniform(example.seed, "time")) for example in examples])),
-        mask=mask,
-        weight=move(torch.tensor([example.weight for example in examples])),
-        is_class=move(torch.tensor([example.is_class for example in examples])),
-        text=stack_text([texts[example.prompt] for example in examples]),
-    )
 
 
 # =====================================================================================================================
@@ -2250,20 +2399,79 @@ def collate_fn(examples: list[Example], images: dict[View, Any], cache: Cache, o
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 
 
+def _cast_at_use(layer: Any, dtype: torch.dtype) -> None:
+    """Have a layer work in half precision on casts of its fp32 weights. Autocast does so for some layers only."""
+    forward = layer.forward
+
+    def cast_forward(*given: Any, **more: Any) -> Any:
+        own = layer._parameters
+        layer._parameters = {name: None if value is None else value.to(dtype) for name, value in own.items()}
+        try:
+            return forward(*given, **more)
+        finally:
+            layer._parameters = own
+
+    layer.forward = cast_forward
+
+
 class TrainedModel(nn.Module):
     """All that trains, behind one `forward`, so that DDP, accumulation and autocast cover the text encoders too."""
 
     def __init__(self, args: Args, family: Family) -> None:
         super().__init__()
         self.args, self.family = args, family
-        self.encoder_names = list(family.clip_names) if args.train_text_encoder else []
-        self.trained_names = [family.denoiser_name] * args.train_unet + self.encoder_names
+        self.encoder_names = list(family.clip_names) if args.train_text_encoder else []  # these run at every step
+        denoiser = [family.denoiser_name] if args.train_unet else []
+        self.trained_names = denoiser + self.encoder_names  # these get an adapter
         for name in (family.denoiser_name, *self.encoder_names):
             self.add_module(name, getattr(family.pipe, name))
+        self._apart: dict[str, tuple[set[Tensor], dict[str, Any]]] = {}
+        self._exported_names: list[str] = []  # from the trial export
+
+    def optimise_apart(self, name: str, parameters: Iterable[Tensor], **settings: Any) -> None:
+        """Give parameters an optimizer of their own, such as with lr=1e-3. Its rate is logged as <name>_lr."""
+        self._apart[name] = set(parameters), settings
+
+    def _take_in_what_trains(self) -> None:
+        """After the hook: an encoder in which anything trains runs live, and all that trains is fp32."""
+        family = self.family
+        if any(_has_trainable(getattr(family.pipe, name)) for name in family.vae_names):
+            raise UserError("The VAE has no part in the loss, so it cannot train. Leave it frozen.")
+        self.encoder_names = family._live_encoders()
+        for name in self.encoder_names:
+            self.add_module(name, getattr(family.pipe, name))
+        if self.args.pre_compute_text_embeddings and self.encoder_names:
+            raise UserError("--pre_compute_text_embeddings cannot be used while a text encoder trains. Remove it.")
+        trainable = set(self.trainable().values())
+        for name, (parameters, _) in self._apart.items():
+            if not parameters or not parameters <= trainable:
+                raise UserError(
+                    f"The parameters of {name!r} are frozen or not in the model. Attach and unfreeze them."
+                )
+        halves = [
+            name for name, value in self.trainable().items() if value.dtype != torch.float32 and not is_lora(name)
+        ]
+        for owner in {name.rpartition(".")[0] for name in halves}:
+            _cast_at_use(self.get_submodule(owner), family.dtype)
+        for parameter in trainable:
+            parameter.data = parameter.data.float()
+
+    def _place(self) -> None:
+        """Bring the model to the device, with what a hook has attached to it."""
+        self.family.place([self.family.denoiser_name, *self.encoder_names], True)
+        _move(self, self.family.device, trained_too=True)
+
+    def _trains_bare_weights(self) -> bool:
+        """Whether anything trains that is not a LoRA."""
+        return not all(map(is_lora, self.trainable()))
 
     def encode(self, prompts: list[str], frozen: Tensors) -> Tensors:
-        """The text that the denoiser gets: the frozen encoding, with the part of the trained encoders made anew."""
-        return self.family.encode_with_trained_clip(prompts, frozen) if self.encoder_names else frozen
+        """The text that the denoiser gets: the frozen encoding, with the part of the live encoders made anew."""
+        if not self.encoder_names:
+            return frozen
+        if set(self.encoder_names) == set(self.family.clip_names):
+            return self.family.encode_with_trained_clip(prompts, frozen)
+        return stack_text([self.family.encode_prompt(prompt) for prompt in prompts])
 
     def forward(self, noisy: Tensor, time: Tensor, text: Tensors, examples: list[Example]) -> Tensor:
         text = self.encode([example.prompt for example in examples], text)
@@ -2372,6 +2580,8 @@ def load_init_lora(model: TrainedModel, tensors: Tensors, args: Args) -> None:
 
 def serialize(tensors: Tensors, header: dict[str, str], args: Args) -> bytes:
     """A safetensors file in --save_dtype. Copies are cast, never the live weights."""
+    if not tensors:
+        raise UserError("A file of the export would hold no tensors. Change `export_files` to save what trains.")
     cast = {key: value.to("cpu", DTYPES[args.save_dtype]).contiguous() for key, value in tensors.items()}
     if not all(value.isfinite().all() for value in cast.values()):
         raise UserError(f"The weights are not finite in --save_dtype {args.save_dtype}. Lower --learning_rate.")
@@ -2409,17 +2619,20 @@ def kohya_file(weights: Tensors, family: Family, header: dict[str, str], args: A
 
 
 def export_names(args: Args) -> list[str]:
-    """The names that `export_lora` may write."""
+    """The names that `export_files` may give, unless it was changed."""
     stems = (args.output_name, f"{args.output_name}_kohya", "extra_parameters")
     return [*(f"{stem}.safetensors" for stem in stems), "lora_config.json"]
 
 
-def export_lora(folder: Path, model: TrainedModel, weights: Tensors, step: int) -> None:
-    """Write the LoRA in every format. All the files are whole on disk before the first takes its name."""
-    args, configs = model.args, model.lora_configs()
-    lora_name, kohya_name, extra_name, config_name = export_names(args)
+def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, bytes]:
+    """The content of each file that holds the result, by name."""
+    args = model.args
     lora = {name: value for name, value in weights.items() if is_lora(name)}
-    header = {"training_info": json.dumps({"step": step})}
+    for component in model.trained_names:
+        if not any(name.startswith(f"{component}.") for name in lora):
+            raise UserError(f"The {component} has no LoRA to export. For another adapter, change `export_files` too.")
+    lora_name, kohya_name, extra_name, config_name = export_names(args)
+    header, configs = {"training_info": json.dumps({"step": step})}, model.lora_configs()
     for_inference = {"lora_alpha": args.rank, "lora_dropout": 0.0}  # diffusers would leave dropout switched on
     metadata = {f"{name}.{key}": value for name in configs for key, value in (configs[name] | for_inference).items()}
     scaled = {export_name(name): value * export_scale(name, args) for name, value in lora.items()}
@@ -2431,9 +2644,23 @@ def export_lora(folder: Path, model: TrainedModel, weights: Tensors, step: int) 
         files[kohya_name] = kohya_file(lora, model.family, header, args)
     if extra := {name: value for name, value in weights.items() if not is_lora(name)}:
         files[extra_name] = serialize(extra, header, args)
+    return files
+
+
+def export_lora(folder: Path, model: TrainedModel, weights: Tensors, step: int) -> None:
+    """Write those files. All are whole on disk before the first takes its name."""
     with ExitStack() as stack:
-        for name, content in files.items():
+        for name, content in export_files(model, weights, step).items():
             stack.enter_context(written_aside(folder / name)).write_bytes(content)
+
+
+def _try_export(model: TrainedModel) -> list[str]:
+    """Export the untrained weights, so that an export that cannot work costs no training. Returns the files' names."""
+    with tempfile.TemporaryDirectory() as folder:
+        export_lora(Path(folder), model, {name: value.data for name, value in model.trainable().items()}, 0)
+        if not (names := sorted(os.listdir(folder))):
+            raise UserError("The export writes no file. Change `export_files` to save what trains.")
+        return names
 
 
 def export_pipeline(folder: Path, family: Family, args: Args) -> None:
@@ -2591,20 +2818,49 @@ def make_recipes(args: Args, family: type[Family], plan: Plan) -> dict[str, Reci
             warn(f"{recipe.name} finds its own rate, which {rate:g} scales down. Leave the {part}'s rate unset.")
         if warmup > plan.steps / 2:
             warn(f"The {part}'s warm-up takes {warmup:g} of {plan.steps} steps. Lower --lr_warmup_steps.")
-        recipe.settings["lr"] *= plan.photos_per_step if args.scale_lr else 1
+        if args.scale_lr:
+            recipe.settings["lr"] *= plan.photos_per_step
     return recipes
+
+
+def _usual_part(name: str, recipes: dict[str, Recipe]) -> str:
+    """The part whose optimizer has a parameter, unless that is optimised apart."""
+    if name.startswith("text_encoder") and "text_encoder" in recipes:
+        return "text_encoder"
+    return "denoiser" if "denoiser" in recipes else "text_encoder"
+
+
+def _share_out(
+    model: TrainedModel, recipes: dict[str, Recipe], plan: Plan
+) -> tuple[dict[str, Recipe], dict[str, str]]:
+    """The recipes with those of the parameters that are optimised apart, and each parameter's part."""
+    trainable, all_recipes = model.trainable(), dict(recipes)
+    parts = {name: _usual_part(name, recipes) for name in trainable}
+    for part, (parameters, settings) in model._apart.items():
+        names = [name for name, parameter in trainable.items() if parameter in parameters]
+        usual = recipes[_usual_part(names[0], recipes)]
+        scaled = {"lr": settings["lr"] * plan.photos_per_step} if model.args.scale_lr and "lr" in settings else {}
+        all_recipes[part] = replace(usual, settings=usual.settings | settings | scaled)
+        parts |= dict.fromkeys(names, part)
+    return {part: recipe for part, recipe in all_recipes.items() if part in parts.values()}, parts
 
 
 class JointOptimizer:
     """The parts' optimizers as one, so that gradients are unscaled once, clipped together and skipped together."""
 
-    def __init__(self, recipes: dict[str, Recipe], parameters: dict[str, Any], scaler: Any, args: Args) -> None:
-        self.recipes, self.scaler, self.args, self.parameters = recipes, scaler, args, list(parameters.values())
+    def __init__(
+        self,
+        recipes: dict[str, Recipe],
+        parameters: dict[str, Any],
+        scaler: Any,
+        args: Args,
+        parts: dict[str, str] | None = None,  # by a parameter's name, the key of its recipe
+    ) -> None:
+        self.recipes, self.scaler, self.args = recipes, scaler, args
+        self.parameters = list(parameters.values())
         owned: dict[str, list[Tensor]] = {part: [] for part in recipes}
         for name, parameter in parameters.items():
-            owned["text_encoder" if name.startswith("text_encoder") and len(owned) > 1 else min(owned)].append(
-                parameter
-            )
+            owned[parts[name] if parts else _usual_part(name, recipes)].append(parameter)
         self.optimizers = {
             part: make_optimizer(recipe.name, recipe.settings, owned[part]) for part, recipe in recipes.items()
         }
@@ -2678,13 +2934,10 @@ def make_scaler(accelerator: Any, args: Args) -> Any:
 # =====================================================================================================================
 
 CHECKPOINT_FORMAT = 1
-# On a resume the first kind of option may not change, the second may change freely, and any other is reported.
-FIXED_ON_RESUME = "rank|lora_(alpha|layers|blocks)|use_dora|train_unet|train_text_encoder|full_finetune"
-FREE_ON_RESUME = (
-    "checkpoint.*|logging_.*|report_to|.*validation.*|.*_score_model|skip_final_inference|sample_batch_size|"
-    "max_train_steps|num_train_epochs|output_.*|.*hub.*|local_rank"
-)
-CHOOSES_THE_BEST = ("subject_score_model", "validation_prompt", "validation_data_dir")
+# For programs to read. It is each flag's own `resume` rule that decides.
+FIXED_ON_RESUME = "|".join(_flags_that_resume("refuse"))
+FREE_ON_RESUME = "|".join(_flags_that_resume("accept", "rescore"))
+CHOOSES_THE_BEST = tuple(_flags_that_resume("rescore"))
 
 
 @dataclass
@@ -2718,8 +2971,8 @@ class Weights:
     def update_average(self, step: int) -> None:
         """Move the average. Dividing by 1 - decay^step, as Adam does, keeps the untrained start out of it."""
         if self.average:
-            share = (1 - self.ema_decay) / (1 - self.ema_decay**step)
-            torch._foreach_lerp_(list(self.average.values()), list(self.live().values()), share)
+            pull = (1 - self.ema_decay) / (1 - self.ema_decay**step)
+            torch._foreach_lerp_(list(self.average.values()), list(self.live().values()), pull)
 
     @contextmanager
     def averaged(self, lock: Any) -> Iterator[None]:
@@ -2769,6 +3022,7 @@ class Run:
     progress: Progress
     lock: Any = field(default_factory=threading.RLock)  # held while the state is not that of a whole step
     sound: bool = True  # false once the state must not be saved
+    _terms: dict[str, list[Tensor]] = field(default_factory=dict)  # what the loss has logged in the step under way
 
     def __repr__(self) -> str:
         return (
@@ -2827,7 +3081,8 @@ def save_checkpoint(run: Run) -> Path:
     check_finite(run.weights.live(), step)
     with written_aside(folder) as aside:
         aside.mkdir()
-        torch.save({"weights": run.weights.state_dict(), "optimizer": run.optimizer.state_dict()}, aside / "state.pt")
+        with (aside / "state.pt").open("wb") as file:  # given a path, torch would hide the OSError of a full disk
+            torch.save({"weights": run.weights.state_dict(), "optimizer": run.optimizer.state_dict()}, file)
         if not run.args.full_finetune:
             export_lora(aside, run.model, run.weights.exported(), step)
         (aside / "config.yaml").write_bytes(to_yaml(run.config).encode())
@@ -2883,15 +3138,22 @@ def find_checkpoint(args: Args) -> Checkpoint | None:
     return None
 
 
-def check_resume(checkpoint: Checkpoint, args: Args, plan: Plan, photos: Sequence[Photo]) -> None:
+def check_resume(
+    checkpoint: Checkpoint, args: Args, plan: Plan, photos: Sequence[Photo], family: type[Family] = Family
+) -> None:
     """Refuse the changes that the weights cannot take, and report the others."""
+    flags = build_parser()._flags
+    # A flag that is newer than the checkpoint was at its default.
+    earlier = vars(_with_defaults(Args(**checkpoint.options), family)) | checkpoint.options
     for name, now in recorded_options(args).items():
-        before = checkpoint.options.get(name, now)  # a flag that is newer than the checkpoint has not changed
-        if before != now and re.fullmatch(FIXED_ON_RESUME, name):
+        before, rule = earlier.get(name, now), flags[name].resume if name in flags else "report"
+        if before == now:
+            continue
+        if rule == "refuse":
             raise UserError(f"--{name} is {now}, but {checkpoint.folder} was trained with {before}. Set it back.")
-        if before != now and not re.fullmatch(FREE_ON_RESUME, name):
+        if rule == "report":
             warn(f"--{name} has changed since the checkpoint, from {before!r} to {now!r}.")
-        if before != now and name in CHOOSES_THE_BEST and checkpoint.progress.best:
+        if rule == "rescore" and checkpoint.progress.best:
             warn(f"--{name} has changed, so the search for the best step starts again.")
             checkpoint.progress.best = None
     if checkpoint.photos != fingerprint(photos):
@@ -3085,11 +3347,11 @@ def generate_class_images(paths: Sequence[Path], family: Family, args: Args) -> 
 def lora_strength(model: nn.Module, scale: float) -> Iterator[None]:
     """Scale the adapters for a while. At 0 they are switched off, which takes DoRA's magnitudes out too."""
     from peft.helpers import rescale_adapter_scale
-    from peft.tuners.lora import LoraLayer
+    from peft.tuners.tuners_utils import BaseTunerLayer
 
-    switched_off = [layer for layer in model.modules() if isinstance(layer, LoraLayer) and scale == 0]
+    switched_off: list[Any] = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer) and scale == 0]
     with ExitStack() as stack:
-        if scale != 1:
+        if scale not in (0, 1):
             stack.enter_context(rescale_adapter_scale(model, scale))
         for layer in switched_off:
             layer._disable_adapters = True  # `enable_adapters` would freeze them, and frozen tensors get moved
@@ -3121,13 +3383,13 @@ class Embedder:
 
     def embed(self, items: Iterable[T], features: Callable[[list[T]], Tensor]) -> Tensor:
         """Run `features` over the items, a few at a time."""
-        self.model.to(self.device)
+        _move(self.model, self.device)
         try:
             stream = iter(items)
             chunks = iter(lambda: list(itertools.islice(stream, 8)), [])
             return F.normalize(torch.cat([features(chunk).cpu() for chunk in chunks]), dim=1)
         finally:
-            self.model.to("cpu")
+            _move(self.model, "cpu")
 
     def images(self, images: Iterable[Image.Image]) -> Tensor:
         """CLIP's image embedding, or else the class token."""
@@ -3243,13 +3505,17 @@ class Validation:
         args, step, drawn = self.args, run.progress.step, []
         count, first = args.num_validation_images, args.seed if args.validation_seed is None else args.validation_seed
         samples = self.samples if args.validation_prompt or step == self.last_step else []
-        with progress_bar("Samples", total=len(samples) * count, leave=False, delay=2) as bar:
+        # A pipeline takes a model's precision from its first weight, which may be one that trains in fp32.
+        is_mixed = run.family.dtype != torch.float32 and run.model._trains_bare_weights()
+        casting = torch.autocast(run.family.device.type, run.family.dtype) if is_mixed else nullcontext()
+        with casting, progress_bar("Samples", total=len(samples) * count, leave=False, delay=2) as bar:
             for index, sample in enumerate(samples):
-                seeds = [first + index * count * args.validation_seed_walk + number for number in range(count)]
+                start = first + index * count if args.validation_seed_walk else first
+                seeds = list(range(start, start + count))
                 with lora_strength(run.model, sample.lora_scale):
                     prompts = sample.prompt, sample.negative_prompt
                     with run.family.using(run.cache._encoders_for(prompts)):
-                        texts = [run.model.encode([prompt], run.cache.text(prompt)) for prompt in prompts]
+                        texts = [run.model.encode([prompt], run.cache._text_on_device(prompt)) for prompt in prompts]
                     for number, image in enumerate(generate(run.family, sample, texts, seeds)):
                         drawn.append(Drawn(f"samples/step-{step:06d}-prompt-{index}-{number}.png", sample, image))
                         save_png(run.folder / drawn[-1].file, image, sample, seeds[number])
@@ -3377,7 +3643,9 @@ def plot_samples(figure: Any, records: list[dict[str, Any]], run: Run) -> None:
     grid = figure.subplots(len(rows), len(records), squeeze=False)
     for column, record in zip(grid.T, records, strict=True):
         is_best = record == run.progress.best
-        title = f"step {record['step']}" + " (best)" * is_best + " (memorised)" * record["memorised"]
+        title = f"step {record['step']}"
+        title += " (best)" if is_best else ""
+        title += " (memorised)" if record["memorised"] else ""
         scores = [f"{name.removesuffix('_score')} {value:.3f}" for name, value in record["scores"].items()]
         column[0].set_title("\n".join([title, *scores]), fontsize=9, fontweight="bold" if is_best else None)
         for axes, row in zip(column, rows, strict=True):
@@ -3464,13 +3732,13 @@ def fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def _loading_lines(run: Run, location: str) -> list[str]:
+def _loading_the_base(run: Run, location: str) -> list[str]:
     """Python that loads the base as the run had it."""
     args, family, base = run.args, run.family, run.args.pretrained_model_name_or_path
     load, options = "from_pretrained", {"revision": args.revision, "variant": args.variant}
     if args.full_finetune:
         base, options = location, {}
-    elif base.endswith(".safetensors"):
+    elif _is_single_file(args):
         load, options = "from_single_file", {"config": args.single_file_config}
     extra = [f"{key}={value!r}" for key, value in options.items() if value]
     extra.append(f"torch_dtype={DTYPES.get(args.mixed_precision, torch.float32)}")
@@ -3483,11 +3751,16 @@ def _loading_lines(run: Run, location: str) -> list[str]:
     return [*lines, f"pipe = diffusers.{family.pipeline}.{load}({base!r}, {', '.join(extra)})"]
 
 
+def loading_the_result(run: Run, location: str) -> list[str]:
+    """Python that adds what `export_files` wrote to `pipe`."""
+    return [f"pipe.load_lora_weights({location!r}, weight_name={export_names(run.args)[0]!r})"]
+
+
 def usage_snippet(run: Run, location: str) -> str:
     """Python that draws the subject with the result, in the run's precision, size and steps."""
-    args, family, lines = run.args, run.family, _loading_lines(run, location)
+    args, family, lines = run.args, run.family, _loading_the_base(run, location)
     if not args.full_finetune:
-        lines.append(f"pipe.load_lora_weights({location!r}, weight_name={export_names(args)[0]!r})")
+        lines += loading_the_result(run, location)
     if family.device.type != "cpu":
         is_big = args.offload or family._weight_bytes > 8 * GIB  # then one component at a time is on the device
         lines.append(f"pipe.{'enable_model_cpu_offload(device=' if is_big else 'to('}{family.device.type!r})")
@@ -3533,7 +3806,7 @@ def model_card(run: Run, location: str) -> str:
 def closing_notes(run: Run) -> list[str]:
     """What the card and the summary both say of the files."""
     has_lora, notes = not run.args.full_finetune, []
-    if has_lora and run.args.output_kohya_format:
+    if export_names(run.args)[1] in run.model._exported_names:
         notes.append("For ComfyUI and A1111, take the file that ends in _kohya.safetensors.")
     if run.progress.best:
         notes.append(verdict(run.progress) + (" Its LoRA is in the folder best." if has_lora else ""))
@@ -3544,7 +3817,7 @@ def result_names(run: Run) -> list[str]:
     """The names in the output folder that hold the trained model."""
     if run.args.full_finetune:
         return [*(name for name, part in run.family.pipe.components.items() if part is not None), "model_index.json"]
-    return export_names(run.args)
+    return sorted({*export_names(run.args), *run.model._exported_names})
 
 
 def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
@@ -3620,7 +3893,8 @@ def save_results(run: Run, validation: Validation) -> None:
 
 def summarise(run: Run) -> None:
     """Say where the files are and how to use them."""
-    result = run.folder if run.args.full_finetune else run.folder / export_names(run.args)[0]
+    main_file = export_names(run.args)[0]
+    result = run.folder / main_file if main_file in run.model._exported_names else run.folder
     say(f"\nDone. The result is {result}. To use it:\n")
     say(textwrap.indent(usage_snippet(run, str(run.folder)), "    ") + "\n")
     for note in closing_notes(run):
@@ -3630,108 +3904,198 @@ def summarise(run: Run) -> None:
 
 
 # =====================================================================================================================
-# Training
+# Memory
 # =====================================================================================================================
 
 
-def before_load(args: Args) -> None:
-    """Hook: the options are complete and may still be changed; no model is loaded yet."""
+def glibc() -> ctypes.CDLL | None:
+    """The C library, where it is the one whose allocator can be tuned."""
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def add_trainable_parameters(model: TrainedModel) -> None:
-    """Hook: attach or unfreeze parameters. Whatever then requires a gradient is optimised, saved and resumed."""
+def release_memory() -> None:
+    """Give back what is no longer used, on the device and in main memory."""
+    accelerate.utils.memory.clear_device_cache(garbage_collection=True)
+    if libc := glibc():
+        libc.malloc_trim(0)
 
 
-def before_training(run: Run) -> None:
-    """Hook: everything is built or restored, and the loop is about to start."""
+class TorchTracemalloc:
+    """Measures a block's memory. `usage` has, for GPU and CPU, the bytes before it, at its end, and at its peak."""
+
+    def __init__(self, device: torch.device) -> None:
+        process = psutil.Process()
+        self.gauges: dict[str, Callable[[], int]] = {"CPU": lambda: process.memory_info().rss}
+        self.device, self.done = device, threading.Event()
+        self._backend = torch.get_device_module(device)
+        self._keeps_peak = device.type != "cpu" and hasattr(self._backend, "max_memory_allocated")
+        if self._keeps_peak:
+            self.gauges["GPU"] = partial(self._backend.memory_allocated, device)
+        elif device.type == "mps":
+            self.gauges["GPU"] = torch.mps.current_allocated_memory
+
+    def __enter__(self) -> Self:
+        release_memory()
+        if self._keeps_peak:
+            self._backend.reset_peak_memory_stats(self.device)
+        self.usage = {name: dict.fromkeys(("before", "end", "peak"), gauge()) for name, gauge in self.gauges.items()}
+        self.watcher = threading.Thread(target=self.watch, daemon=True)
+        self.watcher.start()
+        return self
+
+    def read(self) -> None:
+        """Take one reading."""
+        for name, usage in self.usage.items():
+            usage["end"] = self.gauges[name]()
+            usage["peak"] = max(usage["peak"], usage["end"])
+
+    def watch(self) -> None:
+        """Read twenty times a second, asleep in between: a busy loop would take the GIL from training."""
+        while not self.done.wait(0.05):
+            self.read()
+
+    def __exit__(self, *error: object) -> None:
+        self.done.set()
+        self.watcher.join()
+        self.read()
+        if self._keeps_peak:
+            self.usage["GPU"]["peak"] = self._backend.max_memory_allocated(self.device)
+
+    def report(self) -> str:
+        """A line for each kind of memory."""
+        lines = [] if "GPU" in self.usage else ["GPU memory: none used."]
+        for name, usage in self.usage.items():
+            before, end, peak = (round(usage[moment] / MIB) for moment in ("before", "end", "peak"))
+            lines.append(
+                f"{name} memory (MiB): {before} before training, {end - before} consumed at the end, "
+                f"{peak - before} peak over the start, {peak} total peak."
+            )
+        return "\n".join(lines)
 
 
-def after_step(run: Run, metrics: dict[str, float]) -> None:
-    """Hook: the optimizer has stepped. What is added to `metrics` is logged. Be quick: a save on a signal waits."""
+# =====================================================================================================================
+# The loop's plumbing
+# =====================================================================================================================
 
 
-def compute_loss(model: nn.Module, objective: Objective, batch: Batch) -> Tensor:
-    """Each example's loss, as (batch,). Class images are examples like any other; the caller weighs them."""
-    noisy, target, weight = objective.add_noise(batch.latents, batch.noise, batch.time)
-    prediction = model(noisy, batch.time, batch.text, batch.examples)
-    return weight * (batch.mask * (prediction - target) ** 2).mean(dim=(1, 2, 3))
+def _prepare(run: Run) -> nn.Module:
+    """The model under autocast and, with several processes, under DDP."""
+    # A layer may get no gradient: SDXL never reads its first encoder's last layer, for one.
+    unusual = run.model.encoder_names or run.args.lora_layers or run.model._trains_bare_weights()
+    run.accelerator.ddp_handler.find_unused_parameters = bool(unusual)
+    return run.accelerator.prepare(run.model.train(), device_placement=[False])
 
 
-def accumulate_gradients(run: Run, model: nn.Module, batches: Iterator[Any]) -> Tensor:
-    """One step's forward and backward passes. Returns its total, instance and prior loss, still on the device."""
-    args, accelerator, parts = run.args, run.accelerator, []
-    for examples, images in itertools.islice(batches, args.gradient_accumulation_steps):
-        batch = collate_fn(examples, images, run.cache, run.objective)
-        torch.manual_seed(hash_of(examples[0].seed, "dropout"))
-        with accelerator.accumulate(model):
-            losses = compute_loss(model, run.objective, batch) / args.train_batch_size
-            accelerator.backward((losses * batch.weight).sum())
-        parts.append((losses.detach() * torch.stack([batch.weight, ~batch.is_class, batch.is_class])).sum(dim=1))
-    return torch.stack(parts).mean(dim=0)
+def _batches_ahead(run: Run) -> Iterator[tuple[list[Example], dict[View, Any]]]:
+    """This process's batches from the run's position on, each with the pixels that the cache lacks."""
+    accelerator, progress = run.accelerator, run.progress
+    steps = run.plan.steps - progress.step
+    examples = run.dataset.batches(progress.position, steps, accelerator.process_index, accelerator.num_processes)
+    return prefetched(run.cache.load_missing, examples, run.args.dataloader_num_workers)
 
 
-def train_step(run: Run, model: nn.Module, batches: Iterator[Any], signals: SaveOnSignal) -> dict[str, Any]:
-    """All of a step but the change to the weights. Returns its metrics."""
-    step = run.progress.step + 1
-    losses = accumulate_gradients(run, model, batches)
-    norm = run.optimizer.clip().view(1)
-    # The step's one read from the device. It also tells every process of a signal that any of them got.
-    values = torch.cat([losses, norm, torch.full_like(norm, signals.received)])
-    loss, instance_loss, prior_loss, grad_norm, signalled = run.accelerator.reduce(values, "mean").tolist()
-    if signalled:
+def _check_nothing_was_unfrozen(run: Run) -> None:
+    """A parameter that is unfrozen once the optimizer exists would never move."""
+    if late := sorted(run.model.trainable().keys() - run.weights.parameters.keys()):
+        raise UserError(f"Unfrozen too late to train: {some(late)}. Do that in add_trainable_parameters.")
+
+
+def _tally(run: Run, batch: Batch, losses: Tensor) -> Tensor:
+    """A batch's total, instance and prior loss. What the loss function has logged is kept for the step's read."""
+    for name, value in batch.metrics.items():
+        run._terms.setdefault(name, []).append(torch.as_tensor(value, device=losses.device).detach().float().mean())
+    total = (losses * batch.weight).sum()
+    instance = torch.where(batch.is_class, 0, losses).sum()
+    prior = torch.where(batch.is_class, losses, 0).sum()
+    return torch.stack([total, instance, prior])
+
+
+def _read_metrics(run: Run, losses: Tensor, norm: Tensor, signals: SaveOnSignal) -> dict[str, Any]:
+    """The step's one read from the device. It also tells every process of a signal that any of them got."""
+    values = dict(zip(("loss", "instance_loss", "prior_loss"), losses, strict=True))
+    if not run.dataset.class_photos:
+        values = {"loss": values["loss"]}
+    values |= {"grad_norm": norm, "signal": torch.full_like(norm, signals.received)}
+    values |= {name: torch.stack(run._terms.pop(name)).mean() for name in sorted(run._terms)}
+    numbers = run.accelerator.reduce(torch.stack(list(values.values())), "mean").tolist()
+    metrics = dict(zip(values, numbers, strict=True))
+    if metrics.pop("signal"):
         signals.stop()
-    scaler = run.optimizer.scaler  # under fp16 an overflow only skips the step, while the scale can still shrink
-    if not math.isfinite(loss) or not (math.isfinite(grad_norm) or scaler.get_scale() > 1):
-        run.sound = False
-        remedy = "Lower --learning_rate" + ", or use --mixed_precision bf16" * scaler.is_enabled()
-        raise UserError(f"Training diverged at step {step}: the loss or its gradient is not finite. {remedy}.")
-    metrics = {"step": step, "loss": loss, "grad_norm": grad_norm if math.isfinite(grad_norm) else None}
-    return metrics | ({"instance_loss": instance_loss, "prior_loss": prior_loss} if run.dataset.class_photos else {})
+    _check_divergence(run, metrics["loss"], metrics["grad_norm"])
+    return {"step": run.progress.step + 1} | {name: x if math.isfinite(x) else None for name, x in metrics.items()}
 
 
-def commit_step(run: Run, metrics: dict[str, Any], started: float, is_logged: bool) -> None:
+def _check_divergence(run: Run, loss: float, grad_norm: float) -> None:
+    """Stop a run that has diverged. Under fp16 an overflow only skips the step, while the scale can still shrink."""
+    scaler = run.optimizer.scaler
+    if math.isfinite(loss) and (math.isfinite(grad_norm) or scaler.get_scale() > 1):
+        return
+    run.sound = False
+    problem = f"Training diverged at step {run.progress.step + 1}: the loss or its gradient is not finite"
+    remedy = "Lower --learning_rate, or use --mixed_precision bf16" if scaler.is_enabled() else "Lower --learning_rate"
+    raise UserError(f"{problem}. {remedy}.")
+
+
+def _rate_metrics(rates: dict[str, float], started: float) -> dict[str, float]:
+    """The first part's rate, those of the parts other than the denoiser, and the step's time."""
+    others = {f"{part}_lr": rate for part, rate in rates.items() if part != "denoiser"}
+    return {"lr": next(iter(rates.values())), "seconds": round(time.perf_counter() - started, 4)} | others
+
+
+@contextmanager
+def _as_one_change(run: Run, metrics: dict[str, Any], is_logged: bool) -> Iterator[None]:
     """Change the weights and the record together, so that a signal finds the one step or the other."""
-    progress = run.progress
     with run.lock:
         run.sound = False
-        rates = run.optimizer.set_rates(progress.step)
-        run.optimizer.update(overflowed=metrics["grad_norm"] is None)
-        progress.step, progress.position = progress.step + 1, progress.position + run.plan.photos_per_step
-        run.weights.update_average(progress.step)
-        metrics |= {"lr": next(iter(rates.values())), "seconds": round(time.perf_counter() - started, 4)}
-        metrics |= {"text_encoder_lr": rates["text_encoder"]} if "text_encoder" in rates else {}
-        after_step(run, metrics)
+        yield
         run.sound = True
         if is_logged and run.accelerator.is_main_process:
-            progress.metrics.append(metrics)
+            run.progress.metrics.append(metrics)
             with (run.folder / "metrics.jsonl").open("a") as file:
                 file.write(json.dumps(metrics) + "\n")
             values = {name: value for name, value in metrics.items() if name != "step" and value is not None}
-            run.accelerator.log(values, step=progress.step)
+            run.accelerator.log(values, step=run.progress.step)
 
 
-def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
-    """The loop."""
-    args, accelerator, progress, last = run.args, run.accelerator, run.progress, run.plan.steps
-    model = accelerator.prepare(run.model.train(), device_placement=[False])
-    share = accelerator.process_index, accelerator.num_processes
-    examples = run.dataset.batches(progress.position, last - progress.step, *share)
-    batches = prefetched(run.cache.load_missing, examples, args.dataloader_num_workers)
-    before_training(run)
-    log_validation(run, validation)  # the baseline, or else a validation that a signal cut short
-    with progress_bar("Steps", initial=progress.step, total=last, mininterval=0, miniters=1) as bar:
-        for step in range(progress.step + 1, last + 1):
-            started = time.perf_counter()
-            metrics = train_step(run, model, batches, signals)
-            is_scored = validation.is_scored and validation.is_due(step)
-            commit_step(run, metrics, started, is_logged=step % args.logging_steps == 0 or step == last or is_scored)
-            bar.set_postfix(loss=f"{metrics['loss']:.4f}", lr=f"{metrics['lr']:.2e}", refresh=False)
-            bar.update()
-            log_validation(run, validation)
-            if accelerator.is_main_process and step % args.checkpointing_steps == 0:
-                with run.lock:
-                    save_checkpoint(run)
-                release_memory()
+def _is_logged(run: Run, validation: Validation, step: int) -> bool:
+    is_scored = validation.is_scored and validation.is_due(step)
+    return step % run.args.logging_steps == 0 or step == run.plan.steps or is_scored
+
+
+def _show_step(bar: tqdm, metrics: dict[str, Any]) -> None:
+    bar.set_postfix(loss=f"{metrics['loss']:.4f}", lr=f"{metrics['lr']:.2e}", refresh=False)
+    bar.update()
+
+
+def _on_main_process(save: Callable[[Run], object], run: Run) -> None:
+    """Have the first process save something, while no signal can save beside it."""
+    if run.accelerator.is_main_process:
+        with run.lock:
+            save(run)
+        release_memory()
+
+
+@contextmanager
+def _reporting(job: Job) -> Iterator[str | None]:
+    """Open the trackers and the Hub repository, if any, whose id is yielded."""
+    repo_id = create_repo(job.args) if job.args.push_to_hub and job.accelerator.is_main_process else None
+    open_trackers(job.accelerator, job.args)
+    try:
+        describe(job, job.accelerator)
+        yield repo_id
+    finally:
+        close_trackers(job.accelerator)
+
+
+def _take_over_folder(run: Run, checkpoint: Checkpoint | None) -> None:
+    run.accelerator.wait_for_everyone()  # all have read the checkpoint before any file moves
+    if run.accelerator.is_main_process:
+        open_output(run, checkpoint)
+
+
+# =====================================================================================================================
+# Setting up a run
+# =====================================================================================================================
 
 
 # As in requirements.txt, for a script that was copied alone.
@@ -3795,8 +4159,6 @@ def start_accelerator(args: Args) -> Any:
     accelerate.state.GradientState._reset_state()
     if args.local_rank >= 0:
         os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
-    # A layer may get no gradient: SDXL never reads its first encoder's last layer, for one.
-    unused = bool(args.train_text_encoder or args.full_finetune or args.lora_layers)
     with blame("Cannot start accelerate", "Check --mixed_precision and the output of `accelerate env`."):
         accelerator = accelerate.Accelerator(
             gradient_accumulation_steps=args.gradient_accumulation_steps,
@@ -3804,7 +4166,7 @@ def start_accelerator(args: Args) -> Any:
             log_with=chosen_trackers(args) or None,
             project_dir=Path(args.output_dir, args.logging_dir),
             kwargs_handlers=[
-                accelerate.DistributedDataParallelKwargs(find_unused_parameters=unused, broadcast_buffers=False),
+                accelerate.DistributedDataParallelKwargs(broadcast_buffers=False),
                 accelerate.InitProcessGroupKwargs(timeout=timedelta(hours=2)),  # the others wait while one validates
             ],
         )
@@ -3846,9 +4208,10 @@ def build_model(args: Args, family: Family, init_lora: Tensors) -> TrainedModel:
     model = TrainedModel(args, family)
     add_adapters(model, args)
     add_trainable_parameters(model)
-    for parameter in model.trainable().values():
-        parameter.data = parameter.data.float()
+    model._take_in_what_trains()
     load_init_lora(model, init_lora, args)
+    if not args.full_finetune:
+        model._exported_names = _try_export(model)
     if args.gradient_checkpointing:
         family.denoiser.enable_gradient_checkpointing()
         for name in model.encoder_names:
@@ -3897,29 +4260,52 @@ class Job:
     validation: Validation
     checkpoint: Checkpoint | None
     init_lora: Tensors
+    accelerator: Any = None  # a new one, if `before_load` has changed the options
+
+
+def _with_seed(given: Args, checkpoint: Checkpoint | None, drawn: int) -> Args:
+    """The options with a seed: the user's, the checkpoint's, or else the one that was drawn."""
+    seed = checkpoint.options["seed"] if checkpoint else drawn
+    return Args(**vars(given) | {"seed": seed}) if given.seed is None else given
+
+
+def _changes_by_hook(given: Args, family: type[Family]) -> dict[str, Any]:
+    """Call `before_load`, and return what it has changed."""
+    before = vars(_with_defaults(given, family))
+    before_load(args := Args(**copy.deepcopy(before)))
+    changes = {name: value for name, value in vars(args).items() if name not in before or value != before[name]}
+    if "rank" in changes:
+        changes["lora_alpha"] = args.lora_alpha  # it stays what the hook saw, and does not follow the rank
+    return changes
 
 
 def check_job(given: Args, accelerator: Any) -> Job:
     """Settle the options, and find every mistake that can be found without the model. Nothing is written yet."""
-    checkpoint = find_checkpoint(given)
-    if given.seed is None:
-        seed = checkpoint.options["seed"] if checkpoint else secrets.randbits(32)
-        given.seed = accelerate.utils.broadcast_object_list([seed])[0]
-    family = find_family(given)
+    checkpoint, family = find_checkpoint(given), find_family(given)
+    (drawn,) = accelerate.utils.broadcast_object_list([secrets.randbits(32)])
+    if changes := _changes_by_hook(
+        _with_seed(given, checkpoint, drawn), family
+    ):  # go on as if the user had given them
+        given = _as_parsed(Args(**vars(given) | changes))
+        accelerator, family = start_accelerator(given), find_family(given)
+        if changes.keys() & {"output_dir", "resume_from_checkpoint"}:
+            checkpoint = find_checkpoint(given)
+    given = _with_seed(given, checkpoint, drawn)
     check_family(given, family)
     args = with_family_defaults(given, family)
     warn_of_idle_flags(changed_flags(given), args)
-    before_load(args)
     make_buckets(args, family.multiple)
     find_class_photos(args)
     photos = find_photos(args)
     plan = Plan.of(args, len(photos), accelerator.num_processes)
     if checkpoint:
-        check_resume(checkpoint, args, plan, photos)
+        check_resume(checkpoint, args, plan, photos, family)
     recipes = make_recipes(args, family, plan)
     init_lora = read_init_lora(args) if args.init_lora and not checkpoint else {}
     validation = Validation(args, family, plan, photos, accelerator)
-    return Job(args, recorded_options(given), family, photos, plan, recipes, validation, checkpoint, init_lora)
+    flags = build_parser().defaults  # config.yaml must parse, so it leaves out a program's own values
+    config = {name: value for name, value in recorded_options(given).items() if name in flags}
+    return Job(args, config, family, photos, plan, recipes, validation, checkpoint, init_lora, accelerator)
 
 
 def build_run(job: Job, accelerator: Any) -> Run:
@@ -3931,10 +4317,10 @@ def build_run(job: Job, accelerator: Any) -> Run:
     dataset = DreamBoothDataset(args, job.photos, find_class_photos(args), make_buckets(args, family.multiple))
     batches = partial(dataset.batches, progress.position, plan.steps - progress.step)
     cache = build_cache(args, family, batches(accelerator.process_index, accelerator.num_processes), job.validation)
-    family.place([family.denoiser_name, *model.encoder_names], True)
-    _move(model, accelerator.device, trained_too=True)  # for what a hook has attached to the model itself
+    model._place()
     weights = Weights(model.trainable(), args.ema_decay)
-    optimizer = JointOptimizer(job.recipes, weights.parameters, make_scaler(accelerator, args), args)
+    recipes, parts = _share_out(model, job.recipes, plan)
+    optimizer = JointOptimizer(recipes, weights.parameters, make_scaler(accelerator, args), args, parts)
     run = Run(args, job.config, accelerator, plan, dataset, objective, cache, model, weights, optimizer, progress)
     if job.checkpoint:
         load_checkpoint(job.checkpoint, run)
@@ -3968,6 +4354,8 @@ def _repeatable(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*given, **more)
         except (UserError, torch.OutOfMemoryError, KeyboardInterrupt) as error:
+            if _shows_tracebacks():
+                raise
             # A notebook keeps the last traceback, whose frames would keep the model on the device. Text does not.
             if isinstance(error, torch.OutOfMemoryError):
                 error.add_note("It ran out here:\n" + "".join(traceback.format_tb(error.__traceback__)))
@@ -3981,45 +4369,134 @@ def _repeatable(function: Callable[P, T]) -> Callable[P, T]:
     return repeatable
 
 
-@_repeatable
-def main(args: Args, exit_on_interrupt: bool = False) -> Run:
-    """Train with these options. Ctrl-C saves, and then raises KeyboardInterrupt or exits the process."""
-    accelerator = start_accelerator(args := _as_parsed(args))
-    with ExitStack() as stack:
-        job = check_job(args, accelerator)
-        repo_id = create_repo(args) if args.push_to_hub and accelerator.is_main_process else None
-        open_trackers(accelerator, job.args)
-        stack.callback(close_trackers, accelerator)
-        describe(job, accelerator)
-        run = build_run(job, accelerator)
-        accelerator.wait_for_everyone()  # all have read the checkpoint before any file moves
-        if accelerator.is_main_process:
-            open_output(run, job.checkpoint)
-        signals = stack.enter_context(SaveOnSignal(run, exit_on_interrupt))
-        with TorchTracemalloc(accelerator.device) as memory:
-            train(run, job.validation, signals)
-        say(memory.report())
-        if accelerator.is_main_process:
-            with run.lock:
-                save_results(run, job.validation)
-        accelerator.wait_for_everyone()
-    if repo_id:
-        push_to_hub(run, repo_id)
-    summarise(run)
-    accelerator.end_training()
-    return run
-
-
 def cli() -> None:
     """The command: a mistake ends it with one line and no traceback."""
     try:
         main(parse_args(), exit_on_interrupt=True)
-    except (UserError, OSError) as error:
+    except (UserError, OSError, torch.OutOfMemoryError) as error:
+        if _shows_tracebacks():
+            traceback.print_exc()
+        if isinstance(error, torch.OutOfMemoryError):
+            sys.exit("Error: out of memory. Try --gradient_checkpointing, --offload or a lower --train_batch_size.")
         sys.exit(f"Error: {' '.join(str(error).splitlines())}")
-    except torch.OutOfMemoryError:
-        sys.exit("Error: out of memory. Try --gradient_checkpointing, --offload or a lower --train_batch_size.")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+main = _repeatable(main)  # here, so that it stands plain at the top
+
+# =====================================================================================================================
+# Appendix A: tuned layers. They change the result only by rounding, and --no_tuned_layers turns them off
+# =====================================================================================================================
+
+
+class FrozenConv(torch.autograd.Function):
+    """A convolution that keeps the size and does not train. torch's holds its input for a gradient nobody wants."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.winograd = suits_winograd(x, weight)
+        if ctx.winograd:
+            return winograd_conv(x, weight, transposed=False) + bias[:, None, None]
+        return F.conv2d(x, weight, bias, padding=weight.shape[2] // 2)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        weight = ctx.saved_tensors[0].to(grad.dtype)
+        if ctx.winograd:
+            return winograd_conv(grad, weight, transposed=True), None, None
+        return F.conv_transpose2d(grad, weight, padding=weight.shape[2] // 2), None, None
+
+
+class FrozenConv2d(nn.Conv2d):
+    """What such a layer is turned into. Its weights and their names stay as they are."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None or self.bias.requires_grad or self.weight.requires_grad:
+            return super().forward(x)
+        return FrozenConv.apply(x, self.weight, self.bias)
+
+
+class LeanGEGLU(nn.Module):
+    """What diffusers' GEGLU is turned into. It redoes its GELU in the backward pass, and so keeps a third less."""
+
+    proj: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        def gated(value: Tensor, gate: Tensor) -> Tensor:
+            return value * F.gelu(gate)
+
+        return checkpoint_activations(gated, *self.proj(x).chunk(2, -1), use_reentrant=False, preserve_rng_state=False)
+
+
+def use_lean_layers(model: nn.Module) -> None:
+    """Swap in the two layers above wherever they fit."""
+    for layer in model.modules():
+        if type(layer).__name__ == "GEGLU":
+            layer.__class__ = LeanGEGLU
+        elif type(layer) is nn.Conv2d and layer.bias is not None and layer.padding_mode == "zeros":
+            keeps_size = (layer.kernel_size, layer.padding) in (((3, 3), (1, 1)), ((1, 1), (0, 0)))
+            if keeps_size and (*layer.stride, *layer.dilation, layer.groups) == (1, 1, 1, 1, 1):
+                layer.__class__ = FrozenConv2d
+
+
+def compile_blocks(denoiser: Any) -> None:
+    """Compile each repeated block in place. Like blocks share their code, so it starts sooner, and no key changes."""
+    torch._dynamo.config.recompile_limit = 256  # a UNet's blocks come in many shapes, and buckets multiply them
+    dynamic = False if hasattr(denoiser, "down_blocks") else None  # a transformer's prompts may differ in length
+    kinds = {*denoiser._repeated_blocks, *(denoiser._no_split_modules or []), "ResnetBlock2D"}
+    for block in denoiser.modules():
+        own, *inner = (type(module).__name__ for module in block.modules())
+        if own in kinds and kinds.isdisjoint(inner):
+            block.compile(dynamic=dynamic)
+
+
+# =====================================================================================================================
+# Appendix B: what only speeds up a CPU
+# =====================================================================================================================
+
+# The transforms of Winograd's F(4, 3) for the input, the filter (times 24) and the output (Lavin and Gray 2016).
+WINOGRAD = (
+    [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ],
+    [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]],
+    [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
+)
+
+
+def winograd_conv(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
+    """A padded 3 x 3 convolution, or its transpose, in a quarter of the multiplications. cuDNN has this built in."""
+    to_tiles, to_filters, to_pixels = (torch.kron(x.new_tensor(rows), x.new_tensor(rows)) for rows in WINOGRAD)
+    to_filters = (to_filters.flip(1) if transposed else to_filters) / 24**2
+    batch, channels, height, width = x.shape
+    tiles = F.pad(x, (1, 1, 1, 1)).unfold(2, 6, 4).unfold(3, 6, 4).permute(4, 5, 1, 0, 2, 3)  # 6 x 6, overlapping
+    tiles = (to_tiles @ tiles.reshape(36, -1)).view(36, channels, -1)
+    filters = (to_filters @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
+    tiles = to_pixels @ torch.bmm(filters.mT if transposed else filters, tiles).view(36, -1)
+    tiles = tiles.view(4, 4, -1, batch, height // 4, width // 4)  # 4 x 4, side by side
+    return tiles.permute(3, 2, 4, 0, 5, 1).reshape(batch, -1, height, width)
+
+
+def suits_winograd(x: Tensor, weight: Tensor) -> bool:
+    """Where it is exact to rounding, and the saving outweighs the transforms: CPU, fp32, wide layers, many pixels."""
+    exact = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    tiled = weight.shape[2] == 3 and x.shape[2] % 4 == 0 and x.shape[3] % 4 == 0
+    return exact and tiled and min(weight.shape[:2]) >= 256 and 1024 * x.shape[1] <= x.numel() <= 2**25
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. It would hand each back to the system, and fault it in again page by page."""
+    if libc := glibc():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then aligns to pages, which leaves fewer holes
+        libc.mallopt(-4, 0)  # M_MMAP_MAX
+        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
 if __name__ == "__main__":

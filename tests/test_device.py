@@ -119,6 +119,7 @@ def test_the_device_counts_bytes_alike_with_and_without_values():
 def test_each_familys_documented_command(name, tiny_model, tmp_path):
     flags = documented(name) + SAMPLES + f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 "
     flags += f"--validation_images {DATA / 'subject' / '0.png'} " * (name == "deepfloyd2")
+    flags += "--train_text_encoder " * (name in tiny.WITH_CLIP)
     run = train(tmp_path, flags + "--num_validation_images 1 --max_train_steps 3 --learning_rate 1e-2")
     assert {weight.device.type for weight in run.family.denoiser.parameters()} == {"sim"}
     assert trainer.DTYPES[run.args.mixed_precision] in {weight.dtype for weight in run.family.denoiser.parameters()}

@@ -36,7 +36,7 @@ def assert_loads_exactly(run, file):
         ("flux", "--use_dora --train_text_encoder --lora_blocks 1", [LORA]),
     ],
 )
-def test_the_stock_loader_reproduces_the_live_model(name, flags, files, tiny_model, tmp_path, capsys):
+def test_the_stock_loader_reproduces_the_live_model(name, flags, files, tiny_model, tmp_path, capsys, on_cpu):
     base = f"--pretrained_model_name_or_path {tiny_model(name)} --lora_alpha 1.5 --lora_dropout 0.2 "
     run = train(tmp_path, base + "--learning_rate 0.02 --text_encoder_lr 0.02 " + flags)
     if diffusers.__version__.startswith("0.39") and "text_encoder" in flags:

@@ -101,6 +101,9 @@ def test_the_loss_falls_and_each_exported_file_draws_what_the_live_model_drew(na
     assert np.abs(stock_picture(stock(tiny_model(name)), name) - before).max() <= 1
     assert np.abs(after - before).max() > 5
     assert {key.split(".")[0] for key in lora(tmp_path)} == set(run.model.trained_names)
+    # Several processes need a gradient for each default adapter of the denoiser.
+    denoiser = run.optimizer.optimizers["denoiser"]
+    assert len(denoiser.state) == len(denoiser.param_groups[0]["params"])
     assert (tmp_path / KOHYA).exists() == (name in ("sd", "sdxl"))
     # Given as a dict, a file comes without its header, which is how ComfyUI reads it.
     for source in (*tmp_path.glob("*.safetensors"), load_file(tmp_path / LORA)):
@@ -120,20 +123,14 @@ def test_prior_captions_buckets_cache_and_resume_agree(name, tiny_model, tmp_pat
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
-@families
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_keeps_fp32_adapters(name, precision, tiny_model, tmp_path):
+@pytest.mark.parametrize("name", tiny.WITH_CLIP)
+def test_half_precision_keeps_fp32_adapters_in_the_encoders_too(name, tiny_model, tmp_path):
+    precision = "bf16" if name in ("sd", "flux") else "fp16"  # test_device.py has every family in its usual one
     flags = flags_for(name, tiny_model(name)) + SAMPLES + f"--mixed_precision {precision} --train_batch_size 1"
-    run = train(tmp_path, flags + " --num_validation_images 1 --resolution 16 --max_train_steps 4")
+    run = train(tmp_path, flags + " --num_validation_images 1 --resolution 16 --max_train_steps 3")
     assert {value.dtype for value in run.weights.live().values()} == {torch.float32}
     assert next(run.family.denoiser.parameters()).dtype == trainer.DTYPES[precision]
-    assert any(value.any() for key, value in lora(tmp_path).items() if "lora_B" in key)
-
-
-@families
-def test_every_default_adapter_gets_a_gradient_as_several_processes_need(name, tiny_model, tmp_path):
-    run = train(tmp_path, flags_for(name, tiny_model(name), text_encoder=False) + "--max_train_steps 1")
-    assert len(run.optimizer.optimizers["denoiser"].state) == len(run.weights.parameters)
+    assert any(value.any() for key, value in lora(tmp_path).items() if key.startswith("text_") and "lora_B" in key)
 
 
 @pytest.mark.parametrize("name", ["sd3", "flux"])

@@ -63,7 +63,7 @@ def batches(monkeypatch, no_plot):
     return seen
 
 
-def test_the_first_loss_is_the_stock_models_error_weighted_by_mask_and_prior(batches, tmp_path):
+def test_the_first_loss_is_the_stock_models_error_weighted_by_mask_and_prior(batches, tmp_path, on_cpu):
     train(
         tmp_path, prior(DATA / "held_out") + f"--prior_loss_weight 0.3 --mask_dir {DATA / 'masks'} --logging_steps 1"
     )

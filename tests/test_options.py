@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 
+import flag_reference
 import pytest
 import yaml
 from hypothesis import given
@@ -32,7 +33,9 @@ def test_help_lists_every_flag_and_loads_no_model_code():
 
 def test_the_docs_name_only_flags_that_exist():
     text = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
-    tools = "".join(path.read_text() for path in ROOT.glob("tools/*.py"))
+    tools = "".join(
+        path.read_text() for path in [*ROOT.glob("tools/*.py"), *ROOT.glob("examples/*.py"), ROOT / "conftest.py"]
+    )
     launchers = "quiet multi_gpu num_processes num_machines machine_rank main_process_ip main_process_port"
     known = {
         *trainer.build_parser().defaults,
@@ -44,6 +47,18 @@ def test_the_docs_name_only_flags_that_exist():
         "x",
     }
     assert {name.removeprefix("no_") for name in re.findall(r"--([a-z]\w*)", text)} - known == set()
+
+
+def test_the_reference_of_flags_is_current():
+    assert (ROOT / "docs" / "flags.md").read_text() == flag_reference.reference(), "run tools/flag_reference.py"
+
+
+def test_each_rule_names_flags_that_exist():
+    parser, args = trainer.build_parser(), options()
+    for flag in parser._flags.values():
+        assert {*flag.needs, *flag.excludes} <= parser.defaults.keys()
+        assert not any(applies(args) for applies in flag.refused.values())
+        assert set(re.findall(r"--(?:no_)?(\w+)", " ".join(flag.idle))) <= parser.defaults.keys()
 
 
 def test_the_command_line_overrides_the_config(tmp_path):

@@ -144,8 +144,8 @@ def test_an_earlier_run_is_moved_aside_and_never_taken_for_latest(tmp_path, caps
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     save = torch.save
 
-    def fill_up(state, path):
-        save(state, path)
+    def fill_up(state, file):
+        save(state, file)
         if checkpoints(tmp_path):
             raise OSError(errno.ENOSPC, "No space left on device")
 

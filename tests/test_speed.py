@@ -50,15 +50,7 @@ def test_lean_layers_keep_less_and_give_the_same_gradient(build):
     assert len(tuned_kept) < len(plain_kept)
 
 
-def test_a_run_on_the_tuned_layers_equals_one_on_the_plain(tmp_path, monkeypatch):
-    flags = LINEAR + "--lora_layers to_q,conv1"
-    run = train(tmp_path / "a", flags)
-    assert isinstance(run.family.denoiser.conv_out, trainer.FrozenConv2d)
-    monkeypatch.setattr(trainer, "use_lean_layers", lambda _: None)
-    train(tmp_path / "b", flags)
-    assert_same(tmp_path / "a", tmp_path / "b", 1e-6)
-
-
+@pytest.mark.skipif("config.getoption('--simulated')", reason="nothing compiles for it")
 def test_compile_has_no_break_no_recompilation_and_the_same_result(tiny_model, tmp_path, monkeypatch):
     graphs, flags = [], LINEAR + f"--pretrained_model_name_or_path {tiny_model('sd')} --max_train_steps 4 "
     train(tmp_path / "a", flags)

@@ -46,20 +46,18 @@ def test_batch_4_equals_accumulation_4(tmp_path):
         SAMPLES + f"--validation_steps 1 --validation_prompt 'a --m 0' --validation_data_dir {DATA / 'held_out'}",
     ],
 )
-def test_these_change_no_bit(flags, tmp_path):
-    train(tmp_path / "a", CROPS + "--lora_dropout 0.2")
+def test_these_change_no_bit(flags, baseline, tmp_path):
     train(tmp_path / "b", CROPS + "--lora_dropout 0.2 " + flags)
-    assert_same(tmp_path / "a", tmp_path / "b")
+    assert_same(baseline(CROPS + "--lora_dropout 0.2"), tmp_path / "b")
 
 
 @pytest.mark.parametrize(
     "flags",
     ["--seed 1", "--lora_dropout 0.5", "--max_grad_norm 1e-4", "--center_crop", "--image_interpolation_mode nearest"],
 )
-def test_these_do_change_the_result(flags, tmp_path):
-    train(tmp_path / "a", "--aspect_ratio_buckets 16,24")
+def test_these_do_change_the_result(flags, baseline, tmp_path):
     train(tmp_path / "b", "--aspect_ratio_buckets 16,24 " + flags)
-    assert differ(tmp_path / "a", tmp_path / "b")
+    assert differ(baseline("--aspect_ratio_buckets 16,24"), tmp_path / "b")
 
 
 def test_only_what_is_used_is_encoded_once_and_alone_and_then_the_encoders_go(tmp_path, monkeypatch):
@@ -138,7 +136,7 @@ def test_the_average_is_a_weighted_mean_of_the_steps_and_is_exported(tmp_path, m
     exported = load_file(tmp_path / "pytorch_lora_weights.safetensors")
     for name in steps[0]:
         expected = (steps[0][name] + 2 * steps[1][name] + 4 * steps[2][name]) / 7
-        torch.testing.assert_close(exported[name.replace(".default", "")], expected)
+        torch.testing.assert_close(exported[name.replace(".default", "")], expected.cpu())
 
 
 def test_full_finetune_leaves_a_pipeline_and_resumes(tmp_path):

@@ -51,13 +51,25 @@ def test_a_sample_holds_the_settings_that_draw_it_again(tmp_path, no_plot):
     np.testing.assert_allclose(np.asarray(again.images[0]), np.asarray(sample, dtype=float), atol=1)
 
 
+STOCK_SAMPLERS = {
+    "dpmpp_2m": (diffusers.DPMSolverMultistepScheduler, {}),
+    "dpmpp_2m_karras": (diffusers.DPMSolverMultistepScheduler, {"use_karras_sigmas": True}),
+    "unipc": (diffusers.UniPCMultistepScheduler, {}),
+    "euler": (diffusers.EulerDiscreteScheduler, {}),
+    "euler_a": (diffusers.EulerAncestralDiscreteScheduler, {}),
+    "ddim": (diffusers.DDIMScheduler, {"clip_sample": False}),
+}
+
+
 @pytest.mark.parametrize("sampler", trainer.SAMPLERS)
-def test_strength_0_is_the_base_under_each_sampler(sampler, tmp_path, no_plot):
-    train(
-        tmp_path, SAMPLES + f"--validation_lora_scale 0 --use_dora --learning_rate 0.05 --validation_sampler {sampler}"
-    )
-    before, after = (Image.open(tmp_path / "samples" / f"step-00000{step}-prompt-0-0.png") for step in (0, 2))
-    assert before.tobytes() == after.tobytes() and np.asarray(before).std() > 10
+def test_strength_0_draws_what_the_stock_base_draws_under_each_sampler(sampler, tmp_path, no_plot):
+    flags = f"--final_validation_prompt '{PROMPT} --m 0' --validation_sampler {sampler} --num_validation_images 1 "
+    train(tmp_path, flags + "--validation_inference_steps 4 --use_dora --learning_rate 0.05 --max_train_steps 1")
+    pipe, (kind, changes) = diffusers.DiffusionPipeline.from_pretrained(DATA / "base"), STOCK_SAMPLERS[sampler]
+    pipe.scheduler = kind.from_config(pipe.scheduler.config, **changes)
+    expected = pipe(PROMPT, 32, 32, 4, generator=torch.manual_seed(0)).images[0]
+    (sample,) = map(Image.open, tmp_path.glob("samples/*"))
+    np.testing.assert_allclose(np.asarray(sample), np.asarray(expected, dtype=float), atol=1)
 
 
 def test_val_loss_depends_on_the_weights_alone(tmp_path, no_plot):

@@ -188,6 +188,28 @@ def klein():
     return d.Flux2KleinPipeline(scheduler, autoencoder, encoder, qwen_tokenizer(), denoiser)
 
 
+def sana():
+    """For examples/sana.py; the script itself does not know it."""
+    heads = {
+        "num_attention_heads": 2,
+        "attention_head_dim": 8,
+        "num_cross_attention_heads": 2,
+        "cross_attention_head_dim": 8,
+    }
+    denoiser = d.SanaTransformer2DModel(
+        4, 8, num_layers=1, cross_attention_dim=16, caption_channels=16, timestep_scale=0.5, **heads
+    )
+    halves = {"block_out_channels": (8, 8, 8), "layers_per_block": (1, 1, 1), "qkv_multiscales": ((), (), ())}
+    shape = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in halves.items()}
+    encoder = t.Gemma2Model(
+        t.Gemma2Config(vocab_size=300, num_key_value_heads=2, head_dim=8, **LAYERS | {"num_hidden_layers": 1})
+    )
+    autoencoder = d.AutoencoderDC(latent_channels=4, scaling_factor=0.4, **shape)
+    return d.SanaPipeline(
+        qwen_tokenizer(), encoder, autoencoder, denoiser, d.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    )
+
+
 PIPELINES = {
     build.__name__: build for build in (sd, deepfloyd, deepfloyd2, sdxl, sd3, flux, z_image, qwen_image, klein)
 }

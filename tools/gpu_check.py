@@ -130,13 +130,6 @@ def against_cpu(setting: Setting) -> Result:
     return agrees(run, plain_result("", setting), 0.02)
 
 
-def against_stock_layers(setting: Setting) -> Result:
-    """The tuned layers against diffusers' own, under autocast."""
-    expected = plain_result("--mixed_precision bf16", setting)
-    with mock.patch.object(trainer, "use_lean_layers"):
-        return agrees(train(SHORT_RUN + "--mixed_precision bf16", setting), expected, 0.1)
-
-
 def resumed(setting: Setting) -> Result:
     """A run that goes on from a checkpoint, against the unbroken one."""
     flags = SHORT_RUN + "--mixed_precision fp16 --checkpointing_steps 2 --ema_decay 0.5 "
@@ -194,7 +187,7 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     "fp16": partial(against_plain, "--mixed_precision fp16", 0.1),
     "bf16": partial(against_plain, "--mixed_precision bf16", 0.3),
     "tf32": partial(only_on_nvidia, partial(against_plain, "--allow_tf32", 0.05)),
-    "tuned-layers": against_stock_layers,
+    "tuned-layers": partial(against_plain, "--no_tuned_layers", 0.1, both="--mixed_precision bf16"),
     "checkpointing": partial(against_plain, "--gradient_checkpointing", 0.02),
     "offload": partial(against_plain, f"--offload --no_cache_latents {SAMPLED}", 0.02),
     "resume": resumed,

@@ -238,6 +238,13 @@ def make_hollow(tensor: Tensor) -> None:
     storage.host = hollow(storage.nbytes())
 
 
+def clone_storage(original: Callable[[Any], Any], storage: Any) -> Any:
+    """For `deepcopy`. torch's own would ask for an allocator, which the device lacks."""
+    if storage.device.type != NAME:
+        return original(storage)
+    return allocate(torch.empty(0, dtype=torch.uint8, device=storage.host.device).set_(original(storage.host)))
+
+
 def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """The one operator that may cross between the devices."""
     if not is_on_device(target):
@@ -396,6 +403,9 @@ def install() -> None:
     # The engine would give the device a thread of its own, which has no Python state when the process ends.
     torch.autograd.set_multithreading_enabled(False)
     torch.accelerator.empty_cache = lambda: None
+    storages: Any = torch.UntypedStorage
+    clone = storages.clone
+    storages.clone = lambda storage: clone_storage(clone, storage)
     register_kernels()
     register_autocast()
     pose_as_a_gpu()
