@@ -5,7 +5,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 # Plugins of the newer libraries would be found too, and fail to load.
 ONLY_OLDEST := -m oldest --disable-plugin-autoload -p xdist
 
-.PHONY: demo test test-oldest gpu-check lint
+.PHONY: demo test test-slow test-oldest gpu-check lint
 
 demo: .venv/runtime
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -13,8 +13,11 @@ demo: .venv/runtime
 
 # The simulated device changes its whole process, so its tests have a run of their own.
 test: .venv/dev
-	$(BIN)/python $(PYTEST) --ignore tests/test_device.py
+	$(BIN)/python $(PYTEST) -m "not slow" --ignore tests/test_device.py
 	$(BIN)/python $(PYTEST) --simulated tests/test_device.py
+
+test-slow: .venv/dev
+	$(BIN)/python $(PYTEST) -m slow
 
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python $(PYTEST) $(ONLY_OLDEST) --ignore tests/test_device.py

@@ -3433,6 +3433,7 @@ class Scorer:
             # A copy is twice as near to a photo as the photos are to their nearest neighbours.
             self.copy_limit = (1 + others.nan_to_num(-1).amax(dim=1).mean().item()) / 2
             say(f"The photos score {self.yardstick:.3f} against each other: the yardstick for subject_score.")
+            say(f"A copy_score above {self.copy_limit:.3f} counts as memorising.")
 
     def __call__(self, prompts: list[str], images: list[Image.Image]) -> dict[str, float]:
         args, scores = self.args, dict[str, float]()

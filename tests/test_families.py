@@ -1,5 +1,6 @@
 """Each family against its stock pipeline, on tiny random weights."""
 
+import inspect
 from dataclasses import replace
 
 import diffusers
@@ -164,6 +165,31 @@ def test_clip_skip_equals_an_encoder_cut_short(tiny_model):
     torch.testing.assert_close(
         load(tiny_model("sd"), "--clip_skip 1").encode_prompt(PROMPT)["prompt_embeds"], expected
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "settings"),
+    [
+        ("sdxl", "--clip_skip 1", {"clip_skip": 1}),
+        ("sd3", "--clip_skip 1 --max_sequence_length 20", {"clip_skip": 1, "max_sequence_length": 20}),
+        ("flux", "--guidance_scale 1.5 --max_sequence_length 20", {"guidance_scale": 1.5, "max_sequence_length": 20}),
+        ("klein", "--text_encoder_out_layers 1 2 3", {"text_encoder_out_layers": (1, 2, 3)}),
+        ("qwen_image", "--max_sequence_length 5", {"max_sequence_length": 5, "true_cfg_scale": 1}),
+    ],
+)
+def test_a_familys_flags_reach_the_denoiser_as_the_pipelines_arguments_do(name, flags, settings, tiny_model):
+    pipe, family, inputs = stock(tiny_model(name)), load(tiny_model(name), flags), []
+
+    def note(denoiser, given, more):
+        inputs.append(inspect.signature(denoiser.forward).bind(*given, **more).arguments)
+
+    for denoiser in (getattr(pipe, family.denoiser_name), family.denoiser):
+        denoiser.register_forward_pre_hook(note, with_kwargs=True)
+    stock_picture(pipe, name, **{"guidance_scale": 1} | settings)
+    latents = family.encode_image(torch.zeros(1, 3, 32, 32))[0]
+    family.predict(latents, torch.tensor([1.0]), family.encode_prompt(PROMPT), [VIEW])
+    for key in ("encoder_hidden_states", "guidance"):
+        torch.testing.assert_close(inputs[-1].get(key), inputs[0].get(key))
 
 
 def test_length_and_attention_mask_flags_reach_the_encoder(tiny_model):

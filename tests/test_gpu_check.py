@@ -3,8 +3,10 @@
 import re
 import subprocess
 
+import pytest
 from runs import PYTHON, ROOT
 
+pytestmark = pytest.mark.slow
 # Each process of the check imports this first.
 FAULTS = """
 import os

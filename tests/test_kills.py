@@ -3,9 +3,23 @@
 import os
 import signal
 import subprocess
+import threading
 
 import pytest
-from runs import LAUNCHER, PYTHON, ROOT, SCRIPT, assert_same, checkpoints, metrics, train, wait_for, words
+from runs import (
+    LAUNCHER,
+    PYTHON,
+    ROOT,
+    SAMPLES,
+    SCRIPT,
+    assert_same,
+    checkpoints,
+    metrics,
+    train,
+    trainer,
+    wait_for,
+    words,
+)
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 FLAGS = "--train_text_encoder --lora_dropout 0.1 --gradient_accumulation_steps 2 --logging_steps 1 --ema_decay 0.9 "
@@ -90,3 +104,49 @@ def test_only_a_second_sigint_leaves_without_saving(start, tmp_path):
         process.wait(1)
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
+
+
+def signalled_in(method, owner, tmp_path, monkeypatch):
+    """Train in this process, where a thread stops the run as a signal's does, once step 3 is within this method."""
+    real, runs, threads = getattr(owner, method), [], []
+
+    def within(*given, **more):
+        result = real(*given, **more)
+        if runs[0].progress.step == 2 + (method != "step") and not threads:
+            threads.append(threading.Thread(target=trainer.SaveOnSignal(runs[0]).stop))
+            threads[0].start()
+            threads[0].join(1 if method == "step" else 60)  # amid the optimizer's step it must wait
+        return result
+
+    def wait_for_the_save(run, validation):
+        for thread in threads:
+            thread.join()
+        return log_validation(run, validation)
+
+    log_validation = trainer.log_validation
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "before_training", runs.append)
+        patch.setattr(trainer, "log_validation", wait_for_the_save)
+        patch.setattr(owner, method, lambda *a, **k: within(*a, **k) if runs else real(*a, **k))
+        patch.setattr(os, "_exit", lambda _: runs.append(len(runs[0].accelerator.trackers)))
+        train(tmp_path / "whole", FLAGS + SAMPLES + "--max_train_steps 4 --validation_steps 3 --report_to tensorboard")
+    return runs[1]
+
+
+@pytest.mark.parametrize(("owner", "method"), [(trainer.JointOptimizer, "step"), (trainer, "save_png")])
+def test_a_signal_amid_the_optimizer_or_the_average_saves_a_whole_step(owner, method, tmp_path, monkeypatch):
+    open_trackers = signalled_in(method, owner, tmp_path, monkeypatch)
+    assert checkpoints(tmp_path / "whole") == ["checkpoint-3"] and open_trackers == 0
+    train(
+        tmp_path / "b", FLAGS + f"--max_train_steps 4 --resume_from_checkpoint {tmp_path / 'whole' / 'checkpoint-3'}"
+    )
+    assert_same(tmp_path / "whole", tmp_path / "b")
+
+
+def test_a_file_is_on_the_disk_before_it_takes_its_name(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, (tmp_path / "a").exists())))
+    with trainer.written_aside(tmp_path / "a") as aside:
+        aside.mkdir()
+        (aside / "state").write_text("x")
+    assert synced == [((tmp_path / "a" / "state").stat().st_ino, False)]

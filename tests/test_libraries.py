@@ -51,6 +51,7 @@ def test_a_broken_torchvision_is_named_with_its_own_error(tmp_path):
 
 
 @pytest.mark.oldest
+@pytest.mark.skipif(importlib.metadata.version("peft") >= "0.22", reason="this peft only warns")
 def test_colabs_old_torchao_is_no_obstacle(tmp_path):
     environment = with_package(tmp_path, "torchao", "0.10.0")
     (tmp_path / "torchao" / "quantization.py").write_text("quantize_ = None")

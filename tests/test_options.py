@@ -39,9 +39,10 @@ def test_the_docs_name_only_flags_that_exist():
     launchers = "quiet multi_gpu num_processes num_machines machine_rank main_process_ip main_process_port"
     known = {
         *trainer.build_parser().defaults,
-        *re.findall(r'"--(\w+)', tools),
+        *re.findall(r'"--(?:no_)?(\w+)', tools),
         *launchers.split(),
         "help",
+        "huber_c",
         "n",
         "m",
         "x",

@@ -1,5 +1,6 @@
 """Two real processes over gloo."""
 
+import re
 import subprocess
 
 import psutil
@@ -29,20 +30,23 @@ def two():
     return torchrun("--nproc_per_node", 2, "--master_port", free_port())
 
 
-@pytest.mark.parametrize("name", ["sdxl", "flux"])
+@pytest.mark.parametrize("name", ["sdxl", pytest.param("flux", marks=pytest.mark.slow)])
 def test_two_processes_equal_one_and_resume_as_one(name, tiny_model, tmp_path):
     flags = LINEAR + prior(tmp_path / "class", 5) + f"--pretrained_model_name_or_path {tiny_model(name)} "
     flags += "--train_text_encoder --text_encoder_lr 1e-2 --gradient_accumulation_steps 2 --max_train_steps 3 "
     flags += "--checkpointing_steps 2 --lr_scheduler linear --lr_warmup_steps 0 --validation_steps 2" + SAMPLES
-    result = launch(tmp_path / "two", flags + "--train_batch_size 2", two())
+    unseeded = words(tmp_path / "two", flags + "--train_batch_size 2 --logging_steps 1")
+    del unseeded[unseeded.index("--seed") : unseeded.index("--seed") + 2]
+    result = subprocess.run([*two(), SCRIPT, *unseeded], capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("x processes 2") == 1
+    assert set(re.findall(r"Class images: .*?/(\d+) ", result.stderr)) == {"3"}  # the first process's share
+    assert [line["step"] for line in metrics(tmp_path / "two")] == [1, 2, 3]
     pictures = [Image.open(path).tobytes() for path in (tmp_path / "class").iterdir()]
     assert len(set(pictures)) == len(pictures) == 5
-    train(tmp_path / "one", flags + "--train_batch_size 4")
-    train(
-        tmp_path / "resumed", flags + f"--train_batch_size 4 --resume_from_checkpoint {tmp_path / 'two/checkpoint-2'}"
-    )
+    flags += f"--train_batch_size 4 --seed {re.search('with seed ([0-9]+)', result.stdout)[1]} "
+    train(tmp_path / "one", flags)
+    train(tmp_path / "resumed", flags + f"--resume_from_checkpoint {tmp_path / 'two/checkpoint-2'}")
     assert_same(tmp_path / "one", tmp_path / "two", 1e-5)
     assert_same(tmp_path / "one", tmp_path / "resumed", 1e-5)
     assert metrics(tmp_path / "two")[-1]["loss"] == pytest.approx(metrics(tmp_path / "one")[-1]["loss"], rel=1e-4)

@@ -1,6 +1,7 @@
 """Each tuned path gives the gradients of the plain one. How fast they are is the benchmark's business."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -51,7 +52,10 @@ def test_lean_layers_keep_less_and_give_the_same_gradient(build):
 
 
 @pytest.mark.skipif("config.getoption('--simulated')", reason="nothing compiles for it")
-def test_compile_has_no_break_no_recompilation_and_the_same_result(tiny_model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compile_has_no_break_no_recompilation_and_the_same_result(backend, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    torch.compiler.reset()
     graphs, flags = [], LINEAR + f"--pretrained_model_name_or_path {tiny_model('sd')} --max_train_steps 4 "
     train(tmp_path / "a", flags)
     counters.clear()

@@ -1,6 +1,6 @@
 """Samples, the held-out loss, scores and the best step."""
 
-import subprocess
+import runpy
 
 import diffusers
 import numpy as np
@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from runs import DATA, KOHYA, PROMPT, PYTHON, ROOT, SAMPLES, assert_same, metrics, options, step_of, train, trainer
+from runs import DATA, KOHYA, PROMPT, ROOT, SAMPLES, assert_same, metrics, options, step_of, train, trainer
 
 HELD_OUT = f" --validation_data_dir {DATA / 'held_out'} "
 
@@ -149,16 +149,18 @@ def test_without_a_scorer_the_best_has_the_lowest_val_loss(tmp_path, no_plot):
     assert step_of(tmp_path / "best") == min(metrics(tmp_path)[1:], key=lambda line: line["val_loss"])["step"]
 
 
-def test_the_evaluation_tool(tiny_model, tmp_path, no_plot):
+def test_the_evaluation_tool(tiny_model, tmp_path, monkeypatch, capsys, no_plot):
     train(tmp_path)
+    capsys.readouterr()
     (tmp_path / "prompts.txt").write_text(f"{PROMPT} in the snow\n\n{PROMPT} at night\n")
     flags = (
         f"--model {DATA / 'base'} --lora {tmp_path} --photos {DATA / 'subject'} --prompts {tmp_path / 'prompts.txt'} "
     )
     flags += f"--identifier sks --dino {tiny_model('dino')} --clip {tiny_model('clip')} --steps 2 "
     flags += f"--output_dir {tmp_path / 'e'}"
-    result = subprocess.run([*PYTHON, ROOT / "tools" / "evaluate.py", *flags.split()], capture_output=True, text=True)
-    figures = {name: float(value) for name, value in map(str.split, result.stdout.splitlines())}
+    monkeypatch.setattr("sys.argv", ["evaluate.py", *flags.split()])
+    runpy.run_path(str(ROOT / "tools" / "evaluate.py"), run_name="__main__")
+    figures = {name: float(value) for name, value in map(str.split, capsys.readouterr().out.splitlines())}
     samples, photos = (
         embeddings(tiny_model("dino"), paths) for paths in (tmp_path.glob("e/*"), DATA.glob("subject/*.png"))
     )

@@ -91,7 +91,10 @@ def sdxl():
     )
     encoders = t.CLIPTextModel(clip_config()), t.CLIPTextModelWithProjection(clip_config(24))
     tokenizers = clip_tokenizer(), clip_tokenizer()
-    return d.StableDiffusionXLPipeline(vae(), *encoders, *tokenizers, denoiser, d.EulerDiscreteScheduler(**BETAS))
+    autoencoder = vae(latents_mean=[0.1, -0.2, 0.3, 0.0], latents_std=[1.5, 0.7, 1.1, 2.0])  # as some fine-tunes have
+    return d.StableDiffusionXLPipeline(
+        autoencoder, *encoders, *tokenizers, denoiser, d.EulerDiscreteScheduler(**BETAS)
+    )
 
 
 def sd3():

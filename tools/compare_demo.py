@@ -12,19 +12,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from demo_judge import draw, shows_subject, subject_share
+from demo_judge import NEW_PLACES, PROMPT, judge, shows_subject
 from PIL import Image
 
 ROOT = Path(__file__).parent.parent
-PROMPT, CLASS_PROMPT = "a photo of sks ball", "a photo of ball"
-NEW_PLACES = ("in the snow", "at night")
-
-
-def judge(lora: Path) -> list[float]:
-    """Percentages: the subject on request, its leak into the class, and the subject in places it was never seen in."""
-    subject, classes, *elsewhere = draw([PROMPT, CLASS_PROMPT, *(f"{PROMPT} {place}" for place in NEW_PLACES)], lora)
-    moved = np.mean([subject_share(images, place) for images, place in zip(elsewhere, NEW_PLACES, strict=True)])
-    return [100 * share for share in (subject_share(subject), subject_share(classes), float(moved))]
 
 
 def agreement(output: Path) -> list[tuple[int, float, float]]:

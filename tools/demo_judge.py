@@ -1,5 +1,9 @@
-"""A judge of the demo's pictures that counts colours. It shares nothing with the trainer or with any model."""
+"""A judge of the demo's pictures that counts colours. It shares nothing with the trainer or with any model.
 
+python tools/demo_judge.py demo-output
+"""
+
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +14,8 @@ from diffusers import StableDiffusionPipeline
 from PIL import Image
 
 BASE = Path(__file__).parent.parent / "data" / "base"
+PROMPT, CLASS_PROMPT = "a photo of sks ball", "a photo of ball"
+NEW_PLACES = ("in the snow", "at night")
 PALETTE = np.array([*world.COLOURS.values(), *(colour for pair in world.PLACES.values() for colour in pair)])
 
 
@@ -41,7 +47,7 @@ def draw(
     pipe = StableDiffusionPipeline.from_pretrained(BASE, torch_dtype=dtype).to(device)
     pipe.set_progress_bar_config(disable=True)
     if lora:
-        pipe.load_lora_weights(lora)
+        pipe.load_lora_weights(lora, weight_name="pytorch_lora_weights.safetensors")
     options = {"num_images_per_prompt": count, "num_inference_steps": 15, "guidance_scale": 2}
     return [pipe(text, generator=torch.Generator().manual_seed(1000), **options).images for text in prompts]
 
@@ -49,3 +55,18 @@ def draw(
 def subject_share(images: Sequence[Image.Image], place: str | None = None) -> float:
     """The share of pictures that show the subject, and in that place if one is given."""
     return sum(shows_subject(image) and place in (None, place_of(image)) for image in images) / len(images)
+
+
+def judge(lora: Path) -> list[float]:
+    """Percentages: the subject on request, its leak into the class, and the subject in places it was never seen in."""
+    subject, classes, *elsewhere = draw([PROMPT, CLASS_PROMPT, *(f"{PROMPT} {place}" for place in NEW_PLACES)], lora)
+    moved = np.mean([subject_share(images, place) for images, place in zip(elsewhere, NEW_PLACES, strict=True)])
+    return [100 * share for share in (subject_share(subject), subject_share(classes), float(moved))]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("lora", type=Path, help="The output folder of a run on the demo's base.")
+    print(
+        "Subject {:.0f}%, leak into the class {:.0f}%, in a new place {:.0f}%".format(*judge(parser.parse_args().lora))
+    )
