@@ -40,7 +40,7 @@ def test_copied_alone_under_the_launcher(tmp_path):
     assert {int(step) for step in re.findall(r"Steps:.*?\| (\d+)/12 \[", result.stderr)} == set(range(13))
     assert re.search(r"CPU memory .* before training, .* consumed at the end, .* peak over the start", result.stdout)
     names = {LORA, KOHYA, "lora_config.json", "config.yaml", "metrics.jsonl", "progress.png", "README.md"}
-    assert set(os.listdir(tmp_path / "out")) == names | {"samples", "checkpoint-12", "logs"}
+    assert set(os.listdir(tmp_path / "out")) == names | {"samples", "checkpoint-12", "last-step-12", "logs"}
     events = EventAccumulator(str(tmp_path / "out" / "logs" / "dreambooth-lora")).Reload()
     assert [event.step for event in events.Scalars("loss")] == [10, 12]
     assert [event.step for event in events.Images("validation")] == [0, 12]

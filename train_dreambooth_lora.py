@@ -60,18 +60,20 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from functools import lru_cache, partial, wraps
 from pathlib import Path
 from statistics import NormalDist
 from typing import IO, Any, ClassVar, Literal, NoReturn, ParamSpec, Self, TypeVar
+from unittest import mock
 
 # diffusers and transformers load their classes on first use, and peft, datasets and matplotlib are imported where
 # they are needed, so --help and a refused flag do not wait for them.
 import accelerate
 import diffusers
+import filelock
 import huggingface_hub
 import numpy as np
 import psutil
@@ -154,35 +156,36 @@ def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
     batches = _batches_ahead(run)
     before_training(run)
     _check_nothing_was_unfrozen(run)
-    log_validation(run, validation)  # the baseline, or else a validation that a signal cut short
     with progress_bar("Steps", initial=first - 1, total=last, mininterval=0, miniters=1) as bar:
         for step in range(first, last + 1):
+            log_validation(run, validation)  # samples and scores of the weights so far, when they are due
             started = time.perf_counter()
             metrics = train_step(run, model, batches, signals)
             commit_step(run, metrics, started, _is_logged(run, validation, step))
             _show_step(bar, metrics)
-            log_validation(run, validation)  # samples and scores, when they are due
             if step % run.args.checkpointing_steps == 0:
                 _on_main_process(save_checkpoint, run)
+    _on_main_process(_save_and_export, run)  # before the last samples, which may run out of memory
+    log_validation(run, validation)
 
 
-def main(args: Args, exit_on_interrupt: bool = False) -> Run:
-    """Train with these options. Ctrl-C saves, and then raises KeyboardInterrupt or exits the process."""
+def main(args: Args, is_command: bool = False) -> Run:
+    """Train with these options. Ctrl-C saves, and then raises KeyboardInterrupt or, in the command, exits."""
     args = _as_parsed(args)
     job = check_job(args, start_accelerator(args))  # finds the photos, and every mistake that needs no model
+    if _is_finished(job):
+        return _nothing_to_do(job, is_command)
     accelerator = job.accelerator
-    with _reporting(job) as repo_id:
+    with _holding_the_folder(job), _reporting(job) as repo_id:
         run = build_run(job, accelerator)  # loads the base, adds the LoRA, fills the cache, restores a checkpoint
         _take_over_folder(run, job.checkpoint)
-        with SaveOnSignal(run, exit_on_interrupt) as signals:
+        with SaveOnSignal(run, exits=is_command) as signals:
             with TorchTracemalloc(accelerator.device) as memory:
                 train(run, job.validation, signals)
             say(memory.report())
             _on_main_process(partial(save_results, validation=job.validation), run)
             accelerator.wait_for_everyone()
-    if repo_id:
-        push_to_hub(run, repo_id)
-    summarise(run)
+        _finish(run, repo_id)  # uploads, and says how to use the result
     accelerator.end_training()
     return run
 
@@ -219,11 +222,49 @@ def after_step(run: Run, metrics: dict[str, float]) -> None:
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 _TRACEBACK = "DREAMBOOTH_TRACEBACK"  # set this variable to 1 to see the traceback behind a UserError
+_SIGNATURE = "train_dreambooth_lora.py"  # in the header of each file of tensors
 PARTIAL = ".partial-"  # starts the name of whatever is still being written
 
 
 class UserError(Exception):
     """A mistake that the user can mend. It is printed as one line: the file or flag, and the remedy."""
+
+
+class _Console:
+    """Stands in for stdout or stderr, so that a closed one, or one that lacks a letter, ends no run."""
+
+    def __init__(self, stream: Any, other: Any) -> None:
+        self.stream, self.other, self.works = stream, other, stream is not None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def isatty(self) -> bool:
+        return self.works and self.stream.isatty()
+
+    def flush(self) -> None:
+        """Each write has flushed."""
+
+    def write(self, text: str) -> int:
+        try:
+            if self.works:
+                encoding = getattr(self.stream, "encoding", None) or "utf-8"
+                self.stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+                self.stream.flush()
+        except (OSError, ValueError) as error:
+            self.works = False
+            with suppress(OSError, ValueError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())  # or Python's last flush would set the exit code
+            _Console(self.other, None).write(f"Warning: The console failed ({error}). The run goes on.\n")
+        return len(text)
+
+
+@contextmanager
+def _tolerant_console() -> Iterator[None]:
+    out: Any = _Console(sys.stdout, sys.stderr)
+    err: Any = _Console(sys.stderr, sys.stdout)
+    with redirect_stdout(out), redirect_stderr(err):
+        yield
 
 
 def say(message: str) -> None:
@@ -273,6 +314,14 @@ def _is_a_fault(error: BaseException) -> bool:
     return isinstance(error, NameError) or (is_ours and isinstance(error, AttributeError | TypeError))
 
 
+def _is_out_of_memory(error: BaseException) -> bool:
+    """On the device or in main memory. torch has a class of error only for the first, and not for MPS."""
+    is_worded = isinstance(error, RuntimeError) and re.search(
+        "DefaultCPUAllocator|bad_alloc|out of memory", str(error)
+    )
+    return bool(is_worded) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 def _shows_tracebacks() -> bool:
     return os.environ.get(_TRACEBACK, "0") not in ("", "0")
 
@@ -282,10 +331,8 @@ def blame(problem: str, remedy: str) -> Iterator[None]:
     """Turn whatever a library raises over the user's input into a UserError that shows the innermost cause."""
     try:
         yield
-    except (UserError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
-        if _is_a_fault(error):
+        if isinstance(error, UserError) or _is_out_of_memory(error) or _is_a_fault(error):
             raise
         innermost = _causes(error)[-1]
         reason, cause = (" ".join(str(each).split())[:300] for each in (error, innermost))
@@ -295,6 +342,27 @@ def blame(problem: str, remedy: str) -> Iterator[None]:
         elif cause not in reason:
             reason += f" Cause: {cause}"
         raise UserError(f"{problem} ({reason}). {remedy}") from error
+
+
+_failed_side_jobs: set[str] = set()  # in this run
+
+
+@contextmanager
+def _side_job(name: str) -> Iterator[None]:
+    """Work that the weights do not depend on. If it fails, there is one warning, and the run goes on."""
+    try:
+        yield
+    except Exception as error:
+        if name not in _failed_side_jobs:
+            _failed_side_jobs.add(name)
+            warn(f"{name} failed ({' '.join(str(error).split())[:300] or type(error).__name__}). The run goes on.")
+            if _is_a_fault(error) or _shows_tracebacks():
+                traceback.print_exc()
+
+
+def _is_text(text: str) -> bool:
+    """False if it holds bytes that were not UTF-8, or half of an escaped pair. No tokenizer takes those."""
+    return not re.search("[\ud800-\udfff]", text)
 
 
 def require(module: str, package: str, purpose: str) -> Any:
@@ -419,6 +487,14 @@ SHARE = number(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
 FRACTION = number(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
 
 
+def _up_to(limit: int) -> Callable[[str], int]:
+    """A count with a limit, which is above what people use and keeps a typo from hanging the run."""
+    return number(int, f"a whole number of 1 or more, up to {limit:,}", lambda x: 1 <= x <= limit)
+
+
+_SIDE, _BATCH, _SAMPLING_STEPS = _up_to(8192), _up_to(4096), _up_to(1000)
+
+
 def count_or_auto(text: str) -> int | str:
     """The type of --lr_num_cycles."""
     return "auto" if text.lower() == "auto" else COUNT(text)
@@ -451,6 +527,7 @@ class _Flag:
     name: str
     section: str
     default: Any
+    is_path: bool
     needs: Sequence[str] = ()  # other flags, without their dashes
     excludes: Sequence[str] = ()
     refused: _Conditions = field(default_factory=dict)  # the run stops: "--flag <words>."
@@ -523,7 +600,7 @@ class Parser(argparse.ArgumentParser):
             rules = {
                 key: options.pop(key) for key in ("needs", "excludes", "refused", "idle", "resume") if key in options
             }
-            self._flags[name] = _Flag(name, title, default, **shared | rules)
+            self._flags[name] = _Flag(name, title, default, path_text in (kind, options.get("type")), **shared | rules)
             self.defaults[name] = default
             if kind is bool:
                 flags.append(f"--no_{name}")
@@ -552,6 +629,11 @@ class Parser(argparse.ArgumentParser):
             raise UserError(f"Unknown option --{name}. Did you mean --{nearest}?")
         if unknown:
             raise UserError(f"The word {unknown[0]!r} belongs to no flag. Put quotes around a value with spaces.")
+        for name, value in vars(given).items():
+            if not self._flags[name].is_path and not _is_text(
+                "".join(map(str, value if name in self.lists else [value]))
+            ):
+                raise UserError(f"--{name} is not valid text. Check the encoding of the terminal or the script.")
         return vars(given)
 
 
@@ -576,9 +658,9 @@ def build_parser() -> Parser:
     add("--tokenizer_name", path_text, None, "A tokenizer to use in place of the model's first.")
     add("--prediction_type", ["epsilon", "v_prediction"], None, "What the model predicts. Default: as it says.")
     add("--clip_skip", WHOLE, None, "CLIP layers to skip, as diffusers counts: 1 here is 2 in A1111.")
-    add("--tokenizer_max_length", COUNT, None, "Prompt length in tokens (SD, IF). Default: the pipeline's.")
+    add("--tokenizer_max_length", _up_to(8192), None, "Prompt length in tokens (SD, IF). Default: the pipeline's.")
     add("--text_encoder_use_attention_mask", bool, False, "Hide padding from the text encoder (SD; IF always does).")
-    add("--max_sequence_length", COUNT, None, "Prompt length in tokens (flow models). Default: the pipeline's.")
+    add("--max_sequence_length", _up_to(8192), None, "Prompt length in tokens (flow models). Default: the pipeline's.")
     add("--text_encoder_out_layers", list, None, "Layers that FLUX.2 klein reads. Default: 9 18 27.", type=WHOLE)
     add("--guidance_scale", AMOUNT, 3.5, "Guidance that a distilled FLUX is told of while it trains.")
     add("--class_labels_conditioning", ["timesteps"], None, "What IF stage II gets as labels; always the timesteps.")
@@ -595,11 +677,11 @@ def build_parser() -> Parser:
     add("--image_column", str, "image", "Column of the images, or of their file names.")
     add("--caption_column", str, None, "Column of the captions, in the data set or the metadata file.")
     add("--mask_dir", path_text, None, "Folder of masks named like the photos: white is learnt, black is not.")
-    add("--resolution", COUNT, None, "Side of the training crops. Default: 1024 for SDXL, otherwise 512.")
+    add("--resolution", _SIDE, None, "Side of the training crops. Default: 1024 for SDXL, otherwise 512.")
     add("--center_crop", bool, False, "Crop at the centre, not at random.")
-    add("--crop_variants", COUNT, 8, "Random crops that each photo is seen in.", idle=_beside("center_crop"))
+    add("--crop_variants", _up_to(1000), 8, "Random crops that each photo is seen in.", idle=_beside("center_crop"))
     add("--random_flip", bool, False, "Mirror half of the examples.")
-    add("--repeats", COUNT, 1, "Times that each photo counts in an epoch.")
+    add("--repeats", _up_to(10_000), 1, "Times that each photo counts in an epoch.")
     add("--caption_dropout", SHARE, 0.0, "Share of the subject's examples that get an empty prompt.")
     add("--use_aspect_ratio_buckets", bool, False, "Keep the photos' shapes, at the area of --resolution.")
     add("--aspect_ratio_buckets", str, None, "Your own buckets, as 'height,width;height,width'. Turns them on.")
@@ -614,9 +696,9 @@ def build_parser() -> Parser:
     add("--class_prompt", str, None, "Names the class, such as 'a photo of dog'.",
         idle={"without --with_prior_preservation or --prompt_score_model":
               lambda args: not (args.with_prior_preservation or args.prompt_score_model)})
-    add("--num_class_images", COUNT, 100, "Class images to train on.", idle=no_prior)
+    add("--num_class_images", _up_to(100_000), 100, "Class images to train on.", idle=no_prior)
     add("--prior_loss_weight", AMOUNT, 1.0, "Weight of the loss on class images.", idle=no_prior)
-    add("--class_inference_steps", COUNT, 25, "Sampling steps for a class image.", idle=no_prior)
+    add("--class_inference_steps", _SAMPLING_STEPS, 25, "Sampling steps for a class image.", idle=no_prior)
     add("--class_guidance_scale", AMOUNT, None, "Guidance for a class image. Default: the pipeline's.", idle=no_prior)
     add("--prior_generation_precision", ["no", *DTYPES], None, "Precision for class images. Default: the run's.",
         idle=no_prior)
@@ -624,7 +706,7 @@ def build_parser() -> Parser:
     add = parser.section("What trains")
     no_lora, no_encoder = _beside("full_finetune"), _without("train_text_encoder")
     no_denoiser: _Conditions = {"with --no_train_unet": lambda args: not args.train_unet}
-    add("--rank", COUNT, 4, "Rank of the LoRA.", idle=no_lora, resume="refuse")
+    add("--rank", _up_to(4096), 4, "Rank of the LoRA.", idle=no_lora, resume="refuse")
     add("--lora_alpha", POSITIVE, None, "The LoRA is scaled by alpha / rank. Default: the rank.",
         idle=no_lora, resume="refuse")
     add("--lora_dropout", FRACTION, 0.0, "Dropout on the LoRA's input.", idle=no_lora)
@@ -647,8 +729,8 @@ def build_parser() -> Parser:
     add("--seed", SEED, None, "Default: drawn at random, printed and saved.")
     add("--max_train_steps", COUNT, None, "Optimizer steps. Default: 500, unless epochs are given.", resume="accept")
     add("--num_train_epochs", COUNT, None, "Passes over the images.", idle=_beside("max_train_steps"), resume="accept")
-    add("--train_batch_size", COUNT, 4, "Photos per process and forward pass.")
-    add("--gradient_accumulation_steps", COUNT, 1, "Forward passes per optimizer step.")
+    add("--train_batch_size", _BATCH, 4, "Photos per process and forward pass.")
+    add("--gradient_accumulation_steps", _BATCH, 1, "Forward passes per optimizer step.")
 
     add = parser.section("Loss")
     add("--noise_offset", AMOUNT, 0.0, "Extra noise per channel, for very dark and bright pictures. Try 0.05.")
@@ -724,8 +806,8 @@ def build_parser() -> Parser:
     add("--final_validation_prompt", str, None, "Sampled only at the end, if there is no --validation_prompt.",
         idle=_beside("validation_prompt") | _beside("skip_final_inference"))
     add("--skip_final_inference", bool, False, "Do not validate at the last step.")
-    add("--num_validation_images", COUNT, 4, "Samples per prompt.", idle=no_samples)
-    add("--sample_batch_size", COUNT, 4, "Samples or class images drawn at once.",
+    add("--num_validation_images", _up_to(1000), 4, "Samples per prompt.", idle=no_samples)
+    add("--sample_batch_size", _BATCH, 4, "Samples or class images drawn at once.",
         idle={"when nothing is sampled": lambda args: not (_draws_samples(args) or args.with_prior_preservation)})
     add("--validation_epochs", COUNT, 50, "Epochs between validations.",
         idle=no_validation | _beside("validation_steps"))
@@ -734,10 +816,10 @@ def build_parser() -> Parser:
     add("--validation_lora_scale", REAL, 1.0, "Strength of the LoRA in the samples.", idle=no_samples)
     add("--validation_sampler", ["model", *SAMPLERS], None, "Default: dpmpp_2m for SD and SDXL, else the model's.",
         idle=no_samples)
-    add("--validation_inference_steps", COUNT, 25, "Sampling steps.", idle=no_samples)
+    add("--validation_inference_steps", _SAMPLING_STEPS, 25, "Sampling steps.", idle=no_samples)
     add("--validation_guidance_scale", AMOUNT, None, "Default: the pipeline's.", idle=no_samples)
-    add("--validation_height", COUNT, None, "Default: --resolution.", idle=no_samples)
-    add("--validation_width", COUNT, None, "Default: --resolution.", idle=no_samples)
+    add("--validation_height", _SIDE, None, "Default: --resolution.", idle=no_samples)
+    add("--validation_width", _SIDE, None, "Default: --resolution.", idle=no_samples)
     add("--validation_seed", SEED, None, "Seed of the first sample. Default: --seed.", idle=no_samples)
     add("--validation_seed_walk", bool, False, "Give each prompt new seeds, not the same ones.", idle=no_samples)
     add("--validation_images", list, None, "Small pictures for IF stage II to enlarge.", type=path_text,
@@ -983,6 +1065,7 @@ class Photo:
     opener: Callable[[], IO[bytes] | str] | None = None  # for an image that is no file
     size: Size = (0, 0)  # as a viewer shows it
     mask: Photo | None = None
+    _digest: str = ""  # of its bytes
 
 
 def decode(photo: Photo, side: int) -> tuple[Image.Image, Size]:
@@ -1034,15 +1117,37 @@ def load_image(photo: Photo, side: int, convert: Callable[[Image.Image], Image.I
     return image.reduce(max(1, min(image.size) // (2 * side)))
 
 
+def _measured(photo: Photo) -> Photo:
+    size, source = decode(photo, 64)[1], photo.opener() if photo.opener else photo.name
+    digest = sha256(Path(source)) if isinstance(source, str) else hashlib.sha256(source.read()).hexdigest()
+    return replace(photo, size=size, _digest=digest)
+
+
 def measure(photos: Sequence[Photo]) -> list[Photo]:
     """The photos with their sizes. Each is decoded to its end, so a truncated one is found before the model loads."""
-    sizes = prefetched(lambda photo: decode(photo, 64)[1], photos, min(4, os.cpu_count() or 1))
-    with progress_bar("Checking images", sizes, total=len(photos), delay=2) as bar:
-        return [replace(photo, size=size) for size, photo in zip(bar, photos, strict=True)]
+    measured = prefetched(_measured, photos, min(4, os.cpu_count() or 1))
+    with progress_bar("Checking images", measured, total=len(photos), delay=2) as bar:
+        return list(bar)
+
+
+def _png_text(path: Path) -> dict[Any, Any]:
+    """What a PNG says of itself before its pixels; nothing if it cannot be read."""
+    with suppress(OSError, Image.DecompressionBombError), Image.open(path) as image:
+        return image.info
+    return {}
+
+
+def _is_our_picture(path: Path, below: Path, flag: str) -> bool:
+    """Whether a file in a folder of images is a picture that some run of this script left there."""
+    if "wandb" in path.parts and path.match("media/images/validation_*.png"):
+        return True
+    is_sample = path.match("samples/step-*.png")
+    is_class_image = path.match("class-*.png") and path.parent != below and flag != "--class_data_dir"
+    return (is_sample or is_class_image or path.name == "progress.png") and _is_ours(path)
 
 
 def list_files(folder: Path, flag: str, args: Args | None = None) -> list[Path]:
-    """The visible files below a folder, sorted. The run's other folders are left out, should they lie within it."""
+    """The visible files below a folder, sorted. The run's other folders are left out, and what any run has drawn."""
     if not folder.is_dir():
         raise UserError(f"{flag} {folder} is not a folder. Check the path.")
 
@@ -1058,7 +1163,7 @@ def list_files(folder: Path, flag: str, args: Args | None = None) -> list[Path]:
         folders[:] = [name for name in visible if Path(root, name).resolve() not in seen]
         seen.update(Path(root, name).resolve() for name in folders)  # a link may lead in a circle
         files += [Path(root, name) for name in names if not name.startswith(".")]
-    return sorted(files, key=lambda path: path.parts)
+    return sorted((path for path in files if not _is_our_picture(path, folder, flag)), key=lambda path: path.parts)
 
 
 def images_in(files: Sequence[Path]) -> list[Path]:
@@ -1122,6 +1227,8 @@ def read_metadata(path: Path, args: Args) -> dict[Path, str]:
         caption = row.get(min(found)) or ""
         if not isinstance(name, str) or not isinstance(caption, str) or len(caption) > MAX_CAPTION_BYTES:
             raise UserError(f"{path}, line {line}: give a file_name and a caption, both plain text under 64 KiB.")
+        if not _is_text(caption):
+            raise UserError(f"{path}, line {line}: the caption is not valid text. Mend its \\u escapes.")
         if captions.setdefault(path.parent / name.strip().replace("\\", "/"), caption) != caption:
             raise UserError(f"{path}, line {line}, gives {name} a second caption. Keep one.")
     if not any(captions.values()):
@@ -1250,12 +1357,22 @@ def find_class_photos(args: Args) -> list[Photo]:
     return measure([Photo(str(path)) for path in class_image_paths(args)])
 
 
+def _warn_of_other_class_prompts(args: Args) -> None:
+    """The class images that this script drew say for which prompt."""
+    texts = {path: _png_text(path) for path in class_image_paths(args)}
+    others = {path.name: text["prompt"] for path, text in texts.items() if text.keys() >= {"prompt", "lora_scale"}}
+    if others := {name: prompt for name, prompt in others.items() if prompt != args.class_prompt}:
+        prompts = some(sorted({repr(prompt) for prompt in others.values()}))
+        problem = f"{some(list(others))} in {args.class_data_dir}: drawn for {prompts}, not {args.class_prompt!r}"
+        warn(f"{problem}. Give each --class_prompt a --class_data_dir of its own.")
+
+
 def make_buckets(args: Args, multiple: int) -> list[Size]:
     """The sizes that photos are cropped to: the user's, shapes from 1:2 to 2:1 of one area, or just the square."""
     if args.aspect_ratio_buckets:
         with blame("Cannot read --aspect_ratio_buckets", "Write it as 'height,width;height,width'."):
             pairs = [pair.split(",") for pair in args.aspect_ratio_buckets.strip("; ").split(";")]
-            buckets = [(COUNT(height), COUNT(width)) for height, width in pairs]
+            buckets = [(_SIDE(height), _SIDE(width)) for height, width in pairs]
         if any(side % multiple for bucket in buckets for side in bucket):
             raise UserError(f"--aspect_ratio_buckets: this model needs multiples of {multiple}. Round each side.")
         return buckets
@@ -1394,6 +1511,12 @@ class DreamBoothDataset:
         """One process's share of the batches of the next steps."""
         for number in range(process, steps * self.args.gradient_accumulation_steps * processes, processes):
             yield self.batch(position + number * self.args.train_batch_size)
+
+    def _every_prompt(self) -> set[str]:
+        """All that `example` can give, however long the run."""
+        prompts = {photo.caption or self.args.instance_prompt for photo in self.photos}
+        prompts |= {self.args.class_prompt} if self.class_photos else set()
+        return prompts | ({""} if self.args.caption_dropout else set())
 
 
 # =====================================================================================================================
@@ -1809,6 +1932,13 @@ class StableDiffusion3(Family):
     targets = JOINT_ATTENTION
     flags = Family.flags | {"clip_skip"}
     defaults = {"weighting_scheme": "logit_normal", "precondition_outputs": True, "max_sequence_length": 256}
+
+    def check_base(self) -> None:
+        super().check_base()
+        config = self.denoiser.config
+        longest = config.pos_embed_max_size * config.patch_size * self.pipe.vae_scale_factor
+        if max(map(max, make_buckets(self.args, self.multiple))) > longest:
+            raise UserError(f"This base takes no side over {longest} px. Lower --resolution or the buckets.")
 
     def encode_prompt(self, prompt: str) -> Tensors:
         options = {"clip_skip": self.args.clip_skip, "max_sequence_length": self.args.max_sequence_length}
@@ -2557,11 +2687,15 @@ def export_scale(name: str, args: Args) -> float:
     return args.lora_alpha / args.rank if ".lora_B." in name else 1.0
 
 
+def _init_lora_file(path: Path) -> Path:
+    return path / "pytorch_lora_weights.safetensors" if path.is_dir() else path
+
+
 def read_init_lora(args: Args) -> Tensors:
     """The tensors of --init_lora."""
     path = Path(args.init_lora)
     with blame(f"Cannot read --init_lora {path}", "Give the .safetensors file of an earlier run."):
-        return safetensors.torch.load_file(path / "pytorch_lora_weights.safetensors" if path.is_dir() else path)
+        return safetensors.torch.load_file(_init_lora_file(path))
 
 
 def load_init_lora(model: TrainedModel, tensors: Tensors, args: Args) -> None:
@@ -2582,10 +2716,11 @@ def serialize(tensors: Tensors, header: dict[str, str], args: Args) -> bytes:
     """A safetensors file in --save_dtype. Copies are cast, never the live weights."""
     if not tensors:
         raise UserError("A file of the export would hold no tensors. Change `export_files` to save what trains.")
-    cast = {key: value.to("cpu", DTYPES[args.save_dtype]).contiguous() for key, value in tensors.items()}
+    kinds = {key: torch.float32 if key.endswith(".alpha") else DTYPES[args.save_dtype] for key in tensors}
+    cast = {key: value.to("cpu", kinds[key]).contiguous() for key, value in tensors.items()}
     if not all(value.isfinite().all() for value in cast.values()):
-        raise UserError(f"The weights are not finite in --save_dtype {args.save_dtype}. Lower --learning_rate.")
-    return safetensors.torch.save(cast, {"format": "pt", **header})
+        raise UserError(f"The weights are too large for --save_dtype {args.save_dtype}. Choose fp32 or bf16.")
+    return safetensors.torch.save(cast, {"format": "pt", "written_by": _SIGNATURE, **header})
 
 
 def kohya_file(weights: Tensors, family: Family, header: dict[str, str], args: Args) -> bytes:
@@ -2665,9 +2800,16 @@ def _try_export(model: TrainedModel) -> list[str]:
 
 def export_pipeline(folder: Path, family: Family, args: Args) -> None:
     """Write the fine-tuned pipeline. Its index comes last, so a folder that has one is whole."""
-    pipe = family.pipe.to("cpu", DTYPES[args.save_dtype], silence_dtype_warnings=True)  # training is over
+    pipe, dtype = family.pipe, DTYPES[args.save_dtype]
+
+    def cast(model: nn.Module, state: Tensors, *_: object) -> None:  # what is saved, and never the live weights
+        state.update({key: value.to("cpu", dtype) for key, value in state.items() if value.is_floating_point()})
+
     pipe.scheduler = family.scheduler
-    with written_aside(staging := folder / f"{PARTIAL}pipeline") as aside:
+    with ExitStack() as hooks, written_aside(staging := folder / f"{PARTIAL}pipeline") as aside:
+        for part in pipe.components.values():
+            if isinstance(part, nn.Module):
+                hooks.enter_context(part.register_state_dict_post_hook(cast))
         pipe.save_pretrained(aside)
     for path in sorted(staging.iterdir(), key=lambda path: path.name == "model_index.json"):
         path.rename(folder / path.name)
@@ -2933,7 +3075,8 @@ def make_scaler(accelerator: Any, args: Args) -> Any:
 # Checkpoints
 # =====================================================================================================================
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
+_LAST = "last-step"  # with a number, the folder of the state at a run's end. The rotation leaves it alone
 # For programs to read. It is each flag's own `resume` rule that decides.
 FIXED_ON_RESUME = "|".join(_flags_that_resume("refuse"))
 FREE_ON_RESUME = "|".join(_flags_that_resume("accept", "rescore"))
@@ -3022,6 +3165,7 @@ class Run:
     progress: Progress
     lock: Any = field(default_factory=threading.RLock)  # held while the state is not that of a whole step
     sound: bool = True  # false once the state must not be saved
+    _is_exported: bool = False
     _terms: dict[str, list[Tensor]] = field(default_factory=dict)  # what the loss has logged in the step under way
 
     def __repr__(self) -> str:
@@ -3048,12 +3192,24 @@ class Checkpoint:
     options: dict[str, Any]
     photos: int
     progress: Progress
+    _contents: int | None = None  # like `photos`, for their bytes
+    _results: list[str] | None = None  # the exported names, if the run ended at this step with nothing left to do
+
+
+def _numbered(folder: Path, stem: str) -> dict[int, Path]:
+    """The folders called <stem>-<number>, by rising number."""
+    paths = [path for path in folder.glob(f"{stem}-*") if re.fullmatch(rf"{stem}-(0|[1-9][0-9]*)", path.name)]
+    return dict(sorted((int(path.name.rpartition("-")[2]), path) for path in paths if path.is_dir()))
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
     """The folders called checkpoint-<number>, by rising step."""
-    paths = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-(0|[1-9][0-9]*)", path.name)]
-    return dict(sorted((int(path.name.split("-")[1]), path) for path in paths if path.is_dir()))
+    return _numbered(folder, "checkpoint")
+
+
+def _states_in(folder: Path) -> list[tuple[int, Path]]:
+    """All that a run could go on from, with its step. The latest comes last."""
+    return sorted([*checkpoints_in(folder).items(), *_numbered(folder, _LAST).items()])
 
 
 def sha256(path: Path) -> str:
@@ -3067,37 +3223,84 @@ def fingerprint(photos: Sequence[Photo]) -> int:
     return hash_of([(photo.size, photo.caption) for photo in photos])
 
 
+def _contents(photos: Sequence[Photo]) -> int:
+    """Changes when a photo is replaced by another, too."""
+    return hash_of([photo._digest for photo in photos])
+
+
 def check_finite(weights: Tensors, step: int) -> None:
     """Refuse to save weights that have diverged."""
     if not all(value.isfinite().all() for value in weights.values()):
         raise UserError(f"Training diverged: the weights are not finite at step {step}. Lower --learning_rate.")
 
 
-def save_checkpoint(run: Run) -> Path:
-    """Write checkpoint-<step>, unless it is there, and only then rotate the older ones away."""
-    step = run.progress.step
-    if (folder := run.folder / f"checkpoint-{step}").exists():
-        return folder
-    check_finite(run.weights.live(), step)
+def _write_state(run: Run, folder: Path, with_lora: bool) -> None:
+    """Write all that a resume needs."""
+    check_finite(run.weights.live(), run.progress.step)
     with written_aside(folder) as aside:
         aside.mkdir()
         with (aside / "state.pt").open("wb") as file:  # given a path, torch would hide the OSError of a full disk
             torch.save({"weights": run.weights.state_dict(), "optimizer": run.optimizer.state_dict()}, file)
-        if not run.args.full_finetune:
-            export_lora(aside, run.model, run.weights.exported(), step)
+        if with_lora:
+            with _side_job("Exporting a checkpoint's LoRA"):
+                export_lora(aside, run.model, run.weights.exported(), run.progress.step)
         (aside / "config.yaml").write_bytes(to_yaml(run.config).encode())
         state = {
             "format_version": CHECKPOINT_FORMAT,
             "sha256": sha256(aside / "state.pt"),
             "options": recorded_options(run.args),
             "photos": fingerprint(run.dataset.photos),
+            "contents": _contents(run.dataset.photos),
             "progress": asdict(run.progress),
+            "results": None,
         }
         (aside / "state.json").write_text(json.dumps(state))
-    if limit := run.args.checkpoints_total_limit:
-        for old in list(checkpoints_in(run.folder).values())[:-limit]:
-            remove(old.rename(old.with_name(PARTIAL + secrets.token_hex(4))))  # a kill leaves no half of one
+
+
+def _update_states(run: Run, results: list[str] | None = None) -> None:
+    """Add what has happened since this step was saved: its validation, or the end of the run."""
+    accepted = {name: getattr(run.args, name) for name in _flags_that_resume("accept", "rescore")}
+    for step, folder in _states_in(run.folder):
+        if step == run.progress.step:
+            with _side_job(f"Updating {folder}"):  # a resume would only do that work again
+                state = json.loads((folder / "state.json").read_bytes())
+                state |= {"format_version": CHECKPOINT_FORMAT, "progress": asdict(run.progress), "results": results}
+                write_file(folder / "state.json", json.dumps(state | {"options": state["options"] | accepted}))
+
+
+def _discard(folders: Iterable[Path], args: Args) -> None:
+    """Delete saved states, unless they are somebody else's or hold an input. A kill leaves no half of one."""
+    for folder in folders:
+        if _is_ours(folder) and not _input_within(folder, args):
+            remove(folder.rename(folder.with_name(PARTIAL + secrets.token_hex(4))))
+
+
+def save_checkpoint(run: Run) -> Path:
+    """Write checkpoint-<step>, unless it is there, and only then rotate the older ones away."""
+    if not (folder := run.folder / f"checkpoint-{run.progress.step}").exists():
+        _write_state(run, folder, with_lora=not run.args.full_finetune)
+        if limit := run.args.checkpoints_total_limit:
+            _discard(list(filter(_is_ours, checkpoints_in(run.folder).values()))[:-limit], run.args)
     return folder
+
+
+def _last_state(run: Run) -> Path:
+    return run.folder / f"{_LAST}-{run.progress.step}"
+
+
+def _save_and_export(run: Run) -> None:
+    """At the last step: the state, from which the run can be made longer, and the result. Neither needs the other."""
+    check_finite(run.weights.exported(), run.progress.step)
+    if not (folder := _last_state(run)).exists():
+        with _side_job("Saving the last step's state"):
+            _write_state(run, folder, with_lora=False)
+            _discard([path for path in _numbered(run.folder, _LAST).values() if path != folder], run.args)
+    if run.args.full_finetune:
+        with run.weights.averaged(run.lock):
+            export_pipeline(run.folder, run.family, run.args)
+    else:
+        export_lora(run.folder, run.model, run.weights.exported(), run.progress.step)
+    run._is_exported = True
 
 
 class DamagedCheckpoint(UserError):
@@ -3112,7 +3315,13 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             raise UserError(f"{folder} was written by a later version of this script. Update the script.")
         if sha256(folder / "state.pt") != state["sha256"]:
             raise ValueError("state.pt does not match its checksum")
-        return Checkpoint(folder, state["options"], state["photos"], Progress(**state["progress"]))
+        options, progress = state["options"], Progress(**state["progress"])
+        if state["format_version"] == 1:  # it does not say whether its run finished, but the card, written last, does
+            card = card_path(folder.parent)
+            is_finished = card.is_file() and f"Trained for {progress.step} steps".encode() in card.read_bytes()
+            main_file = "model_index.json" if options["full_finetune"] else f"{options['output_name']}.safetensors"
+            state["results"] = [main_file] if is_finished else None
+        return Checkpoint(folder, options, state["photos"], progress, state.get("contents"), state["results"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedCheckpoint(f"{folder} is damaged, or not from this script ({error}).") from error
 
@@ -3121,7 +3330,7 @@ def find_checkpoint(args: Args) -> Checkpoint | None:
     """What --resume_from_checkpoint means."""
     wanted, output = args.resume_from_checkpoint, Path(args.output_dir)
     if wanted == "latest":
-        for folder in reversed(checkpoints_in(output).values()):
+        for _, folder in reversed(_states_in(output)):
             try:
                 return read_checkpoint(folder)
             except DamagedCheckpoint as error:
@@ -3142,7 +3351,15 @@ def check_resume(
     checkpoint: Checkpoint, args: Args, plan: Plan, photos: Sequence[Photo], family: type[Family] = Family
 ) -> None:
     """Refuse the changes that the weights cannot take, and report the others."""
-    flags = build_parser()._flags
+    flags, folder = build_parser()._flags, checkpoint.folder
+    is_same_photos = checkpoint.photos == fingerprint(photos) and checkpoint._contents in (None, _contents(photos))
+    is_same_subject = is_same_photos and checkpoint.options["instance_prompt"] == args.instance_prompt
+    has_ended = checkpoint._results is not None or folder.name.startswith(_LAST)
+    is_taken_unseen = has_ended and args.resume_from_checkpoint == "latest"
+    if not is_same_subject and (is_taken_unseen or checkpoint.progress.step >= plan.steps):
+        other = "another --instance_prompt" if is_same_photos else "other photos or captions"
+        remedy = "For a new run, choose another --output_dir, or leave out --resume_from_checkpoint."
+        raise UserError(f"{folder} is the end of a run on {other}. {remedy}")
     # A flag that is newer than the checkpoint was at its default.
     earlier = vars(_with_defaults(Args(**checkpoint.options), family)) | checkpoint.options
     for name, now in recorded_options(args).items():
@@ -3156,7 +3373,7 @@ def check_resume(
         if rule == "rescore" and checkpoint.progress.best:
             warn(f"--{name} has changed, so the search for the best step starts again.")
             checkpoint.progress.best = None
-    if checkpoint.photos != fingerprint(photos):
+    if not is_same_photos:
         warn("The photos or their captions have changed since the checkpoint.")
     if checkpoint.progress.step > plan.steps:
         raise UserError(f"{checkpoint.folder} is past this run's {plan.steps} steps. Raise --max_train_steps.")
@@ -3166,18 +3383,23 @@ def load_checkpoint(checkpoint: Checkpoint, run: Run) -> None:
     """Restore weights and optimizer. `weights_only` keeps a checkpoint from running code."""
     with blame(f"Cannot load {checkpoint.folder}", "Give --resume_from_checkpoint another."):
         state = torch.load(checkpoint.folder / "state.pt", map_location="cpu", weights_only=True)
-    run.weights.load_state_dict(state["weights"])
+    weights, best = state["weights"], checkpoint.progress.best
+    if best and best["step"] == checkpoint.progress.step and not run.args.full_finetune:
+        weights["best"] = weights["average"] or weights["live"]  # the tensors were saved before that validation
+    run.weights.load_state_dict(weights)
     run.optimizer.load_state_dict(state["optimizer"])
 
 
 def close_trackers(accelerator: Any) -> None:
     """Flush and close the trackers. Unlike `end_training`, this waits for no other process."""
     while accelerator.trackers:
-        accelerator.trackers.pop().finish()
+        tracker = accelerator.trackers.pop()
+        with _side_job(f"The tracker {tracker.name}"):
+            tracker.finish()
 
 
 class SaveOnSignal:
-    """Saves the last whole step on SIGTERM, Ctrl-C or a crash.
+    """Saves the last whole step on SIGTERM, SIGHUP, Ctrl-C or a crash.
 
     SIGKILL may follow in less time than a step takes, and Python runs no handler during a backward pass. So a thread
     hears of the signal through the wake-up socket, and saves at once: weights change only under the run's lock.
@@ -3187,6 +3409,8 @@ class SaveOnSignal:
     def __init__(self, run: Run, exits: bool = True) -> None:
         self.run, self.received, self._exits = run, 0, exits
         self._ending = {signal.SIGTERM, signal.SIGINT} if exits else {signal.SIGTERM}  # these end the process
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+            self._ending.add(signal.SIGHUP)
         self._interrupted = False
         self.handlers: dict[signal.Signals, Any] = {}
 
@@ -3196,7 +3420,7 @@ class SaveOnSignal:
         self.reader, self.writer = socket.socketpair()
         self.writer.setblocking(False)
         self.wakeup = signal.set_wakeup_fd(self.writer.fileno())
-        self.handlers = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        self.handlers = {number: signal.signal(number, self._handle) for number in {signal.SIGINT, *self._ending}}
         self.listener = threading.Thread(target=self.listen, daemon=True)
         self.listener.start()
         return self
@@ -3230,7 +3454,8 @@ class SaveOnSignal:
         run = self.run
         if run.accelerator.is_main_process and run.progress.step and run.sound:
             try:
-                say(f"Stopped. Saved {save_checkpoint(run)}; go on with --resume_from_checkpoint latest.")
+                saved = _last_state(run) if _last_state(run).exists() else save_checkpoint(run)
+                say(f"Stopped. Saved {saved}; go on with --resume_from_checkpoint latest.")
             except UserError as error:
                 say(f"Stopped, and could not save: {error}")
 
@@ -3242,6 +3467,8 @@ class SaveOnSignal:
             try:
                 self.save()
                 close_trackers(self.run.accelerator)
+                if self.run.accelerator.is_main_process:
+                    _unlock(self.run.folder / _LOCK)
             finally:
                 os._exit(128 + (self.received or signal.SIGTERM))
 
@@ -3295,6 +3522,8 @@ def generate(family: Family, sample: Sample, texts: Sequence[Tensors], seeds: li
     """A picture for each seed. `texts` is the encoded prompt and negative prompt."""
     kind, changes = SAMPLERS.get(sample.sampler, (type(family.scheduler).__name__, {}))
     family.pipe.scheduler = getattr(diffusers, kind).from_config(family.scheduler.config, **changes)
+    problem = f"Cannot draw {sample.width} x {sample.height} px in {sample.steps} steps of {kind}"
+    remedy = "Change that with --validation_width, --validation_inference_steps or their like."
 
     def repeated(text: Tensors, count: int) -> Tensors:
         rows = {name: value.to(family.device) for name, value in stack_text([text] * count).items()}
@@ -3303,13 +3532,24 @@ def generate(family: Family, sample: Sample, texts: Sequence[Tensors], seeds: li
     for start in range(0, len(seeds), family.args.sample_batch_size):
         numbers = range(len(seeds))[start : start + family.args.sample_batch_size]
         text, negative = (repeated(part, len(numbers)) for part in texts)
-        yield from family.pipe(
-            height=sample.height,
-            width=sample.width,
-            num_inference_steps=sample.steps,
-            generator=[torch.Generator().manual_seed(seeds[number]) for number in numbers],
-            **family.sample_kwargs(text, negative, sample, numbers),
-        ).images
+        settings = family.sample_kwargs(text, negative, sample, numbers)
+        generators = [torch.Generator().manual_seed(seeds[number]) for number in numbers]
+        with blame(problem, remedy):
+            size = {"height": sample.height, "width": sample.width}
+            images = family.pipe(**size, num_inference_steps=sample.steps, generator=generators, **settings).images
+        yield from images
+
+
+def _answering_once(denoiser: Any) -> Any:
+    """Have a denoiser repeat its first answer for a while, so that a whole sampling costs one step."""
+    forward, answers = denoiser.forward, list[Any]()
+
+    def repeat(*given: Any, **more: Any) -> Any:
+        if not answers:
+            answers.append(forward(*given, **more))
+        return answers[0]
+
+    return mock.patch.object(denoiser, "forward", repeat)
 
 
 def save_png(path: Path, image: Image.Image, sample: Sample, seed: int) -> None:
@@ -3501,26 +3741,38 @@ class Validation:
                     errors.append(F.mse_loss(run.model(noisy, time, batch.text, batch.examples), target))
         return torch.stack(errors).mean().item()
 
+    def _draw(self, run: Run, sample: Sample, seeds: list[int]) -> Iterator[Image.Image]:
+        """One prompt's pictures."""
+        family, prompts = run.family, (sample.prompt, sample.negative_prompt)
+        # A pipeline takes a model's precision from its first weight, which may be one that trains in fp32.
+        is_mixed = family.dtype != torch.float32 and run.model._trains_bare_weights()
+        casting = torch.autocast(family.device.type, family.dtype) if is_mixed else nullcontext()
+        with casting, lora_strength(run.model, sample.lora_scale):
+            with family.using(run.cache._encoders_for(prompts)):
+                texts = [run.model.encode([prompt], run.cache._text_on_device(prompt)) for prompt in prompts]
+            yield from generate(family, sample, texts, seeds)
+
+    def _rehearse(self, run: Run) -> None:
+        """Go through one batch of samples, so that settings that cannot work cost no training."""
+        if self.samples and _draws_samples(self.args) and run.progress.step < self.last_step:
+            seeds = list(range(min(self.args.num_validation_images, self.args.sample_batch_size)))
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"), _answering_once(run.family.denoiser):
+                list(self._draw(run, self.samples[0], seeds))
+
     def draw_samples(self, run: Run) -> list[Drawn]:
         """Draw and save the samples. Their seeds are the same at every step, so only the weights differ."""
         args, step, drawn = self.args, run.progress.step, []
         count, first = args.num_validation_images, args.seed if args.validation_seed is None else args.validation_seed
         samples = self.samples if args.validation_prompt or step == self.last_step else []
-        # A pipeline takes a model's precision from its first weight, which may be one that trains in fp32.
-        is_mixed = run.family.dtype != torch.float32 and run.model._trains_bare_weights()
-        casting = torch.autocast(run.family.device.type, run.family.dtype) if is_mixed else nullcontext()
-        with casting, progress_bar("Samples", total=len(samples) * count, leave=False, delay=2) as bar:
+        with progress_bar("Samples", total=len(samples) * count, leave=False, delay=2) as bar:
             for index, sample in enumerate(samples):
                 start = first + index * count if args.validation_seed_walk else first
                 seeds = list(range(start, start + count))
-                with lora_strength(run.model, sample.lora_scale):
-                    prompts = sample.prompt, sample.negative_prompt
-                    with run.family.using(run.cache._encoders_for(prompts)):
-                        texts = [run.model.encode([prompt], run.cache._text_on_device(prompt)) for prompt in prompts]
-                    for number, image in enumerate(generate(run.family, sample, texts, seeds)):
-                        drawn.append(Drawn(f"samples/step-{step:06d}-prompt-{index}-{number}.png", sample, image))
+                for number, image in enumerate(self._draw(run, sample, seeds)):
+                    drawn.append(Drawn(f"samples/step-{step:06d}-prompt-{index}-{number}.png", sample, image))
+                    with _side_job("Saving a sample"):
                         save_png(run.folder / drawn[-1].file, image, sample, seeds[number])
-                        bar.update()
+                    bar.update()
         return drawn
 
     def __call__(self, run: Run) -> tuple[dict[str, Any], list[Drawn]]:
@@ -3531,10 +3783,14 @@ class Validation:
             scores = {"val_loss": self.held_out_loss(run)} if self.held_out else {}
             drawn = self.draw_samples(run)
         run.model.train()
-        if self.scorer and (counted := [each for each in drawn if each.sample.lora_scale]):
-            scores |= self.scorer([each.sample.prompt for each in counted], [each.image for each in counted])
         if not all(map(math.isfinite, scores.values())):
-            raise UserError(f"Training diverged: a score is not finite at step {step}. Lower --learning_rate.")
+            raise UserError(f"Training diverged: val_loss is not finite at step {step}. Lower --learning_rate.")
+        if self.scorer and (counted := [each for each in drawn if each.sample.lora_scale]):
+            with _side_job("Scoring"):
+                scored = self.scorer([each.sample.prompt for each in counted], [each.image for each in counted])
+                if not all(map(math.isfinite, scored.values())):
+                    raise ValueError("a score is not finite")
+                scores |= scored
         memorised = bool(self.scorer and scores.get("copy_score", 0) > self.scorer.copy_limit)
         samples = [{"file": each.file, **asdict(each.sample)} for each in drawn]
         return {"step": step, "scores": scores, "samples": samples, "memorised": memorised}, drawn
@@ -3598,9 +3854,16 @@ def open_trackers(accelerator: Any, args: Args) -> None:
         accelerator.init_trackers("dreambooth-lora", plain, init_kwargs={"wandb": {"dir": str(logs)}})
 
 
+def _tell_trackers(accelerator: Any, tell: Callable[[Any], None]) -> None:
+    for tracker in accelerator.trackers:
+        with _side_job(f"The tracker {tracker.name}"):
+            tell(tracker)
+
+
 def log_images(accelerator: Any, drawn: list[Drawn], step: int) -> None:
     """Send samples to tensorboard and wandb. Other trackers get the numbers alone."""
-    for tracker in accelerator.trackers if drawn else []:
+
+    def send(tracker: Any) -> None:
         if tracker.name == "tensorboard":
             pictures = np.stack([np.asarray(each.image) for each in drawn])
             tracker.log_images({"validation": pictures}, step=step, dataformats="NHWC")
@@ -3608,6 +3871,9 @@ def log_images(accelerator: Any, drawn: list[Drawn], step: int) -> None:
             wandb = importlib.import_module("wandb")
             captioned = [wandb.Image(each.image, caption=each.sample.prompt) for each in drawn]
             tracker.log({"validation": captioned}, step=step)
+
+    if drawn:
+        _tell_trackers(accelerator, send)
 
 
 def metric_lines(progress: Progress) -> list[dict[str, Any]]:
@@ -3629,13 +3895,21 @@ def evenly(items: Sequence[T], count: int) -> list[T]:
     return [items[round(index)] for index in np.linspace(0, len(items) - 1, min(count, len(items)))]
 
 
+def _if_readable(photo: Photo) -> Image.Image | None:
+    """A photo or a sample for the sheet. It may be gone, or never have come along with a checkpoint."""
+    with suppress(UserError):
+        return load_image(photo, 128)
+    return None
+
+
 def show_picture(axes: Any, image: Image.Image | None, frame: str = "") -> None:
     """One cell of the contact sheet."""
     axes.set(xticks=[], yticks=[], frame_on=bool(frame))
     for spine in axes.spines.values():
         spine.set(color=frame or "none", linewidth=4)
     if image:
-        axes.imshow(ImageOps.contain(image, (256, 256)) if max(image.size) > 256 else image)
+        (small := image.copy()).thumbnail((256, 256))
+        axes.imshow(small)
 
 
 def plot_samples(figure: Any, records: list[dict[str, Any]], run: Run) -> None:
@@ -3650,9 +3924,8 @@ def plot_samples(figure: Any, records: list[dict[str, Any]], run: Run) -> None:
         scores = [f"{name.removesuffix('_score')} {value:.3f}" for name, value in record["scores"].items()]
         column[0].set_title("\n".join([title, *scores]), fontsize=9, fontweight="bold" if is_best else None)
         for axes, row in zip(column, rows, strict=True):
-            image = None
-            with suppress(IndexError, UserError):  # a checkpoint that was copied alone brings no samples
-                image = decode(Photo(str(run.folder / record["samples"][row]["file"])), 256)[0]
+            has_row = row < len(record["samples"])
+            image = _if_readable(Photo(str(run.folder / record["samples"][row]["file"]))) if has_row else None
             show_picture(axes, image, "tab:green" if is_best else "tab:red" if record["memorised"] else "")
     for axes, row in zip(grid[:, 0], rows, strict=True):
         sample = records[-1]["samples"][row]
@@ -3693,12 +3966,18 @@ def draw_progress(run: Run, validation: Validation) -> None:
     cells = parts[0].subplots(1, len(photos), squeeze=False)[0]
     cells[0].set_ylabel("photos", rotation=0, ha="right", va="center")
     for axes, photo in zip(cells, photos, strict=True):
-        show_picture(axes, load_image(photo, 128))
+        show_picture(axes, _if_readable(photo))
     if records:
         plot_samples(parts[1], records, run)
     plot_curves(parts[-1], progress, validation.scorer.yardstick if validation.scorer else None)
     with written_aside(run.folder / "progress.png") as aside, warnings.catch_warnings(action="ignore"):
         figure.savefig(aside, format="png", dpi=100)  # it would warn of each letter that its font lacks
+
+
+def _export_best(run: Run) -> None:
+    if run.progress.best and run.weights.best:
+        with _side_job("Exporting the best step"):
+            export_lora(run.folder / "best", run.model, run.weights.best, run.progress.best["step"])
 
 
 def log_validation(run: Run, validation: Validation) -> None:
@@ -3715,15 +3994,19 @@ def log_validation(run: Run, validation: Validation) -> None:
             progress.best = record
             if not run.args.full_finetune:
                 run.weights.best = {name: value.to("cpu", copy=True) for name, value in run.weights.exported().items()}
-                export_lora(run.folder / "best", run.model, run.weights.best, progress.step)
-        write_file(run.folder / "metrics.jsonl", metrics_text(progress))
-        run.accelerator.log(record["scores"], step=progress.step)
+        _update_states(run)
+        if progress.best is record:
+            _export_best(run)
+        with _side_job("Writing metrics.jsonl"):
+            write_file(run.folder / "metrics.jsonl", metrics_text(progress))
+        _tell_trackers(run.accelerator, lambda tracker: tracker.log(record["scores"], step=progress.step))
         log_images(run.accelerator, drawn, progress.step)
     if record["scores"]:
         say(f"Step {progress.step}: " + ", ".join(f"{name} {value:.4f}" for name, value in record["scores"].items()))
     if record["memorised"] and progress.step:
         warn(f"At step {progress.step} the samples are close copies of the photos: the run has begun to memorise.")
-    draw_progress(run, validation)
+    with _side_job("Drawing progress.png"):
+        draw_progress(run, validation)
     release_memory()
 
 
@@ -3774,12 +4057,6 @@ def usage_snippet(run: Run, location: str) -> str:
     return "\n".join([*lines, "picture.save('subject.png')"])
 
 
-def card_path(folder: Path) -> Path:
-    """README.md, unless that is somebody else's."""
-    readme = folder / "README.md"
-    return readme if not readme.exists() or CARD_MARK.encode() in readme.read_bytes() else folder / "model_card.md"
-
-
 def model_card(run: Run, location: str) -> str:
     """The card, in the Hub's format."""
     args, base = run.args, run.args.pretrained_model_name_or_path
@@ -3814,45 +4091,6 @@ def closing_notes(run: Run) -> list[str]:
     return notes
 
 
-def result_names(run: Run) -> list[str]:
-    """The names in the output folder that hold the trained model."""
-    if run.args.full_finetune:
-        return [*(name for name, part in run.family.pipe.components.items() if part is not None), "model_index.json"]
-    return sorted({*export_names(run.args), *run.model._exported_names})
-
-
-def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
-    """Move what this run would overwrite or mistake for its own into earlier-run-<number>."""
-    folder, progress = run.folder, run.progress
-    continued = checkpoint is not None and checkpoint.folder.resolve().parent == folder.resolve()
-    kept = {folder / sample["file"] for record in progress.validations for sample in record["samples"] if continued}
-    paths = [path for step, path in checkpoints_in(folder).items() if not continued or step > progress.step]
-    paths += [path for path in folder.glob("samples/step-*.png") if path not in kept]
-    paths += [folder / name for name in result_names(run)]
-    metrics = folder / "metrics.jsonl"
-    is_ahead = metrics.exists() and not metrics_text(progress).encode().startswith(metrics.read_bytes())
-    is_stale = (folder / "best").exists() and not progress.best
-    if not continued or is_ahead or is_stale or any(path.exists() for path in paths):
-        paths += [metrics, folder / "config.yaml", folder / "progress.png", folder / "best", card_path(folder)]
-    if paths := [path for path in paths if path.exists()]:
-        target = next(path for number in itertools.count(1) if not (path := folder / f"earlier-run-{number}").exists())
-        for path in paths:
-            (target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-            path.rename(target / path.relative_to(folder))
-        say(f"Moved an earlier run's files to {target}: {some([path.name for path in paths])}.")
-
-
-def open_output(run: Run, checkpoint: Checkpoint | None) -> None:
-    """Bring the output folder to the state of the step that the run starts from."""
-    for leftover in [*run.folder.glob(f"{PARTIAL}*"), *run.folder.glob(f"*/{PARTIAL}*")]:
-        remove(leftover)
-    set_earlier_files_aside(run, checkpoint)
-    write_file(run.folder / "config.yaml", to_yaml(run.config))
-    write_file(run.folder / "metrics.jsonl", metrics_text(run.progress))
-    if run.progress.best and run.weights.best:
-        export_lora(run.folder / "best", run.model, run.weights.best, run.progress.best["step"])
-
-
 def blame_hub(args: Args) -> Any:
     """Report a failure of the Hub as the user's to mend."""
     return blame("--push_to_hub failed", f"Check HF_TOKEN and --hub_model_id. Any result stays in {args.output_dir}.")
@@ -3867,29 +4105,30 @@ def create_repo(args: Args) -> str:
 
 def push_to_hub(run: Run, repo_id: str) -> None:
     """Upload the model, the card and the samples. progress.png stays behind, because it shows the user's photos."""
-    paths = [run.folder / name for name in (*result_names(run), "best")]
+    paths = [run.folder / name for name in result_names(run)]
     paths += [inner for path in paths for inner in path.rglob("*")]
+    paths += [run.folder / "best" / name for name in result_names(run) if run.progress.best]
     paths += [run.folder / sample["file"] for record in run.progress.validations for sample in record["samples"]]
-    files = {path.relative_to(run.folder).as_posix(): path for path in paths if path.is_file()}
+    files: dict[str, Path | bytes] = {
+        path.relative_to(run.folder).as_posix(): path for path in paths if path.is_file()
+    }
+    with _side_job("Writing the card"):
+        files["README.md"] = model_card(run, repo_id).encode()
     with blame_hub(run.args):
-        additions = [huggingface_hub.CommitOperationAdd(name, path) for name, path in files.items()]
-        additions.append(huggingface_hub.CommitOperationAdd("README.md", model_card(run, repo_id).encode()))
+        additions = [huggingface_hub.CommitOperationAdd(name, content) for name, content in files.items()]
         message = f"Train for {run.progress.step} steps"
         huggingface_hub.create_commit(repo_id, additions, commit_message=message, token=run.args.hub_token)
     say(f"Uploaded to {repo_id}.")
 
 
 def save_results(run: Run, validation: Validation) -> None:
-    """Write the model, the picture and the card."""
-    weights = run.weights.exported()
-    check_finite(weights, run.progress.step)
-    if run.args.full_finetune:
-        with run.weights.averaged(run.lock):
-            export_pipeline(run.folder, run.family, run.args)
-    else:
-        export_lora(run.folder, run.model, weights, run.progress.step)
-    draw_progress(run, validation)
-    write_file(card_path(run.folder), model_card(run, str(run.folder)))
+    """Write the picture and the card, and the model unless `train` has."""
+    if not run._is_exported:
+        _save_and_export(run)
+    with _side_job("Drawing progress.png"):
+        draw_progress(run, validation)
+    with _side_job("Writing the card"):
+        write_file(card_path(run.folder), model_card(run, str(run.folder)))
 
 
 def summarise(run: Run) -> None:
@@ -3897,11 +4136,248 @@ def summarise(run: Run) -> None:
     main_file = export_names(run.args)[0]
     result = run.folder / main_file if main_file in run.model._exported_names else run.folder
     say(f"\nDone. The result is {result}. To use it:\n")
-    say(textwrap.indent(usage_snippet(run, str(run.folder)), "    ") + "\n")
+    with _side_job("Writing the card"):  # whose snippet this is
+        say(textwrap.indent(usage_snippet(run, str(run.folder)), "    ") + "\n")
     for note in closing_notes(run):
         say(note)
     sampled = sum(bool(record["samples"]) for record in run.progress.validations) > 1
     say(f"{'Before and after' if sampled else 'The loss curve'}: {run.folder / 'progress.png'}")
+
+
+def _finish(run: Run, repo_id: str | None) -> None:
+    """Upload, and only then note that nothing is left to do, so that the same command tries a failed upload again."""
+    if repo_id:
+        push_to_hub(run, repo_id)
+    if run.accelerator.is_main_process:
+        _update_states(run, [name for name in result_names(run) if (run.folder / name).exists()])
+    summarise(run)
+
+
+# =====================================================================================================================
+# The output folder: the script moves or replaces only what it wrote, and never an input
+# =====================================================================================================================
+
+_ELSEWHERE = "Move it, or choose another --output_dir."
+_LOCK = ".train_dreambooth_lora.lock"
+_CONFIG_NAMES = ("config.yaml", "run_config.yaml", "run_config_2.yaml")
+
+
+def _earlier_config(path: Path) -> dict[str, Any]:
+    """The options in a file, if it is the config of a run. Unlike one that a person writes, that has every flag."""
+    with suppress(UserError):
+        if path.is_file() and len(options := dict(read_config(path))) > 100 and "instance_prompt" in options:
+            return options
+    return {}
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether some version of this script wrote what stands at one of its names. The content tells."""
+    with suppress(OSError, ValueError, safetensors.SafetensorError):
+        if path.name.startswith(("checkpoint-", _LAST)) and path.is_dir():
+            return (path / "state.pt").exists() or _earlier_config(path / "config.yaml") != {} or not os.listdir(path)
+        if path.name == "best":
+            files = [inner for inner in path.iterdir() if not inner.name.startswith(".")]
+            return all(map(_is_ours, files))
+        if path.suffix == ".safetensors":
+            with safetensors.safe_open(path, "pt") as file:
+                header = file.metadata() or {}
+            is_unsigned = re.fullmatch(r'{"step": \d+}', header.get("training_info", ""))  # as in the first release
+            return header.get("written_by") == _SIGNATURE or bool(is_unsigned)
+        if path.suffix == ".md":
+            return CARD_MARK.encode() in path.read_bytes()
+        if path.suffix == ".yaml":
+            return bool(_earlier_config(path))
+        if path.suffix == ".png" and path.name != "progress.png":
+            return "lora_scale" in _png_text(path)
+        return _is_ours_by_its_company(path)
+    return False
+
+
+def _is_ours_by_its_company(path: Path) -> bool:
+    """For files that bear no mark: whether they look right, and stand beside a run's config, card or LoRA."""
+    folder = path.parent
+    configs = [config for name in _CONFIG_NAMES if (config := _earlier_config(folder / name))]
+    marked = [folder / "README.md", folder / "model_card.md", *folder.glob("*.safetensors")]
+    if not configs and not any(map(_is_ours, marked)):
+        return False
+    if path.name == "progress.png":
+        return "Matplotlib" in _png_text(path).get("Software", "")
+    if path.name == "metrics.jsonl":
+        return path.read_bytes()[:8] in (b"", b'{"step":')
+    if path.is_dir() or path.name == "model_index.json":  # the parts of a pipeline
+        return any(config.get("full_finetune") == "true" for config in configs)
+    return True
+
+
+def _input_within(path: Path, args: Args) -> str | None:
+    """The flag of an input that is this file, or lies in this folder. A checkpoint is made to be rotated away."""
+    path = path.resolve()
+    for name, flag in build_parser()._flags.items():
+        value = getattr(args, name) if flag.is_path else None
+        if not value or name in ("output_dir", "logging_dir", "resume_from_checkpoint"):
+            continue
+        for given in map(Path, value if isinstance(value, list) else [value]):
+            given = (_init_lora_file(given) if name == "init_lora" else given).resolve()
+            is_a_checkpoints = name == "config" and (given.parent / "state.json").exists()
+            if given.is_relative_to(path) and not is_a_checkpoints:
+                return name
+    return None
+
+
+def card_path(folder: Path) -> Path:
+    """README.md, unless that is somebody else's."""
+    readme = folder / "README.md"
+    return readme if not readme.exists() or _is_ours(readme) else folder / "model_card.md"
+
+
+def _config_path(args: Args) -> Path:
+    """config.yaml, unless that is somebody else's or this run's input."""
+    paths = [Path(args.output_dir, name) for name in _CONFIG_NAMES]
+    free = (path for path in paths if not path.exists() or (_is_ours(path) and not _input_within(path, args)))
+    return next(free, paths[-1])
+
+
+def result_names(run: Run) -> list[str]:
+    """The names in the output folder that hold the trained model."""
+    if run.args.full_finetune:
+        return [*(name for name, part in run.family.pipe.components.items() if part is not None), "model_index.json"]
+    return run.model._exported_names or export_names(run.args)
+
+
+def _is_continued(checkpoint: Checkpoint | None, args: Args) -> bool:
+    """Whether the run goes on in the folder that its checkpoint lies in."""
+    return checkpoint is not None and checkpoint.folder.resolve().parent == Path(args.output_dir).resolve()
+
+
+def _check_folder(args: Args, names: Sequence[str], checkpoint: Checkpoint | None, plan: Plan) -> None:
+    """Refuse a folder in which the run would have to move or replace an input, or a file that is not the script's."""
+    args, folder = _without_spent_inputs(args, checkpoint), Path(args.output_dir)
+    start = checkpoint.progress.step if checkpoint and _is_continued(checkpoint, args) else -1
+    paths = [folder / name for name in (*names, "metrics.jsonl", "progress.png")]
+    paths += [card_path(folder), _config_path(args)]
+    paths += [path for step, path in _states_in(folder) if step > start and (step <= plan.steps or _is_ours(path))]
+    if _draws_samples(args):
+        paths += folder.glob("samples/step-*.png")
+        if flag := _input_within(folder / "samples", args):
+            raise UserError(f"The run would write into {folder / 'samples'}, which --{flag} reads. {_ELSEWHERE}")
+    for path in filter(os.path.lexists, paths):
+        if flag := _input_within(path, args):
+            raise UserError(f"The run would replace {path}, which --{flag} reads. {_ELSEWHERE}")
+        if not _is_ours(path):
+            raise UserError(f"The run would replace {path}, which this script did not write. {_ELSEWHERE}")
+
+
+def _names_known_early(args: Args) -> list[str]:
+    """The results that the options alone foretell. The trial export tells the rest."""
+    if args.full_finetune:
+        return ["model_index.json"]
+    lora, kohya, _, config = export_names(args)
+    has_best = args.validation_data_dir or (args.subject_score_model and _draws_samples(args))
+    return [lora, config, *([kohya] if args.output_kohya_format else []), *(["best"] if has_best else [])]
+
+
+def _without_spent_inputs(args: Args, checkpoint: Checkpoint | None) -> Args:
+    """A run that resumes does not read --init_lora."""
+    return Args(**vars(args) | {"init_lora": None}) if checkpoint else args
+
+
+def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
+    """Move what this run would overwrite or mistake for its own into earlier-run-<number>."""
+    folder, progress, args = run.folder, run.progress, _without_spent_inputs(run.args, checkpoint)
+    continued = _is_continued(checkpoint, args)
+    kept = {folder / sample["file"] for record in progress.validations for sample in record["samples"] if continued}
+    paths = [path for step, path in _states_in(folder) if not continued or step > progress.step]
+    paths += [path for path in folder.glob("samples/step-*.png") if path not in kept]
+    paths += [folder / name for name in sorted({*result_names(run), *export_names(args)})]
+    metrics, config = folder / "metrics.jsonl", _config_path(args)
+    is_ahead = metrics.exists() and not metrics_text(progress).encode().startswith(metrics.read_bytes())
+    is_stale = (folder / "best").exists() and not progress.best
+    if not continued or is_ahead or is_stale or any(path.exists() for path in paths):
+        paths += [metrics, folder / "progress.png", folder / "best", card_path(folder)]
+        paths += [folder / name for name in _CONFIG_NAMES]  # last, since they vouch for the others
+    elif checkpoint and config.exists() and not _is_a_copy(config, checkpoint.folder / "config.yaml"):
+        paths.append(config)  # it has been edited
+    if paths := [path for path in paths if path.exists() and _is_ours(path) and not _input_within(path, args)]:
+        target = next(path for number in itertools.count(1) if not (path := folder / f"earlier-run-{number}").exists())
+        for path in paths:
+            (target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target / path.relative_to(folder))
+        say(f"Moved an earlier run's files to {target}: {some([path.name for path in paths])}.")
+
+
+def _is_a_copy(path: Path, original: Path) -> bool:
+    return original.exists() and path.read_bytes() == original.read_bytes()
+
+
+def _write_config(run: Run) -> None:
+    """Record the options, unless the run was started from the very file that would hold them."""
+    text, path, given = to_yaml(run.config), _config_path(run.args), Path(run.args.config or "")
+    if path.name != "config.yaml":
+        if given.is_file() and given.parent.samefile(run.folder) and given.read_bytes() == text.encode():
+            return
+        say(f"{run.folder / 'config.yaml'} stays as it is. This run's options are in {path}.")
+    write_file(path, text)
+
+
+def open_output(run: Run, checkpoint: Checkpoint | None) -> None:
+    """Bring the output folder to the state of the step that the run starts from."""
+    _check_folder(run.args, result_names(run), checkpoint, run.plan)
+    for leftover in [*run.folder.glob(f"{PARTIAL}*"), *run.folder.glob(f"*/{PARTIAL}*")]:
+        if re.fullmatch("[0-9a-f]{8}|pipeline", leftover.name.removeprefix(PARTIAL)):
+            remove(leftover)
+    set_earlier_files_aside(run, checkpoint)
+    _write_config(run)
+    write_file(run.folder / "metrics.jsonl", metrics_text(run.progress))
+    _export_best(run)
+
+
+def _take_over_folder(run: Run, checkpoint: Checkpoint | None) -> None:
+    run.accelerator.wait_for_everyone()  # all have read the checkpoint before any file moves
+    if run.accelerator.is_main_process:
+        open_output(run, checkpoint)
+
+
+def _unlock(path: Path) -> None:
+    with suppress(OSError):  # Windows deletes no open file, but there the lock removes its own
+        path.unlink()
+
+
+@contextmanager
+def _holding_the_folder(job: Job) -> Iterator[None]:
+    """Keep other runs out of the output folder. The system lifts the lock however the process ends."""
+    path = Path(job.args.output_dir, _LOCK)
+    with ExitStack() as stack:
+        if job.accelerator.is_main_process:
+            with blame(f"Cannot write in --output_dir {path.parent}", "Choose a folder that you may write in."):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(filelock.FileLock(path, timeout=0))
+            except filelock.Timeout:
+                raise UserError(f"Another run is using --output_dir {path.parent}. Wait, or choose another.") from None
+            except (OSError, NotImplementedError) as error:  # some network file systems have no locks
+                warn(f"Cannot lock {path.parent} ({error}). Start no second run in it.")
+            stack.callback(_unlock, path)
+        yield
+
+
+def _is_finished(job: Job) -> bool:
+    """Whether this very run has ended in this folder, and its results are still there."""
+    checkpoint, args = job.checkpoint, job.args
+    if not checkpoint or checkpoint._results is None or checkpoint.progress.step < job.plan.steps:
+        return False
+    earlier = vars(_with_defaults(Args(**checkpoint.options), job.family))
+    exporting = ("output_name", "save_dtype", "output_kohya_format", "push_to_hub", "hub_model_id")
+    is_same = _is_continued(checkpoint, args) and all(earlier[name] == getattr(args, name) for name in exporting)
+    return is_same and all(Path(args.output_dir, name).exists() for name in checkpoint._results)
+
+
+def _nothing_to_do(job: Job, is_command: bool) -> Run:
+    """Touch no file. A program still gets the finished run, which takes loading it."""
+    finished = f"{job.args.output_dir} holds this run, finished at step {job.plan.steps}"
+    say(f"Nothing to do: {finished}. To go on, raise --max_train_steps.")
+    run = None if is_command else build_run(job, job.accelerator)
+    job.accelerator.end_training()
+    return run or sys.exit(0)
 
 
 # =====================================================================================================================
@@ -4052,10 +4528,10 @@ def _as_one_change(run: Run, metrics: dict[str, Any], is_logged: bool) -> Iterat
         run.sound = True
         if is_logged and run.accelerator.is_main_process:
             run.progress.metrics.append(metrics)
-            with (run.folder / "metrics.jsonl").open("a") as file:
+            with _side_job("Writing metrics.jsonl"), (run.folder / "metrics.jsonl").open("a") as file:
                 file.write(json.dumps(metrics) + "\n")
             values = {name: value for name, value in metrics.items() if name != "step" and value is not None}
-            run.accelerator.log(values, step=run.progress.step)
+            _tell_trackers(run.accelerator, lambda tracker: tracker.log(values, step=run.progress.step))
 
 
 def _is_logged(run: Run, validation: Validation, step: int) -> bool:
@@ -4086,12 +4562,6 @@ def _reporting(job: Job) -> Iterator[str | None]:
         yield repo_id
     finally:
         close_trackers(job.accelerator)
-
-
-def _take_over_folder(run: Run, checkpoint: Checkpoint | None) -> None:
-    run.accelerator.wait_for_everyone()  # all have read the checkpoint before any file moves
-    if run.accelerator.is_main_process:
-        open_output(run, checkpoint)
 
 
 # =====================================================================================================================
@@ -4223,24 +4693,43 @@ def build_model(args: Args, family: Family, init_lora: Tensors) -> TrainedModel:
     return model
 
 
-def build_cache(args: Args, family: Family, batches: Iterable[list[Example]], validation: Validation) -> Cache:
-    """Encode what the run will use, and let go of the encoders that it then has no need of."""
-    cache, prompts, views = Cache(args, family), validation.prompts(), dict[View, None]()
-    for example in itertools.chain(itertools.chain.from_iterable(batches), validation.held_out):
+def _what_is_used(batches: Iterable[list[Example]]) -> tuple[set[str], dict[View, None], bool]:
+    """The batches' prompts and crops, and whether that is all: a long run is read only until nothing new comes."""
+    prompts, views, since_new = set[str](), dict[View, None](), 0
+    for example in itertools.chain.from_iterable(batches):
+        since_new = since_new + 1 if example.view in views and example.prompt in prompts else 0
+        if since_new > 20_000 + 5 * len(views):
+            return prompts, views, False
         prompts.add(example.prompt)
         views[example.view] = None
+    return prompts, views, True
+
+
+def build_cache(
+    args: Args,
+    family: Family,
+    batches: Iterable[list[Example]],
+    validation: Validation,
+    every_prompt: set[str] | None = None,  # for a run too long to read to its end
+) -> Cache:
+    """Encode what the run will use, and let go of the encoders that it then has no need of."""
+    cache = Cache(args, family)
+    prompts, views, has_all_views = _what_is_used(batches)
+    has_all_prompts = has_all_views or every_prompt is not None
+    prompts |= validation.prompts() | (set() if has_all_views else every_prompt or set())
+    views |= dict.fromkeys(example.view for example in validation.held_out)
     if cut := sorted(prompt for prompt in prompts if family.spare_tokens(prompt) < 0):
         warn(f"The tokenizer cuts these captions short: {some([repr(prompt[:60] + '...') for prompt in cut])}.")
     resident = []
     with family.using(family.encoder_names if cache.frozen_encoders and cache._keeps_text else []):
         if not cache.fill_text(prompts):
             resident += cache.frozen_encoders
-        elif not args.full_finetune:
+        elif has_all_prompts and not args.full_finetune:
             family._drop(cache.frozen_encoders)
     with family.using(family.vae_names if args.cache_latents else []):
         if not cache.fill_latents(views):
             resident += family.vae_names
-        elif not validation.samples and not args.full_finetune:
+        elif has_all_views and not validation.samples and not args.full_finetune:
             family._drop(family.vae_names)
     if cache.room < 0:
         warn(f"The cache has filled --cache_budget_gb {args.cache_budget_gb:g}. The rest is encoded on the fly.")
@@ -4297,6 +4786,7 @@ def check_job(given: Args, accelerator: Any) -> Job:
     warn_of_idle_flags(changed_flags(given), args)
     make_buckets(args, family.multiple)
     find_class_photos(args)
+    _warn_of_other_class_prompts(args)
     photos = find_photos(args)
     plan = Plan.of(args, len(photos), accelerator.num_processes)
     if checkpoint:
@@ -4304,6 +4794,8 @@ def check_job(given: Args, accelerator: Any) -> Job:
     recipes = make_recipes(args, family, plan)
     init_lora = read_init_lora(args) if args.init_lora and not checkpoint else {}
     validation = Validation(args, family, plan, photos, accelerator)
+    if accelerator.is_main_process:
+        _check_folder(args, _names_known_early(args), checkpoint, plan)
     flags = build_parser().defaults  # config.yaml must parse, so it leaves out a program's own values
     config = {name: value for name, value in recorded_options(given).items() if name in flags}
     return Job(args, config, family, photos, plan, recipes, validation, checkpoint, init_lora, accelerator)
@@ -4316,8 +4808,9 @@ def build_run(job: Job, accelerator: Any) -> Run:
     objective = make_objective(args, family)
     model = build_model(args, family, job.init_lora)
     dataset = DreamBoothDataset(args, job.photos, find_class_photos(args), make_buckets(args, family.multiple))
-    batches = partial(dataset.batches, progress.position, plan.steps - progress.step)
-    cache = build_cache(args, family, batches(accelerator.process_index, accelerator.num_processes), job.validation)
+    steps = plan.steps - progress.step
+    batches = dataset.batches(progress.position, steps, accelerator.process_index, accelerator.num_processes)
+    cache = build_cache(args, family, batches, job.validation, dataset._every_prompt())
     model._place()
     weights = Weights(model.trainable(), args.ema_decay)
     recipes, parts = _share_out(model, job.recipes, plan)
@@ -4326,6 +4819,8 @@ def build_run(job: Job, accelerator: Any) -> Run:
     if job.checkpoint:
         load_checkpoint(job.checkpoint, run)
         say(f"Resuming from {job.checkpoint.folder}, at step {progress.step}.")
+    if accelerator.is_main_process:
+        job.validation._rehearse(run)
     return run
 
 
@@ -4352,13 +4847,16 @@ def _repeatable(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def repeatable(*given: P.args, **more: P.kwargs) -> T:
         precision = torch.get_float32_matmul_precision()
+        _failed_side_jobs.clear()
         try:
-            return function(*given, **more)
-        except (UserError, torch.OutOfMemoryError, KeyboardInterrupt) as error:
-            if _shows_tracebacks():
+            with _tolerant_console():
+                return function(*given, **more)
+        except BaseException as error:
+            is_expected = isinstance(error, UserError | KeyboardInterrupt) or _is_out_of_memory(error)
+            if not is_expected or _shows_tracebacks():
                 raise
             # A notebook keeps the last traceback, whose frames would keep the model on the device. Text does not.
-            if isinstance(error, torch.OutOfMemoryError):
+            if _is_out_of_memory(error):
                 error.add_note("It ran out here:\n" + "".join(traceback.format_tb(error.__traceback__)))
             for cause in _causes(error):
                 cause.__traceback__ = None
@@ -4373,13 +4871,19 @@ def _repeatable(function: Callable[P, T]) -> Callable[P, T]:
 def cli() -> None:
     """The command: a mistake ends it with one line and no traceback."""
     try:
-        main(parse_args(), exit_on_interrupt=True)
-    except (UserError, OSError, torch.OutOfMemoryError) as error:
+        main(parse_args(), is_command=True)
+    except Exception as error:
+        if _is_out_of_memory(error):
+            on_device = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+            line = "out of memory. Try --offload" if on_device else "out of main memory. Try a lower --cache_budget_gb"
+            line += ", --gradient_checkpointing, or a lower --train_batch_size, --sample_batch_size or --resolution."
+        elif isinstance(error, UserError | OSError):
+            line = " ".join(str(error).splitlines())
+        else:
+            raise
         if _shows_tracebacks():
             traceback.print_exc()
-        if isinstance(error, torch.OutOfMemoryError):
-            sys.exit("Error: out of memory. Try --gradient_checkpointing, --offload or a lower --train_batch_size.")
-        sys.exit(f"Error: {' '.join(str(error).splitlines())}")
+        sys.exit(f"Error: {line}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 

@@ -121,3 +121,9 @@ def prior(folder, count=3):
 SAMPLES = f" --validation_prompt '{PROMPT}' --num_validation_images 2 --validation_inference_steps 2 "
 # Adam would turn rounding noise in a gradient near zero into a whole step; a large epsilon keeps it linear.
 LINEAR = " --adam_epsilon 1e-2 --learning_rate 1e-2 "
+
+
+def snapshot(folder):
+    """Each file below a folder, with what would show that it was moved, replaced or changed."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}

@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import threading
+import time
 
+import psutil
 import pytest
 from runs import (
     LAUNCHER,
@@ -48,7 +50,11 @@ def start(tmp_path):
         log = (tmp_path / "log").open("w")
         command = [*map(str, command), *words(tmp_path / "a", flags)]
         # As in a terminal: tests that run in the background would hand down a SIGINT that is ignored.
-        terminal = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+        heard = (signal.SIGINT, signal.SIGHUP)
+        terminal = {
+            "start_new_session": True,
+            "preexec_fn": lambda: [signal.signal(each, signal.SIG_DFL) for each in heard],
+        }
         processes.append(subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, **terminal))
         log.close()
         return processes[-1]
@@ -83,6 +89,29 @@ def test_ctrl_c_under_the_launcher(start, tmp_path):
     assert process.wait(60) == 130
     assert "Traceback" not in (tmp_path / "log").read_text()
     assert_resumes_exactly(tmp_path)
+
+
+def test_a_closed_terminal_under_the_launcher_saves_and_a_second_run_is_refused_until_then(start, tmp_path):
+    process = start([*LAUNCHER, SCRIPT], ENDLESS)
+    wait_for(lambda: "| 3/3000" in (tmp_path / "log").read_text(), process)
+    (worker,) = psutil.Process(process.pid).children()
+    with pytest.raises(trainer.UserError, match="Another run is using --output_dir"):
+        train(tmp_path / "a")
+    os.killpg(process.pid, signal.SIGHUP)
+    process.wait(60)
+    deadline = time.monotonic() + 60
+    while worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not (tmp_path / "a" / "earlier-run-1").exists()
+    assert_resumes_exactly(tmp_path)
+
+
+def test_under_nohup_a_hangup_changes_nothing(tmp_path, monkeypatch, request):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
+    monkeypatch.setattr(trainer, "after_step", lambda *_: os.kill(os.getpid(), signal.SIGHUP))
+    monkeypatch.setattr(os, "_exit", lambda _: None)
+    assert train(tmp_path, "--max_train_steps 3").progress.step == 3 and checkpoints(tmp_path) == []
 
 
 def test_sigterm_does_not_wait_for_the_step(start, tmp_path):

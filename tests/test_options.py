@@ -90,6 +90,7 @@ def test_json_config(tmp_path):
         ("lerning_rate: 1", "lerning_rate. Did you mean --learning_rate"),
         ("rank: 4\nrank: 8", "rank is given twice"),
         ("rank: [1, 2]", "rank is nested"),
+        ('class_prompt: "\\ud83d"', "--class_prompt is not valid text"),
         ("rank: 2.5", "--rank: expected a whole number"),
         ("center_crop: maybe", "expected true or false"),
         ("seed: &a [&b [1, 1], *b]\nlora_layers: [*a, *a]", "is nested"),
@@ -97,7 +98,7 @@ def test_json_config(tmp_path):
         ("#" * 2**20, "over the limit"),
         ("class_prompt: a: b", "line 4"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_config_is_named(tmp_path, text, message):
     with pytest.raises(trainer.UserError, match=message) as error:
@@ -125,6 +126,19 @@ def test_config_round_trip(tmp_path_factory, prompt, prompts, rate, seed):
     ("flags", "message"),
     [
         ("--rank 0", "--rank: expected a whole number of 1 or more"),
+        ("--rank 1e6", "--rank: .* up to 4,096"),
+        ("--resolution 100000", "--resolution: .* up to 8,192"),
+        ("--aspect_ratio_buckets 32,100000", "--aspect_ratio_buckets.* up to 8,192"),
+        ("--train_batch_size 1e9", "--train_batch_size: .* up to 4,096"),
+        ("--repeats 1e9", "--repeats: .* up to 10,000"),
+        ("--num_validation_images 1e9", "--num_validation_images: .* up to 1,000"),
+        ("--num_class_images 1e9", "--num_class_images: .* up to 100,000"),
+        (
+            "--validation_sampler ddim --validation_inference_steps 1001",
+            "--validation_inference_steps: .* up to 1,000",
+        ),
+        pytest.param("--instance_prompt caf\udce9", "--instance_prompt is not valid text", id="latin-1"),
+        pytest.param("--validation_prompt \ud83d", "--validation_prompt is not valid text", id="half a pair"),
         ("--learning_rate nan", "--learning_rate"),
         ("--lr_scheduler cosin", "--lr_scheduler.*cosine"),
         ("--rnak 4", "Did you mean --rank"),

@@ -1,6 +1,7 @@
 """Two real processes over gloo."""
 
 import re
+import signal
 import subprocess
 
 import psutil
@@ -54,16 +55,19 @@ def test_two_processes_equal_one_and_resume_as_one(name, tiny_model, tmp_path):
 
 def test_a_signal_to_the_second_process_saves_and_ends_both(tmp_path):
     with (tmp_path / "log").open("w") as log:
-        command = [*two(), SCRIPT, *words(tmp_path / "out", "--max_train_steps 3000")]
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+        command = [*two(), SCRIPT, *words(tmp_path / "out", "--max_train_steps 3000 --logging_steps 1")]
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        )
     try:
         wait_for(lambda: "| 3/3000" in (tmp_path / "log").read_text(), process)
         workers = {child.environ().get("RANK"): child for child in psutil.Process(process.pid).children()}
-        workers["1"].terminate()
+        workers["1"].send_signal(signal.SIGHUP)
         assert process.wait(120) != 0
     finally:
         process.terminate()
     assert len(checkpoints(tmp_path / "out")) == 1
+    assert [line["step"] for line in metrics(tmp_path / "out")][:3] == [1, 2, 3]  # the first process alone writes
     assert not any(worker.is_running() for worker in workers.values())
 
 

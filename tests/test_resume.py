@@ -53,9 +53,10 @@ def test_resume_is_exact_from_a_checkpoint_copied_alone_and_in_place(tmp_path):
 
 
 @pytest.mark.oldest
-def test_a_checkpoint_of_format_1_still_resumes(tmp_path):
-    """The stored folder is never regenerated: it stands for what users have on their disks."""
-    stored = ROOT / "tests" / "stored" / "format-1"
+@pytest.mark.parametrize("version", range(1, trainer.CHECKPOINT_FORMAT + 1))
+def test_a_stored_checkpoint_of_each_format_still_resumes(version, tmp_path):
+    """The stored folders are never regenerated: they stand for what users have on their disks."""
+    stored = ROOT / "tests" / "stored" / f"format-{version}"
     flags = ["--config", stored / "config.yaml", "--max_train_steps", 3]
     flags += ["--pretrained_model_name_or_path", DATA / "base", "--instance_data_dir", DATA / "subject"]
     flags += ["--validation_data_dir", DATA / "held_out"]
@@ -87,7 +88,8 @@ def test_changes_are_refused_or_reported_and_take_effect(tmp_path, capsys):
     run = train(tmp_path, LATEST + "--max_train_steps 5 --learning_rate 0.1 --adam_beta1 0.5")
     assert "--learning_rate has changed" in capsys.readouterr().out
     assert (metrics(tmp_path)[-1]["lr"], run.optimizer.param_groups[0]["betas"]) == (0.1, (0.5, 0.999))
-    train(tmp_path, LATEST + f"--max_train_steps 5 --optimizer lion --instance_data_dir {DATA / 'held_out'}")
+    changed = f"--max_train_steps 5 --optimizer lion --instance_data_dir {DATA / 'held_out'}"
+    train(tmp_path, f"--resume_from_checkpoint checkpoint-4 {changed}")
     output = capsys.readouterr().out
     assert "--optimizer has changed" in output and "photos or their captions have changed" in output
 
@@ -96,7 +98,8 @@ def test_changes_are_refused_or_reported_and_take_effect(tmp_path, capsys):
 def test_latest_passes_over_a_damaged_checkpoint(name, tmp_path, capsys):
     train(tmp_path, TWO + LATEST)
     assert "starting afresh" in capsys.readouterr().out
-    os.truncate(tmp_path / "checkpoint-4" / name, 100)
+    for folder in ("checkpoint-4", "last-step-4"):
+        os.truncate(tmp_path / folder / name, 100)
     with pytest.raises(trainer.UserError, match="checkpoint-4 is damaged"):
         train(tmp_path, TWO + "--resume_from_checkpoint checkpoint-4")
     train(tmp_path, TWO + LATEST)
@@ -115,10 +118,10 @@ def test_a_checkpoint_runs_no_code_and_a_later_format_is_refused(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     train(tmp_path, TWO)
-    folder = tmp_path / "checkpoint-4"
+    folder = tmp_path / "last-step-4"
     torch.save(MakesAFolder(), folder / "state.pt")
     rewrite_state(folder, sha256=trainer.sha256(folder / "state.pt"))
-    with pytest.raises(trainer.UserError, match="Cannot load .*checkpoint-4"):
+    with pytest.raises(trainer.UserError, match="Cannot load .*last-step-4"):
         train(tmp_path, TWO + LATEST)
     assert not (tmp_path / "ran").exists()
     rewrite_state(folder, format_version=trainer.CHECKPOINT_FORMAT + 1)
