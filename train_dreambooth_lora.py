@@ -2575,14 +2575,13 @@ class TrainedModel(nn.Module):
         trainable = set(self.trainable().values())
         for name, (parameters, _) in self._apart.items():
             if not parameters or not parameters <= trainable:
-                raise UserError(
-                    f"The parameters of {name!r} are frozen or not in the model. Attach and unfreeze them."
-                )
-        halves = [
-            name for name, value in self.trainable().items() if value.dtype != torch.float32 and not is_lora(name)
-        ]
-        for owner in {name.rpartition(".")[0] for name in halves}:
-            _cast_at_use(self.get_submodule(owner), family.dtype)
+                raise UserError(f"The parameters of {name!r} do not train. Attach and unfreeze them.")
+        owners = set()
+        for name, parameter in self.trainable().items():
+            if parameter.dtype != torch.float32 and not is_lora(name):
+                owners.add(self.get_submodule(name.rpartition(".")[0]))
+        for owner in owners:
+            _cast_at_use(owner, family.dtype)
         for parameter in trainable:
             parameter.data = parameter.data.float()
 
@@ -3271,7 +3270,7 @@ def _update_states(run: Run, results: list[str] | None = None) -> None:
 def _discard(folders: Iterable[Path], args: Args) -> None:
     """Delete saved states, unless they are somebody else's or hold an input. A kill leaves no half of one."""
     for folder in folders:
-        if _is_ours(folder) and not _input_within(folder, args):
+        if _is_ours(folder) and not _input_within(folder, _inputs(args)):
             remove(folder.rename(folder.with_name(PARTIAL + secrets.token_hex(4))))
 
 
@@ -4174,7 +4173,9 @@ def _is_ours(path: Path) -> bool:
     """Whether some version of this script wrote what stands at one of its names. The content tells."""
     with suppress(OSError, ValueError, safetensors.SafetensorError):
         if path.name.startswith(("checkpoint-", _LAST)) and path.is_dir():
-            return (path / "state.pt").exists() or _earlier_config(path / "config.yaml") != {} or not os.listdir(path)
+            if not os.listdir(path) or _earlier_config(path / "config.yaml"):
+                return True
+            return (path / "state.json").read_bytes().startswith(b'{"format_version"')
         if path.name == "best":
             files = [inner for inner in path.iterdir() if not inner.name.startswith(".")]
             return all(map(_is_ours, files))
@@ -4209,19 +4210,25 @@ def _is_ours_by_its_company(path: Path) -> bool:
     return True
 
 
-def _input_within(path: Path, args: Args) -> str | None:
-    """The flag of an input that is this file, or lies in this folder. A checkpoint is made to be rotated away."""
-    path = path.resolve()
+def _inputs(args: Args, resumes: bool = False) -> dict[Path, str]:
+    """The files and folders that a run reads, each with its flag. A checkpoint is not one: it is there to rotate."""
+    left_out = {"output_dir", "logging_dir", "resume_from_checkpoint"}
+    if resumes:
+        left_out.add("init_lora")
+    if args.config and Path(args.config).with_name("state.json").exists():
+        left_out.add("config")
+    inputs = {}
     for name, flag in build_parser()._flags.items():
-        value = getattr(args, name) if flag.is_path else None
-        if not value or name in ("output_dir", "logging_dir", "resume_from_checkpoint"):
-            continue
-        for given in map(Path, value if isinstance(value, list) else [value]):
-            given = (_init_lora_file(given) if name == "init_lora" else given).resolve()
-            is_a_checkpoints = name == "config" and (given.parent / "state.json").exists()
-            if given.is_relative_to(path) and not is_a_checkpoints:
-                return name
-    return None
+        if flag.is_path and name not in left_out and (value := getattr(args, name)):
+            for path in map(Path, value if isinstance(value, list) else [value]):
+                inputs[(_init_lora_file(path) if name == "init_lora" else path).resolve()] = name
+    return inputs
+
+
+def _input_within(path: Path, inputs: dict[Path, str]) -> str | None:
+    """The flag of an input that is this file, or lies in this folder."""
+    path = path.resolve()
+    return next((flag for given, flag in inputs.items() if given.is_relative_to(path)), None)
 
 
 def card_path(folder: Path) -> Path:
@@ -4232,8 +4239,8 @@ def card_path(folder: Path) -> Path:
 
 def _config_path(args: Args) -> Path:
     """config.yaml, unless that is somebody else's or this run's input."""
-    paths = [Path(args.output_dir, name) for name in _CONFIG_NAMES]
-    free = (path for path in paths if not path.exists() or (_is_ours(path) and not _input_within(path, args)))
+    paths, inputs = [Path(args.output_dir, name) for name in _CONFIG_NAMES], _inputs(args)
+    free = (path for path in paths if not path.exists() or (_is_ours(path) and not _input_within(path, inputs)))
     return next(free, paths[-1])
 
 
@@ -4251,17 +4258,17 @@ def _is_continued(checkpoint: Checkpoint | None, args: Args) -> bool:
 
 def _check_folder(args: Args, names: Sequence[str], checkpoint: Checkpoint | None, plan: Plan) -> None:
     """Refuse a folder in which the run would have to move or replace an input, or a file that is not the script's."""
-    args, folder = _without_spent_inputs(args, checkpoint), Path(args.output_dir)
+    folder, inputs = Path(args.output_dir), _inputs(args, resumes=checkpoint is not None)
     start = checkpoint.progress.step if checkpoint and _is_continued(checkpoint, args) else -1
     paths = [folder / name for name in (*names, "metrics.jsonl", "progress.png")]
     paths += [card_path(folder), _config_path(args)]
     paths += [path for step, path in _states_in(folder) if step > start and (step <= plan.steps or _is_ours(path))]
     if _draws_samples(args):
         paths += folder.glob("samples/step-*.png")
-        if flag := _input_within(folder / "samples", args):
+        if flag := _input_within(folder / "samples", inputs):
             raise UserError(f"The run would write into {folder / 'samples'}, which --{flag} reads. {_ELSEWHERE}")
     for path in filter(os.path.lexists, paths):
-        if flag := _input_within(path, args):
+        if flag := _input_within(path, inputs):
             raise UserError(f"The run would replace {path}, which --{flag} reads. {_ELSEWHERE}")
         if not _is_ours(path):
             raise UserError(f"The run would replace {path}, which this script did not write. {_ELSEWHERE}")
@@ -4276,15 +4283,10 @@ def _names_known_early(args: Args) -> list[str]:
     return [lora, config, *([kohya] if args.output_kohya_format else []), *(["best"] if has_best else [])]
 
 
-def _without_spent_inputs(args: Args, checkpoint: Checkpoint | None) -> Args:
-    """A run that resumes does not read --init_lora."""
-    return Args(**vars(args) | {"init_lora": None}) if checkpoint else args
-
-
 def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
     """Move what this run would overwrite or mistake for its own into earlier-run-<number>."""
-    folder, progress, args = run.folder, run.progress, _without_spent_inputs(run.args, checkpoint)
-    continued = _is_continued(checkpoint, args)
+    folder, progress, args = run.folder, run.progress, run.args
+    continued, inputs = _is_continued(checkpoint, args), _inputs(args, resumes=checkpoint is not None)
     kept = {folder / sample["file"] for record in progress.validations for sample in record["samples"] if continued}
     paths = [path for step, path in _states_in(folder) if not continued or step > progress.step]
     paths += [path for path in folder.glob("samples/step-*.png") if path not in kept]
@@ -4297,7 +4299,7 @@ def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
         paths += [folder / name for name in _CONFIG_NAMES]  # last, since they vouch for the others
     elif checkpoint and config.exists() and not _is_a_copy(config, checkpoint.folder / "config.yaml"):
         paths.append(config)  # it has been edited
-    if paths := [path for path in paths if path.exists() and _is_ours(path) and not _input_within(path, args)]:
+    if paths := [path for path in paths if path.exists() and _is_ours(path) and not _input_within(path, inputs)]:
         target = next(path for number in itertools.count(1) if not (path := folder / f"earlier-run-{number}").exists())
         for path in paths:
             (target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
@@ -4377,7 +4379,9 @@ def _nothing_to_do(job: Job, is_command: bool) -> Run:
     say(f"Nothing to do: {finished}. To go on, raise --max_train_steps.")
     run = None if is_command else build_run(job, job.accelerator)
     job.accelerator.end_training()
-    return run or sys.exit(0)
+    if run is None:
+        sys.exit(0)
+    return run
 
 
 # =====================================================================================================================
@@ -4773,9 +4777,8 @@ def check_job(given: Args, accelerator: Any) -> Job:
     """Settle the options, and find every mistake that can be found without the model. Nothing is written yet."""
     checkpoint, family = find_checkpoint(given), find_family(given)
     (drawn,) = accelerate.utils.broadcast_object_list([secrets.randbits(32)])
-    if changes := _changes_by_hook(
-        _with_seed(given, checkpoint, drawn), family
-    ):  # go on as if the user had given them
+    changes = _changes_by_hook(_with_seed(given, checkpoint, drawn), family)
+    if changes:  # go on as if the user had given them
         given = _as_parsed(Args(**vars(given) | changes))
         accelerator, family = start_accelerator(given), find_family(given)
         if changes.keys() & {"output_dir", "resume_from_checkpoint"}:

@@ -72,7 +72,14 @@ def test_somebody_elses_pipeline_part_is_refused_before_anything_moves(tmp_path)
 
 def test_somebody_elses_files_that_are_not_in_the_way_stay_through_two_runs(tmp_path):
     names = ["config.yaml", "README.md", "best/0.png", "samples/mine.png", "extra_parameters.safetensors"]
-    for name in (*names, "checkpoint-77/optimizer.bin", ".partial-notes", "earlier-run-1/x", ".lock"):
+    for name in (
+        *names,
+        "checkpoint-77/state.pt",
+        "checkpoint-77/state.json",
+        ".partial-notes",
+        "earlier-run-1/x",
+        ".lock",
+    ):
         put(tmp_path / name)
     before = snapshot(tmp_path)
     for _ in range(2):
@@ -120,7 +127,7 @@ def test_an_input_that_an_earlier_run_wrote_never_moves(tmp_path):
         f"--init_lora {tmp_path}",
         f"--init_lora {tmp_path / 'checkpoint-2' / LORA}",
         f"--init_lora {tmp_path / 'best'} {HELD_OUT}",
-        f"--validation_images {tmp_path / 'samples' / 'x.png'} {SAMPLES} --class_data_dir {tmp_path / 'samples'}",
+        f"{SAMPLES} --class_data_dir {tmp_path / 'samples'}",
     ):
         with pytest.raises(trainer.UserError, match="which --(init_lora|class_data_dir) reads"):
             train(tmp_path, flags)
@@ -150,7 +157,7 @@ def test_a_run_never_trains_on_what_another_drew(photos, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "draw_progress", DRAW_PROGRESS)
     flags = f"--instance_data_dir {photos} --max_train_steps 1 "
     train(photos / "v1", flags + SAMPLES + prior(photos / "v1" / "class", 1))
-    train(photos, flags + SAMPLES + f"--class_data_dir {tmp_path}")
+    train(photos, flags + SAMPLES)
     put(photos / "samples" / "step-of-mine.png")
     put(photos / "v1" / "logs" / "wandb" / "run-1" / "files" / "media" / "images" / "validation_0_ab.png")
     monkeypatch.setattr(trainer, "draw_progress", lambda *_: None)
