@@ -53,6 +53,7 @@ def online(hub, tmp_path):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_push_to_hub_and_wandb_and_the_token_is_written_nowhere(tmp_path):
     flags = SAMPLES + f"--push_to_hub --hub_token {TOKEN} --report_to wandb,tensorboard --checkpointing_steps 1"
     with mock_hub() as hub:
@@ -73,7 +74,7 @@ def test_push_to_hub_and_wandb_and_the_token_is_written_nowhere(tmp_path):
     [
         ("--rank 0", "--rank"),
         ("--pretrained_model_name_or_path someone/gated", "someone/gated.*HF_TOKEN"),
-        ("--push_to_hub --hub_token hf_wrong", "--push_to_hub.*HF_TOKEN"),
+        pytest.param("--push_to_hub --hub_token hf_wrong", "--push_to_hub.*HF_TOKEN", marks=pytest.mark.slow),
         ("--learning_rate 1e30 --max_train_steps 9 --report_to wandb", "diverged.*--learning_rate"),
     ],
 )
@@ -86,6 +87,7 @@ def test_a_mistake_ends_in_one_line(flags, message, tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_the_installed_command_trains(tmp_path):
     source = tmp_path / "source"
     source.mkdir()

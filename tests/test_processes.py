@@ -83,6 +83,7 @@ trainer.cli()
 """
 
 
+@pytest.mark.slow
 def test_an_error_in_the_second_process_ends_both(tmp_path):
     (tmp_path / "failing.py").write_text(FAILING)
     result = launch(tmp_path / "out", "--max_train_steps 3000", two(), tmp_path / "failing.py")

@@ -124,7 +124,7 @@ def test_the_hooks(tmp_path, monkeypatch):
     train(tmp_path, "--checkpointing_steps 2")
     knob = metrics(tmp_path)[-1]["knob"]
     assert knob == pytest.approx(1 - 3 * 5e-4, abs=1e-4)
-    train(tmp_path, "--resume_from_checkpoint latest")
+    train(tmp_path, "--resume_from_checkpoint checkpoint-2")
     assert calls == [0, 2]
     assert load_file(tmp_path / "extra_parameters.safetensors")["knob"].item() == knob
 
