@@ -161,7 +161,7 @@ def test_a_pipeline_is_exported_from_casts_after_its_state_is_safe(tmp_path, mon
     seen, save = [], diffusers.DiffusionPipeline.save_pretrained
 
     def look(pipe, folder):
-        seen.append(torch.load(tmp_path / "last-step-2" / "state.pt")["weights"]["live"]["unet.conv_in.weight"])
+        seen.append(torch.load(tmp_path / "last-step-2" / "state.pt", "cpu")["weights"]["live"]["unet.conv_in.weight"])
         seen.append(pipe.unet.conv_in.weight.detach().cpu().clone())
         save(pipe, folder)
 

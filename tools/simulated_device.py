@@ -8,6 +8,7 @@ size and no content, so a model of any size runs and only the counts mean someth
 
 It is torch's PrivateUse1 back end, and each operator runs the CPU's kernel. So it knows nothing of CUDA's kernels,
 workspaces, streams or speed, of NCCL, or of code that asks for "cuda" by name. `install` cannot be undone.
+It has no allocator in C++, so `torch.load` onto it crashes the process: load to the CPU, and move the tensors.
 """
 
 import os
