@@ -69,6 +69,20 @@ def test_push_to_hub_and_wandb_and_the_token_is_written_nowhere(tmp_path):
     assert TOKEN not in result.stdout + result.stderr
 
 
+@pytest.mark.oldest
+def test_a_file_is_fetched_from_its_page_and_its_part_is_not_downloaded_again(tiny_model, tmp_path):
+    (tmp_path / "files").mkdir()
+    shutil.copy(next(tiny_model("flux").glob("transformer/*.safetensors")), tmp_path / "files" / "my flux.safetensors")
+    base = "https://huggingface.co/someone/files/blob/main/my%20flux.safetensors"
+    flags = f"--pretrained_model_name_or_path {base} --single_file_config someone/flux"
+    with mock_hub({"someone/files": tmp_path / "files", "someone/flux": tiny_model("flux")}) as hub:
+        result = launch(tmp_path / "out", flags, env=online(hub, tmp_path))
+    assert result.returncode == 0, result.stderr
+    weights = {name.split("/")[2] for name in hub.asked if name.endswith(".safetensors")}
+    assert weights == {"my flux.safetensors", "text_encoder", "text_encoder_2", "vae"}
+    assert "base_model: someone/files" in (tmp_path / "out" / "README.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

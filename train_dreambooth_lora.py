@@ -14,9 +14,10 @@ the run. That is why a resume is exact, why sampling cannot disturb training, an
     what trains, or more in the loop   the hooks                              The algorithm
     a flag, or any of its rules        build_parser                           Options
     an optimizer, schedule or sampler  OPTIMIZERS, SCHEDULES, SAMPLERS        Options
-    how a file is read                 decode, to_srgb                        Data
+    how a file is read                 decode, to_srgb, folder_photos         Data
     what a step sees                   DreamBoothDataset.example, View.load   Data
     a model family                     a subclass of Family, FAMILIES         Models
+    where its parts come from          load_pipeline                          Loading a base
     the time, the noise or its weight  DDPM, FlowMatching, collate_fn         Objectives
     the adapter, or its layers         add_adapters, Family.targets           Adapter
     the files that are exported        export_files, loading_the_result       Adapter, Reports
@@ -65,9 +66,10 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from functools import lru_cache, partial, wraps
 from pathlib import Path
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import IO, Any, ClassVar, Literal, NoReturn, ParamSpec, Self, TypeVar
 from unittest import mock
+from urllib.parse import unquote
 
 # diffusers and transformers load their classes on first use, and peft, datasets and matplotlib are imported where
 # they are needed, so --help and a refused flag do not wait for them.
@@ -458,10 +460,54 @@ SCHEDULES: dict[str, Callable[[float, Args, int], float]] = {  # (share done aft
 }
 UNSUPPORTED = {
     "do_edm_style_training": "EDM training",
-    "do_fp8_training": "FP8 training",
     "enable_npu_flash_attention": "NPU attention",
     "fsdp_text_encoder": "FSDP",
 }
+_EQUIVALENTS = {  # other trainers' flags, mostly sd-scripts', and what does the same here
+    "ae": "--pretrained_vae_model_name_or_path",
+    "caption_dropout_rate": "--caption_dropout",
+    "config_file": "--config, with a YAML or JSON file",
+    "conditioning_data_dir": "--mask_dir",
+    "dataset_config": "--concepts_list, with a YAML or JSON file",
+    "dataset_repeats": "--repeats",
+    "discrete_flow_shift": "--timestep_shift",
+    "enable_bucket": "--use_aspect_ratio_buckets",
+    "flip_aug": "--random_flip",
+    "huggingface_repo_id": "--hub_model_id",
+    "huggingface_token": "--hub_token",
+    "log_with": "--report_to",
+    "lora_rank": "--rank",
+    "lr": "--learning_rate",
+    "lr_scheduler_num_cycles": "--lr_num_cycles",
+    "lr_scheduler_power": "--lr_power",
+    "max_data_loader_n_workers": "--dataloader_num_workers",
+    "max_token_length": "--tokenizer_max_length",
+    "max_train_epochs": "--num_train_epochs",
+    "min_snr_gamma": "--snr_gamma",
+    "network_alpha": "--lora_alpha",
+    "network_dim": "--rank",
+    "network_train_text_encoder_only": "--no_train_unet --train_text_encoder",
+    "network_train_unet_only": "--no_train_text_encoder",
+    "network_weights": "--init_lora",
+    "optimizer_type": "--optimizer",
+    "resume": "--resume_from_checkpoint",
+    "sample_every_n_epochs": "--validation_epochs",
+    "sample_every_n_steps": "--validation_steps",
+    "sample_prompts": "--validation_prompt, once for each prompt",
+    "sample_sampler": "--validation_sampler",
+    "save_every_n_steps": "--checkpointing_steps",
+    "save_precision": "--save_dtype",
+    "t5xxl_max_token_length": "--max_sequence_length",
+    "torch_compile": "--compile",
+    "unet_lr": "--learning_rate",
+    "v_parameterization": "--prediction_type v_prediction",
+    "vae": "--pretrained_vae_model_name_or_path",
+    "xformers": "--enable_xformers_memory_efficient_attention",
+}
+_NEEDLESS = (  # those that ask for what happens anyway
+    "use_lora network_module sdpa v2 no_half_vae save_state save_model_as caption_extension dim_from_weights "
+    "cache_text_encoder_outputs sample_at_first random_crop masked_loss"
+)
 
 
 def number(kind: type, wanted: str, allowed: Callable[[Any], bool]) -> Callable[[str], Any]:
@@ -528,7 +574,7 @@ class _Flag:
     section: str
     default: Any
     is_path: bool
-    needs: Sequence[str] = ()  # other flags, without their dashes
+    needs: Sequence[str] = ()  # other flags, without their dashes; "a or b" if either will do
     excludes: Sequence[str] = ()
     refused: _Conditions = field(default_factory=dict)  # the run stops: "--flag <words>."
     idle: _Conditions = field(default_factory=dict)  # the run warns: "--flag has no effect <words>."
@@ -559,9 +605,23 @@ def _choices(args: Args, flag: str) -> set[str]:
     return {getattr(args, flag), getattr(args, f"text_encoder_{flag}", None) or getattr(args, flag)}
 
 
+def _names_a_file(name: str) -> bool:
+    """Whether a path or an address is that of one file of weights, and not of a pipeline."""
+    return bool(re.search(r"(?i)\.(safetensors|sft|ckpt|pth?|bin|gguf)(\?.*)?$", name)) and not os.path.isdir(name)
+
+
 def _is_single_file(args: Args) -> bool:
-    """Whether the base is one file, and not a pipeline."""
-    return args.pretrained_model_name_or_path.endswith(".safetensors")
+    return _names_a_file(args.pretrained_model_name_or_path)
+
+
+def _lists_subjects(args: Args) -> bool:
+    """Whether the subjects bring their own prompts."""
+    return bool(args.concepts_list or args.train_data_dir)
+
+
+def _draws_classes(args: Args) -> bool:
+    """Whether the class images that are missing are drawn."""
+    return args.with_prior_preservation and not args.reg_data_dir
 
 
 def _draws_samples(args: Args) -> bool:
@@ -575,6 +635,14 @@ def _writes_over_base(args: Args) -> bool:
 
 def _is_bad_name(name: str) -> bool:
     return not re.fullmatch(r"[^./\\][^/\\]*", name) or "checkpoint" in name
+
+
+def _has_bad_encoder_layers(args: Args) -> bool:
+    """diffusers loads no others into a text encoder, and none without attention."""
+    if not args.text_encoder_lora_layers:
+        return False
+    names = set(split_commas(args.text_encoder_lora_layers)) - {"fc1", "fc2", "text_projection"}
+    return not names or not names <= set(CLIP_TARGETS)
 
 
 class Parser(argparse.ArgumentParser):
@@ -620,13 +688,23 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
 
+    def _advice(self, name: str) -> str:
+        """For an unknown flag: its equivalent, or a spelling that is off by a letter or two, but never a guess."""
+        if name in _EQUIVALENTS:
+            return f"Did you mean {_EQUIVALENTS[name]}?"
+        if name in _NEEDLESS.split():
+            return "It is not needed here. Remove it."
+        for known in difflib.get_close_matches(name, self.defaults, cutoff=0.75):
+            if sum(change[0] != " " for change in difflib.ndiff(name, known)) <= 2:
+                return f"Did you mean --{known}?"
+        return "Remove it, or see --help."
+
     def parse_given(self, words: Sequence[str] | None) -> dict[str, Any]:
-        """The options that these words set. An unknown flag is refused with the nearest known one."""
+        """The options that these words set. An unknown flag is refused."""
         given, unknown = self.parse_known_args(words)
         if unknown and unknown[0].startswith("-"):
             name = unknown[0].lstrip("-").partition("=")[0]
-            nearest = difflib.get_close_matches(name, self.defaults, n=1, cutoff=0)[0]
-            raise UserError(f"Unknown option --{name}. Did you mean --{nearest}?")
+            raise UserError(f"Unknown option --{name}. {self._advice(name.lower().replace('-', '_'))}")
         if unknown:
             raise UserError(f"The word {unknown[0]!r} belongs to no flag. Put quotes around a value with spaces.")
         for name, value in vars(given).items():
@@ -645,20 +723,20 @@ def build_parser() -> Parser:
     add = parser.section("Model")
     add("--config", path_text, None, "YAML or JSON file keyed by flag name. The command line overrides it.",
         resume="unrecorded")
-    add("--pretrained_model_name_or_path", path_text, None, "Hub id, folder, or SD/SDXL .safetensors file. Required.",
+    add("--pretrained_model_name_or_path", path_text, None, "Hub id, folder, or .safetensors path or Hub address.",
         refused=_missing("pretrained_model_name_or_path"))
     add("--revision", str, None, "Branch, tag or commit of a Hub model.",
         idle={"on a local model": lambda args: Path(args.pretrained_model_name_or_path).exists()})
     add("--variant", str, None, "Variant of the weight files, such as fp16.",
         idle={"on a .safetensors base": _is_single_file})
     add("--cache_dir", path_text, None, "Where downloaded models and data sets are kept.", resume="accept")
-    add("--single_file_config", path_text, None, "Pipeline folder with the configs for a .safetensors base.",
+    add("--single_file_config", path_text, None, "Folder or Hub id with the configs and parts that a file lacks.",
         idle={"unless the base is a .safetensors file": lambda args: not _is_single_file(args)})
-    add("--pretrained_vae_model_name_or_path", path_text, None, "A VAE to use in place of the model's.")
+    add("--pretrained_vae_model_name_or_path", path_text, None, "Another VAE: Hub id, folder or file.")
     add("--tokenizer_name", path_text, None, "A tokenizer to use in place of the model's first.")
     add("--prediction_type", ["epsilon", "v_prediction"], None, "What the model predicts. Default: as it says.")
     add("--clip_skip", WHOLE, None, "CLIP layers to skip, as diffusers counts: 1 here is 2 in A1111.")
-    add("--tokenizer_max_length", _up_to(8192), None, "Prompt length in tokens (SD, IF). Default: the pipeline's.")
+    add("--tokenizer_max_length", _up_to(8192), None, "Prompt length in tokens; SD and SDXL take 225. Default: 77.")
     add("--text_encoder_use_attention_mask", bool, False, "Hide padding from the text encoder (SD; IF always does).")
     add("--max_sequence_length", _up_to(8192), None, "Prompt length in tokens (flow models). Default: the pipeline's.")
     add("--text_encoder_out_layers", list, None, "Layers that FLUX.2 klein reads. Default: 9 18 27.", type=WHOLE)
@@ -666,12 +744,18 @@ def build_parser() -> Parser:
     add("--class_labels_conditioning", ["timesteps"], None, "What IF stage II gets as labels; always the timesteps.")
 
     add = parser.section("Photos and captions")
-    add("--instance_data_dir", path_text, None, "Folder of the subject's photos. This or --dataset_name is required.",
-        excludes=["dataset_name"],
-        refused={"or --dataset_name is required. Give one":
-                 lambda args: not (args.instance_data_dir or args.dataset_name)})
-    add("--instance_prompt", str, None, "Names the subject, and captions the photos that have no caption. Required.",
-        refused=_missing("instance_prompt"))
+    sources = ["instance_data_dir", "dataset_name", "concepts_list", "train_data_dir"]
+    add("--instance_data_dir", path_text, None, "Folder of the subject's photos.", excludes=sources[1:],
+        refused={"is required, or else --dataset_name, --concepts_list or --train_data_dir. Give one":
+                 lambda args: not any(getattr(args, name) for name in sources)})
+    add("--instance_prompt", str, None, "Names the subject, and captions the photos that have no caption.",
+        refused={"is required. Give it on the command line or in --config":
+                 lambda args: not ((args.instance_prompt or "").strip() or _lists_subjects(args))},
+        idle=_beside("concepts_list") | _beside("train_data_dir"))
+    add("--concepts_list", path_text, None, "JSON or YAML list of subjects, each with its folder, prompt and class.",
+        excludes=["dataset_name", "train_data_dir"])
+    add("--train_data_dir", path_text, None, "Folder of subjects as sd-scripts has them: '10_ohwx dog' and so on.",
+        excludes=["dataset_name"])
     add("--dataset_name", path_text, None, "A data set of the datasets library: Hub id or folder.")
     add("--dataset_config_name", str, None, "Which configuration of that data set.", idle=_without("dataset_name"))
     add("--image_column", str, "image", "Column of the images, or of their file names.")
@@ -681,23 +765,35 @@ def build_parser() -> Parser:
     add("--center_crop", bool, False, "Crop at the centre, not at random.")
     add("--crop_variants", _up_to(1000), 8, "Random crops that each photo is seen in.", idle=_beside("center_crop"))
     add("--random_flip", bool, False, "Mirror half of the examples.")
-    add("--repeats", _up_to(10_000), 1, "Times that each photo counts in an epoch.")
+    add("--repeats", _up_to(10_000), 1, "Times that each photo counts in an epoch, times its subject's own.")
     add("--caption_dropout", SHARE, 0.0, "Share of the subject's examples that get an empty prompt.")
+    add("--prepend_trigger", bool, False, "Put the trigger before each caption that lacks it.")
+    no_tags: _Conditions = {"without --shuffle_caption or --caption_tag_dropout_rate":
+                            lambda args: not (args.shuffle_caption or args.caption_tag_dropout_rate)}
+    add("--shuffle_caption", bool, False, "Shuffle the tags of a caption, which commas separate.")
+    add("--caption_tag_dropout_rate", SHARE, 0.0, "Chance that a tag is left out.")
+    add("--keep_tokens", WHOLE, 0, "Tags at the start that are neither shuffled nor left out.", idle=no_tags)
+    add("--caption_variants", _up_to(1000), 16, "Arrangements that a caption's tags are seen in.", idle=no_tags)
     add("--use_aspect_ratio_buckets", bool, False, "Keep the photos' shapes, at the area of --resolution.")
     add("--aspect_ratio_buckets", str, None, "Your own buckets, as 'height,width;height,width'. Turns them on.")
     add("--image_interpolation_mode", [mode.name.lower() for mode in Image.Resampling], "lanczos", "Resize filter.")
 
     add = parser.section("Prior preservation")
-    no_prior = _without("with_prior_preservation")
+    no_prior = _without("with_prior_preservation") | _beside("reg_data_dir")
+    listed = "concepts_list or reg_data_dir"
     add("--with_prior_preservation", bool, False, "Train on class images too, so that the class stays as it was.",
-        needs=["class_data_dir", "class_prompt"])
+        needs=[f"class_data_dir or {listed}", f"class_prompt or {listed}"])
     add("--class_data_dir", path_text, None, "Folder of class images. Those that are missing are generated.",
-        idle=no_prior)
+        idle=_without("with_prior_preservation"))
+    add("--reg_data_dir", path_text, None, "Folder of classes as sd-scripts has them: '1_dog'. Nothing is generated.",
+        excludes=["class_data_dir"])
     add("--class_prompt", str, None, "Names the class, such as 'a photo of dog'.",
         idle={"without --with_prior_preservation or --prompt_score_model":
-              lambda args: not (args.with_prior_preservation or args.prompt_score_model)})
-    add("--num_class_images", _up_to(100_000), 100, "Class images to train on.", idle=no_prior)
-    add("--prior_loss_weight", AMOUNT, 1.0, "Weight of the loss on class images.", idle=no_prior)
+              lambda args: not (_draws_classes(args) or args.prompt_score_model)})
+    add("--num_class_images", _up_to(100_000), 100, "Class images to train on, for each class.", idle=no_prior)
+    add("--prior_loss_weight", AMOUNT, 1.0, "Weight of the loss on class images.",
+        idle={"without --with_prior_preservation or --reg_data_dir":
+              lambda args: not (args.with_prior_preservation or args.reg_data_dir)})
     add("--class_inference_steps", _SAMPLING_STEPS, 25, "Sampling steps for a class image.", idle=no_prior)
     add("--class_guidance_scale", AMOUNT, None, "Guidance for a class image. Default: the pipeline's.", idle=no_prior)
     add("--prior_generation_precision", ["no", *DTYPES], None, "Precision for class images. Default: the run's.",
@@ -714,9 +810,13 @@ def build_parser() -> Parser:
         idle=no_denoiser | no_lora, resume="refuse")
     add("--lora_blocks", list, None, "Only these blocks: numbers, or names such as up_blocks.1,mid_block.",
         idle=no_denoiser | no_lora, resume="refuse")
+    add("--text_encoder_lora_layers", list, None, "The encoders' layers. Default: q_proj,k_proj,v_proj,out_proj.",
+        refused={"takes one or more of q_proj, k_proj, v_proj and out_proj, and perhaps fc1 and fc2. Mend it":
+                 _has_bad_encoder_layers},
+        idle=no_encoder | no_lora, resume="refuse")
     add("--use_dora", bool, False, "Also learn each layer's magnitude (DoRA).",
         excludes=["full_finetune"], resume="refuse")
-    add("--init_lora", path_text, None, "Start from a LoRA that this script wrote: its file or folder.",
+    add("--init_lora", path_text, None, "Start from a LoRA, with its rank and layers: a file, or a run's folder.",
         excludes=["full_finetune"])
     add("--train_unet", bool, True, "Train the denoiser, be it a UNet or a transformer.",
         needs=["train_text_encoder"], resume="refuse")
@@ -801,14 +901,14 @@ def build_parser() -> Parser:
     no_validation: _Conditions = {
         "with nothing to validate": lambda args: not (args.validation_prompt or args.validation_data_dir)
     }
-    add("--validation_prompt", list, None, "Repeatable. May end in ' --n negative' and ' --m strength'.", nargs=1,
-        resume="rescore")
+    add("--validation_prompt", list, None, "Repeatable. May end in ' --n negative' and other settings of its own.",
+        nargs=1, resume="rescore")
     add("--final_validation_prompt", str, None, "Sampled only at the end, if there is no --validation_prompt.",
         idle=_beside("validation_prompt") | _beside("skip_final_inference"))
     add("--skip_final_inference", bool, False, "Do not validate at the last step.")
     add("--num_validation_images", _up_to(1000), 4, "Samples per prompt.", idle=no_samples)
     add("--sample_batch_size", _BATCH, 4, "Samples or class images drawn at once.",
-        idle={"when nothing is sampled": lambda args: not (_draws_samples(args) or args.with_prior_preservation)})
+        idle={"when nothing is sampled": lambda args: not (_draws_samples(args) or _draws_classes(args))})
     add("--validation_epochs", COUNT, 50, "Epochs between validations.",
         idle=no_validation | _beside("validation_steps"))
     add("--validation_steps", COUNT, None, "Steps between validations, in place of epochs.", idle=no_validation)
@@ -828,7 +928,7 @@ def build_parser() -> Parser:
     add("--subject_score_model", path_text, None, "Scores samples against the photos: facebook/dinov2-small.",
         idle=no_samples, resume="rescore")
     add("--prompt_score_model", path_text, None, "A CLIP model that scores samples against their prompts.",
-        needs=["class_prompt"], idle=no_samples)
+        needs=[f"class_prompt or {listed}"], idle=no_samples)
 
     add = parser.section("Output", resume="accept")
     add("--output_dir", path_text, "lora-dreambooth-model", "Where everything is written.")
@@ -858,6 +958,8 @@ def build_parser() -> Parser:
         idle=_unless("mixed_precision", "fp16"))
     add("--allow_tf32", bool, False, "Allow TF32 matrix products on NVIDIA GPUs.",
         idle={"without an NVIDIA GPU": lambda args: not torch.cuda.is_available()})
+    add("--do_fp8_training", bool, False, "Accepted, so that diffusers' commands run.",
+        idle={"here: the arithmetic stays in the run's precision. --quantize saves memory": lambda args: True})
     add("--compile", bool, False, "Compile the denoiser's blocks with torch.compile.")
     add("--tuned_layers", bool, True, "Use leaner forms of some frozen layers. Turn it off for torch.func.")
     add("--gradient_checkpointing", bool, False, "Recompute activations in the backward pass, to save memory.",
@@ -890,47 +992,77 @@ def build_parser() -> Parser:
     return parser
 
 
-def read_config(path: Path) -> list[tuple[str, Any]]:
-    """The (key, value) pairs of a config. Scalars stay text, so that each flag decides what `1e-4` or `no` is."""
+def _read_tree(path: Path, flag: str, json_form: str, yaml_form: str) -> Any:
+    """A JSON or YAML file, two levels deep. A mapping is a tuple of pairs; scalars stay text, for a flag to read."""
 
     def unwrap(node: yaml.Node | None, depth: int = 0) -> Any:
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
-        if isinstance(node, yaml.MappingNode) and depth == 0:
-            return tuple((unwrap(key, 2), unwrap(value, 1)) for key, value in node.value)
-        if isinstance(node, yaml.SequenceNode) and depth == 1:
-            return [unwrap(item, 2) for item in node.value]
-        return {}  # nested too deeply, or not a mapping: refused by the caller
+        if isinstance(node, yaml.MappingNode) and depth < 2:
+            return tuple((unwrap(key, 2), unwrap(value, depth + 1)) for key, value in node.value)
+        if isinstance(node, yaml.SequenceNode) and depth < 2:
+            return [unwrap(item, depth + 1) for item in node.value]
+        return {}  # nested too deeply: refused by the caller
 
     text = read_text(path, MAX_CONFIG_BYTES)
     if path.suffix.lower() == ".json":
-        with blame(f"Cannot parse --config {path}", "Write one JSON object, with no comments or trailing commas."):
-            pairs = json.loads(text, object_pairs_hook=tuple, parse_float=str, parse_int=str)
-    else:
-        with blame(f"Cannot parse --config {path}", "Write a 'flag: value' to a line; quote text that has a colon."):
-            pairs = unwrap(yaml.compose(text, yaml.SafeLoader))
-    if not isinstance(pairs, tuple):
-        raise UserError(f"--config {path} holds no options. Write one 'flag: value' to a line.")
+        remedy = f"Write {json_form}, with no comments or trailing commas, and with each backslash doubled."
+        with blame(f"Cannot parse {flag} {path}", remedy):
+            return json.loads(text, object_pairs_hook=tuple, parse_float=str, parse_int=str)
+    with blame(f"Cannot parse {flag} {path}", f"Write {yaml_form}; quote text that has a colon."):
+        return unwrap(yaml.compose(text, yaml.SafeLoader))
+
+
+def _keyed_by_flag(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[str, Any]]:
     return [(re.sub(r"[-\s]", "_", str(key).strip().lstrip("-").lower()), value) for key, value in pairs]
 
 
-def parse_config(parser: Parser, path: Path) -> dict[str, Any]:
-    """The options that a config sets, checked by the same parser as the command line."""
+def read_config(path: Path) -> list[tuple[str, Any]]:
+    """The (key, value) pairs of a config. Scalars stay text, so that each flag decides what `1e-4` or `no` is."""
+    if not isinstance(pairs := _read_tree(path, "--config", "one JSON object", "a 'flag: value' to a line"), tuple):
+        raise UserError(f"--config {path} holds no options. Write one 'flag: value' to a line.")
+    return _keyed_by_flag(pairs)
+
+
+def _parse_pairs(parser: Parser, pairs: list[tuple[str, Any]], where: str) -> dict[str, Any]:
+    """The options that a file sets, checked by the same parser as the command line."""
     words: list[str] = []
     seen: dict[str, Any] = {}
-    for key, value in read_config(path):
+    for key, value in pairs:
         values = value if isinstance(value, list) and key in parser.lists else [value]
         if not all(isinstance(item, str | bool | float | None) for item in values):
             wanted = "a flat list" if key in parser.lists else "one plain value"
-            raise UserError(f"--config {path}: the value of {key} is nested. Give it {wanted}.")
+            raise UserError(f"{where}: the value of {key} is nested. Give it {wanted}.")
         if key == "config" or seen.setdefault(key, value) is not value:
-            raise UserError(f"--config {path}: {key} is given twice. Keep one.")
+            raise UserError(f"{where}: {key} is given twice. Keep one.")
         if value is not None or key not in parser.defaults:
             words += [f"--{key}={item}" for item in values]
     try:
         return parser.parse_given(words)
     except UserError as error:
-        raise UserError(f"--config {path}: {error}") from None
+        raise UserError(f"{where}: {error}") from None
+
+
+def parse_config(parser: Parser, path: Path) -> dict[str, Any]:
+    """The options that a config sets."""
+    return _parse_pairs(parser, read_config(path), f"--config {path}")
+
+
+class _Options(Args):
+    """Options that know which of them the user gave, even at the default. That is no option, so `vars` omits it."""
+
+    __slots__ = ("_given",)
+
+
+def _options(values: dict[str, Any], given: Iterable[str]) -> Args:
+    args = _Options(**values)
+    args._given = frozenset(given)
+    return args
+
+
+def _given(args: Args) -> set[str]:
+    """The flags that the user or a program has set."""
+    return changed_flags(args) | set(getattr(args, "_given", ()))
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
@@ -938,14 +1070,14 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     parser = build_parser()
     given = parser.parse_given(argv)
     from_file = parse_config(parser, Path(given["config"])) if "config" in given else {}
-    args = Args(**parser.defaults | from_file | given)
+    args = _options(parser.defaults | from_file | given, from_file | given)
     check_args(args)
     return args
 
 
 def _completed(args: Args) -> Args:
     """A copy of the options, in which those that are missing have their defaults."""
-    return Args(**build_parser().defaults | vars(args))
+    return _options(build_parser().defaults | vars(args), getattr(args, "_given", ()))
 
 
 def _as_parsed(args: Args) -> Args:
@@ -976,7 +1108,7 @@ def check_args(args: Args) -> None:
                 raise UserError(f"--{name} {words}.")
         if name not in changed:
             continue
-        if lacking := [other for other in flag.needs if other not in changed]:
+        if lacking := [need.split()[0] for need in flag.needs if changed.isdisjoint(need.split(" or "))]:
             raise UserError(f"--{'no_' if flag.default is True else ''}{name} needs --{lacking[0]}. Add it.")
         if clashing := [other for other in flag.excludes if other in changed]:
             raise UserError(f"--{name} and --{clashing[0]} cannot be used together. Remove one.")
@@ -1024,6 +1156,15 @@ METADATA_NAMES = {"metadata.jsonl", "metadata.csv"}
 FILE_COLUMNS = ["file_name", "filename", "file", "image", "path"]
 CAPTION_COLUMNS = ["text", "caption", "prompt"]
 FILLER_WORDS = {"a", "an", "the", "of", "in", "my", "photo", "photograph", "picture", "image", "portrait", "style"}
+_CAPTION_SUFFIXES = (".txt", ".caption")
+_CONCEPT_KEYS = ("instance_prompt", "instance_data_dir", "class_prompt", "class_data_dir", "repeats")
+_COUNTED_FOLDER = re.compile(r"(\d{1,4})_(.*\S.*)")  # sd-scripts' "<repeats>_<prompt>"
+_SIDE_FOLDERS = {  # the names of folders that people keep beside their photos, and what those hold
+    "regs?|regulari[sz]ations?|class|priors?": "class images (see --class_data_dir and --reg_data_dir)",
+    "val|valid|validation|eval|test|held.?out": "held-out photos (see --validation_data_dir)",
+    "masks?": "masks (see --mask_dir)",
+    "thumbs|thumbnails|controls?|conditioning|edges|depth": "by-products",
+}
 
 
 def hash_of(*keys: object) -> int:
@@ -1056,6 +1197,140 @@ def prefetched(function: Callable[[T], U], items: Iterable[T], workers: int) -> 
         yield from (future.result() for future in pending)
 
 
+def _mentions(text: str, phrase: str) -> bool:
+    """Whether a text has the phrase, and not only within a longer word as "desks" has "sks"."""
+    return bool(re.search(rf"(?<![a-z0-9]){re.escape(phrase.casefold())}(?![a-z0-9])", text.casefold()))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a folder of images shows. A class is such a record too."""
+
+    prompt: str
+    folder: str = ""
+    flag: str = "--instance_data_dir"  # the one that names the folder
+    repeats: int = 1
+    class_prompt: str | None = None
+    classes: tuple[Subject, ...] = ()  # those whose images are trained beside its own
+
+    @property
+    def trigger(self) -> str:
+        """The prompt without the filler that it opens with: "sks dog"."""
+        words = itertools.dropwhile(lambda word: word.casefold() in FILLER_WORDS, self.prompt.split())
+        return " ".join(words) or self.prompt
+
+    @property
+    def _identifier(self) -> str:
+        """The first word that is neither filler nor the class's: "sks"."""
+        common = FILLER_WORDS | set(re.findall(r"\w+", (self.class_prompt or "").casefold()))
+        return next((word for word in re.findall(r"\w+", self.prompt.casefold()) if word not in common), "")
+
+    def _is_named_in(self, text: str) -> bool:
+        return not self._identifier or _mentions(text, self._identifier)
+
+    def _filled(self, text: str) -> str:
+        """The text with the trigger in place of [trigger]. "[trigger] dog" does not become "sks dog dog"."""
+        rest = re.escape(self.trigger.partition(" ")[2])
+        doubled = rf"(?: {rest}\b)?" if rest else ""
+        return re.sub(rf"(?i)\[trigger\]{doubled}", lambda _: self.trigger, text)
+
+
+def _concepts(args: Args) -> list[Subject]:
+    """The subjects of --concepts_list. The class flags serve those that name no class of their own."""
+    path, parser, subjects = Path(args.concepts_list), build_parser(), []
+    entries = _read_tree(path, "--concepts_list", "a JSON list of objects", "a '- instance_prompt: ...' per subject")
+    entries = [entries] if isinstance(entries, tuple) else entries
+    if not entries or not isinstance(entries, list) or not all(isinstance(entry, tuple) for entry in entries):
+        raise UserError(f"--concepts_list {path} is not a list of subjects. Give each {', '.join(_CONCEPT_KEYS)}.")
+    for number, entry in enumerate(entries, 1):
+        where, pairs = f"--concepts_list {path}, subject {number}", _keyed_by_flag(entry)
+        if unknown := [key for key, _ in pairs if key not in _CONCEPT_KEYS]:
+            raise UserError(f"{where}, has the key {unknown[0]}. Use only {', '.join(_CONCEPT_KEYS)}.")
+        given = _parse_pairs(parser, [(key, value) for key, value in pairs if value != ""], where)
+        given = {"class_prompt": args.class_prompt, "class_data_dir": args.class_data_dir, "repeats": 1} | given
+        needed = ["instance_prompt", "instance_data_dir"]
+        needed += ["class_prompt"] if given["class_data_dir"] and _draws_classes(args) else []
+        if lacking := [key for key in needed if not (given.get(key) or "").strip()]:
+            raise UserError(f"{where}, has no {lacking[0]}. Add it.")
+        prompt, folder, class_prompt, class_folder, repeats = (given[key] for key in _CONCEPT_KEYS)
+        classes = (Subject(class_prompt, class_folder, "--class_data_dir"),) if class_folder else ()
+        subjects.append(Subject(prompt, folder, "instance_data_dir", repeats, class_prompt, classes))
+    return subjects
+
+
+def _counted_folders(root: str, flag: str) -> list[Subject]:
+    """The subjects or classes of sd-scripts' layout, in which a folder is named by its repeats and its prompt."""
+    with blame(f"Cannot list {flag} {root}", "Check the path."):
+        folders = [path for path in sorted(Path(root).iterdir()) if path.is_dir()]
+    matches = {path: match for path in folders if (match := _COUNTED_FOLDER.fullmatch(path.name)) and int(match[1])}
+    if not matches:
+        deeper = sorted({str(path.parent) for path in Path(root).glob("*/[0-9]*_*/")})
+        plain = "--class_data_dir" if flag == "--reg_data_dir" else "--instance_data_dir"
+        remedy = f"Give it {' or '.join(deeper)}" if deeper else f"Give a plain folder of images to {plain}"
+        raise UserError(f"{flag} {root} holds no folder named like '10_ohwx dog'. {remedy}.")
+    if unreadable := [path for path in matches if not _is_text(path.name)]:
+        raise UserError(f"The name of {unreadable[0]} is not valid text, and so is no prompt. Rename it.")
+    prompts = {path: unicodedata.normalize("NFC", match[2].strip()) for path, match in matches.items()}
+    return [Subject(prompts[path], str(path), flag, int(match[1])) for path, match in matches.items()]
+
+
+def _with_reg_folders(subjects: list[Subject], args: Args) -> list[Subject]:
+    """Give each subject the classes that its prompt names, or else those that no prompt names."""
+    classes = _counted_folders(args.reg_data_dir, "--reg_data_dir")
+    named = {each: [kind for kind in classes if _mentions(each.prompt, kind.trigger)] for each in subjects}
+    spare = [kind for kind in classes if not any(kind in kinds for kinds in named.values())]
+    result = []
+    for subject in subjects:
+        kinds = tuple(named[subject] or spare)
+        class_prompt = subject.class_prompt or (kinds[0].prompt if kinds else None)
+        result.append(replace(subject, classes=kinds, class_prompt=class_prompt))
+    return result
+
+
+def _subjects(args: Args) -> list[Subject]:
+    """What the run learns, however the options say it."""
+    if args.concepts_list:
+        subjects = _concepts(args)
+    else:
+        flag = "--dataset_name" if args.dataset_name else "--instance_data_dir"
+        only = Subject(args.instance_prompt, args.dataset_name or args.instance_data_dir, flag)
+        subjects = _counted_folders(args.train_data_dir, "--train_data_dir") if args.train_data_dir else [only]
+        classes = (Subject(args.class_prompt, args.class_data_dir, "--class_data_dir"),)
+        subjects = [replace(subject, class_prompt=args.class_prompt, classes=classes) for subject in subjects]
+    if args.reg_data_dir:
+        return _with_reg_folders(subjects, args)
+    return subjects if args.with_prior_preservation else [replace(subject, classes=()) for subject in subjects]
+
+
+def _classes(args: Args) -> list[Subject]:
+    """The classes whose images are trained on, each once."""
+    return list(dict.fromkeys(kind for subject in _subjects(args) for kind in subject.classes))
+
+
+def _check_subjects(args: Args) -> None:
+    """Refuse folders that clash, and name what the options hold that will not be used."""
+    subjects, classes = _subjects(args), _classes(args)
+    owners = {Path(subject.folder).resolve(): subject for subject in subjects}
+    for kind in classes:
+        owner = owners.setdefault(Path(kind.folder).resolve(), kind)
+        if owner in subjects or owner.prompt != kind.prompt:
+            shown = "the subject's photos" if owner in subjects else f"the class {owner.prompt!r} too"
+            raise UserError(f"{kind.flag} {kind.folder} is the folder of {shown}. Give it a folder of its own.")
+    if often := [subject.folder for subject in subjects if subject.repeats * args.repeats > 10_000]:
+        raise UserError(f"With --repeats, {often[0]} is repeated over 10,000 times. Lower either.")
+    bare = [repr(subject.prompt) for subject in subjects if not subject.classes]
+    if bare and (args.reg_data_dir or args.with_prior_preservation):
+        warn(f"There is no folder of class images for {some(bare)}, so nothing preserves that class.")
+    if args.concepts_list and not _draws_classes(args) and any(subject.classes for subject in _concepts(args)):
+        case = "with --reg_data_dir" if args.reg_data_dir else "without --with_prior_preservation"
+        warn(f"The class_data_dir in --concepts_list has no effect {case}.")
+    for root in filter(None, [args.train_data_dir, args.reg_data_dir]):
+        images = images_in(list_files(Path(root), "--train_data_dir", args))
+        unused = {Path(root, path.relative_to(root).parts[0]) for path in images}
+        if unused := {path for path in unused if path.resolve() not in owners}:
+            warn(f"Left out, as no folder of a subject or its class (like '10_ohwx dog'): {some(sorted(unused))}.")
+
+
 @dataclass(frozen=True, eq=False)
 class Photo:
     """An image that can be opened again, and what is known of it."""
@@ -1066,6 +1341,19 @@ class Photo:
     size: Size = (0, 0)  # as a viewer shows it
     mask: Photo | None = None
     _digest: str = ""  # of its bytes
+    subject: Subject | None = None  # None stands for the one that the flags name
+
+
+def _subject_of(photo: Photo, args: Args, is_class: bool = False) -> Subject:
+    return photo.subject or Subject(args.class_prompt if is_class else args.instance_prompt)
+
+
+def _subjects_of(photos: Iterable[Photo], args: Args) -> list[Subject]:
+    return list(dict.fromkeys(_subject_of(photo, args) for photo in photos))
+
+
+def _prompts_of(subjects: Iterable[Subject]) -> list[str]:
+    return list(dict.fromkeys(subject.prompt for subject in subjects))
 
 
 def decode(photo: Photo, side: int) -> tuple[Image.Image, Size]:
@@ -1146,6 +1434,14 @@ def _is_our_picture(path: Path, below: Path, flag: str) -> bool:
     return (is_sample or is_class_image or path.name == "progress.png") and _is_ours(path)
 
 
+def _concept_folders(args: Args) -> list[str]:
+    """The folders that --concepts_list names, while it can be read."""
+    with suppress(UserError):
+        subjects = _concepts(args) if args.concepts_list else []
+        return [each.folder for subject in subjects for each in (subject, *subject.classes)]
+    return []
+
+
 def list_files(folder: Path, flag: str, args: Args | None = None) -> list[Path]:
     """The visible files below a folder, sorted. The run's other folders are left out, and what any run has drawn."""
     if not folder.is_dir():
@@ -1154,8 +1450,8 @@ def list_files(folder: Path, flag: str, args: Args | None = None) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename} ({error.strerror}). Check its permissions.")
 
-    flags = ("instance_data_dir", "class_data_dir", "validation_data_dir", "mask_dir", "output_dir")
-    others = [getattr(args, name) for name in flags] if args else []
+    flags = ("instance_data_dir", "class_data_dir", "reg_data_dir", "validation_data_dir", "mask_dir", "output_dir")
+    others = [*(getattr(args, name) for name in flags), *_concept_folders(args)] if args else []
     seen = {Path(other).resolve() for other in (folder, *others) if other}
     files = []
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
@@ -1241,8 +1537,8 @@ def loose(path: Path) -> str:
     return unicodedata.normalize("NFC", os.path.abspath(path)).casefold()
 
 
-def read_captions(files: Sequence[Path], args: Args) -> dict[Path, str]:
-    """The caption of each image that has one: from the .txt beside it, otherwise from a metadata file."""
+def read_captions(files: Sequence[Path], args: Args, only_listed: bool = False) -> dict[Path, str]:
+    """Each image's caption: from the file beside it, or else the metadata. `only_listed` drops what that omits."""
     images = images_in(files)
     exact, spellings = set(files), {loose(path): path for path in files}
     listed: dict[Path, str] = {}
@@ -1251,50 +1547,140 @@ def read_captions(files: Sequence[Path], args: Args) -> dict[Path, str]:
             image = path if path in exact else spellings.get(loose(path), path)
             if listed.setdefault(image, caption) != caption:
                 raise UserError(f"{metadata} gives {image} a second caption. Keep one.")
-    if absent := sorted(set(listed) - set(images)):
+    if absent := sorted(path for path in set(listed) - set(images) if not path.exists()):
         warn(f"The metadata names images that are not there: {some(absent)}.")
-    if args.caption_column and not listed:
-        warn("--caption_column has no effect on a folder without metadata.jsonl or metadata.csv.")
-    beside = {}
+    captions, disputed = {}, []
     for image in images:
-        for path in (image.with_name(f"{image.name}.txt"), image.with_suffix(".txt")):
-            if sidecar := path if path in exact else spellings.get(loose(path)):
-                beside[image] = read_text(sidecar, MAX_CAPTION_BYTES).strip()
-    if both := [image for image in beside if beside[image] and listed.get(image, beside[image]) != beside[image]]:
-        warn(f"The .txt caption is used in place of the metadata's for {some(both)}.")
-    return {image: " ".join((beside.get(image) or listed.get(image, "")).split()) for image in images}
+        paths = [path for end in _CAPTION_SUFFIXES for path in (image.with_suffix(end), Path(f"{image}{end}"))]
+        sidecars = filter(None, (path if path in exact else spellings.get(loose(path)) for path in paths))
+        texts = [*(read_text(path, MAX_CAPTION_BYTES) for path in sidecars), listed.get(image, "")]
+        texts = [" ".join(text.split()) for text in texts if text.strip()]
+        captions[image] = texts[0] if texts else ""
+        disputed += [image] if len(set(texts)) > 1 else []
+    if disputed:
+        warn(f"Of two captions, that of the .txt (or else the .caption) file is used for {some(disputed)}.")
+    unlisted = [image for image in images if image not in listed and not captions[image]]
+    if unlisted and not listed.keys().isdisjoint(images):
+        warn(f"Not in the metadata, and {'left out' if only_listed else 'trained with no caption'}: {some(unlisted)}.")
+        for image in unlisted if only_listed else []:
+            del captions[image]
+    return captions
+
+
+def _masks_beside(files: Sequence[Path]) -> tuple[list[Path], dict[str, Path]]:
+    """The files without the masks among them, and each mask by its photo's `loose` path without a suffix."""
+    stems, masks, strays = {loose(path.with_suffix("")) for path in images_in(files)}, {}, []
+    for path in images_in(files):
+        if match := re.fullmatch(r"(?i)(.+)[-_. ](masklabel|condlabel|mask)", path.stem):
+            stem, ending = loose(path.with_name(match[1])), match[2].lower()
+            if stem in stems and (ending == "masklabel" or (ending == "mask" and _is_plain(path))):
+                masks[stem] = path
+            elif ending != "mask":  # OneTrainer's endings leave no doubt
+                strays.append(path)
+            elif stem in stems:
+                warn(f"{path} is trained as a photo, since it has colours. If it is a mask, move it to --mask_dir.")
+    if strays:
+        warn(f"Left out, as neither a photo nor the mask of one: {some(strays)}.")
+    taken = {*masks.values(), *strays}
+    return [path for path in files if path not in taken], masks
+
+
+def _is_plain(path: Path) -> bool:
+    """Whether an image is grey or a cut-out, as a mask is."""
+    image = decode(Photo(str(path)), 64)[0].convert("RGBA")
+    pixels = np.asarray(image)
+    return bool(pixels[..., 3].min() < 255 or np.ptp(pixels[..., :3], axis=2).max() < 16)
+
+
+def _what_else(path: Path, folder: Path, has_train_split: bool) -> tuple[Path, str] | None:
+    """The folder or picture that a file belongs to, and what that is, if its name says that it is not the subject."""
+    parts = path.relative_to(folder).parts
+    for depth, name in enumerate(parts[:-1], 1):
+        for pattern, content in _SIDE_FOLDERS.items():
+            if re.fullmatch(rf"(?i)_?({pattern})([-_ ]?(images|imgs?|photos|pics|data|set|dir))?", name):
+                return Path(folder, *parts[:depth]), content
+    if not images_in([path]):
+        return None
+    if has_train_split and "train" not in parts[:-1]:
+        return Path(folder, parts[0]), "something other than the train split"
+    if re.fullmatch(r"(?i)(dataset[-_ ])?(cover|banner|thumbnail|preview|teaser)([-_ ]image)?\.\w+", "/".join(parts)):
+        return path, "a cover picture"
+    return None
+
+
+def _only_the_subject(files: list[Path], folder: Path, flag: str) -> list[Path]:
+    """The files without those that are there for another purpose. Those, and the doubtful ones, are named."""
+    folders = {parent for path in images_in(files) for parent in path.relative_to(folder).parents}
+    if counted := sorted(folder / path for path in folders if _COUNTED_FOLDER.fullmatch(path.name)):
+        layout = f"{counted[0]} is named as in sd-scripts' layout, but {flag} reads no prompt or repeats from that"
+        warn(f"{layout}. For those, give --train_data_dir {counted[0].parent}.")
+    has_train_split = flag == "--dataset_name" and any(path.name == "train" for path in folders)
+    others = {path: other for path in files if (other := _what_else(path, folder, has_train_split))}
+    if not images_in(kept := [path for path in files if path not in others]):
+        return files  # then the names mean something else
+    for place, content in dict.fromkeys(others[path] for path in images_in(list(others))):
+        warn(f"{place} is left out, since its name suggests {content}. To train on it, rename it.")
+    if drawn := sorted(folder / path for path in folders if re.fullmatch("(?i)samples?|outputs?", path.name)):
+        warn(f"If {some(drawn)} holds what another trainer drew, move it away, or it is trained on.")
+    card = (folder / "README.md").read_bytes() if folder / "README.md" in files else b""
+    if shown := [path for path in images_in(kept) if os.fsencode(path.relative_to(folder).as_posix()) in card]:
+        warn(f"README.md shows {some(shown)}. Remove what is no photo of the subject, or it is trained on.")
+    return kept
 
 
 def folder_photos(folder: Path, flag: str, args: Args) -> list[Photo]:
-    """The captioned images below a folder."""
+    """The images below a folder, with their captions and the masks that lie beside them."""
     files = list_files(folder, flag, args)
+    files, masks = _masks_beside(files if flag == "--validation_data_dir" else _only_the_subject(files, folder, flag))
     if not images_in(files):
         raise UserError(f"{flag} {folder} holds no images. Put JPEG, PNG, WebP, AVIF, TIFF, BMP or HEIC files in it.")
-    others = [path for path in files if path.suffix.lower() not in (*IMAGE_SUFFIXES, ".txt")]
+    others = [path for path in files if path.suffix.lower() not in (*IMAGE_SUFFIXES, *_CAPTION_SUFFIXES)]
     if skipped := [path for path in others if path.name.lower() not in METADATA_NAMES]:
         warn(f"Skipped, as not images of a known kind: {some(skipped)}.")
-    return [Photo(str(path), caption) for path, caption in read_captions(files, args).items()]
+    if args.caption_column and skipped == others:
+        warn("--caption_column has no effect on a folder without metadata.jsonl or metadata.csv.")
+    photos = []
+    for path, caption in read_captions(files, args, only_listed=flag == "--dataset_name").items():
+        mask = masks.get(loose(path.with_suffix("")))
+        photos.append(Photo(str(path), caption, mask=Photo(str(mask)) if mask else None))
+    return photos
+
+
+def _dataset_rows(args: Args, files: Sequence[Path]) -> Any:
+    """The rows of the train split. `files` are those of a local data set."""
+    datasets, name = require("datasets", "datasets", "--dataset_name"), args.dataset_name
+    tables = [path for path in files if path.suffix == ".parquet" and path.stem != "metadata"]
+    tables = [path for path in tables if _mentions(str(path.relative_to(name)), "train")] or tables
+    with blame(f"Cannot load --dataset_name {name}", "Check the name and --dataset_config_name."):
+        if any(Path(name, mark).is_file() for mark in ("dataset_dict.json", "state.json")):
+            splits = datasets.load_from_disk(name)
+        elif tables and images_in(files) and not args.dataset_config_name:  # it might go by the cover's format
+            splits = datasets.load_dataset("parquet", data_files=list(map(str, tables)), **hub_options(args))
+        else:
+            splits = datasets.load_dataset(name, args.dataset_config_name, **hub_options(args))
+    if isinstance(splits, datasets.Dataset):
+        return splits
+    split = "train" if "train" in splits else next(iter(splits))
+    if len(splits) > 1:
+        warn(f"Of the splits of --dataset_name ({', '.join(splits)}), only {split} is trained on.")
+    return splits[split]
 
 
 def dataset_photos(args: Args) -> list[Photo]:
     """The images of --dataset_name."""
     local = Path(args.dataset_name)
-    if local.is_dir() and not args.dataset_config_name and images_in(list_files(local, "--dataset_name", args)):
+    files = list_files(local, "--dataset_name", args) if local.is_dir() else []
+    has_tables = any(path.suffix in (".parquet", ".arrow", ".tar") for path in files)
+    if images_in(files) and not has_tables and not args.dataset_config_name:
         return folder_photos(local, "--dataset_name", args)  # `datasets` would drop some by their names or formats
-    datasets = require("datasets", "datasets", "--dataset_name")
-    with blame(f"Cannot load --dataset_name {args.dataset_name}", "Check the name and --dataset_config_name."):
-        splits = datasets.load_dataset(args.dataset_name, args.dataset_config_name, **hub_options(args))
-    split = "train" if "train" in splits else next(iter(splits))
-    if len(splits) > 1:
-        warn(f"Of the splits of --dataset_name ({', '.join(splits)}), only {split} is trained on.")
-    rows = splits[split]
+    rows = _dataset_rows(args, files)
     for flag in ("image_column", "caption_column"):
         if getattr(args, flag) not in (None, *rows.column_names):
             raise UserError(f"--{flag} {getattr(args, flag)} is not in the data set. Choose from {rows.column_names}.")
     if not args.caption_column and set(rows.column_names) & set(CAPTION_COLUMNS):
         warn("The data set's captions are not used without --caption_column.")
     with blame(f"--image_column {args.image_column} holds no images", "Name another column."):
-        rows = rows.cast_column(args.image_column, datasets.Image(decode=False))
+        rows = rows.cast_column(args.image_column, importlib.import_module("datasets").Image(decode=False))
 
     def open_row(index: int) -> IO[bytes] | str:
         cell = rows[index][args.image_column]
@@ -1309,62 +1695,99 @@ def dataset_photos(args: Args) -> list[Photo]:
     ]
 
 
+def _check_mask(photo: Photo, mask: Photo) -> None:
+    image, (height, width) = decode(mask, 64)
+    if not math.isclose(height / width, photo.size[0] / photo.size[1], rel_tol=0.02):
+        raise UserError(f"{mask.name} has another shape than {photo.name}. Draw the mask over the whole photo.")
+    if not to_mask(image).getbbox():
+        raise UserError(f"{mask.name} is all black, so nothing would be learnt. Paint the subject white.")
+
+
 def with_masks(photos: Sequence[Photo], args: Args) -> list[Photo]:
     """Give each photo the image in --mask_dir that has its name, whatever the suffix."""
-    folder, source = Path(args.mask_dir), Path(args.instance_data_dir or args.dataset_name)
+    folder = Path(args.mask_dir)
     masks = {loose(path.with_suffix("")): path for path in images_in(list_files(folder, "--mask_dir", args))}
+    if beside := [photo.mask.name for photo in photos if photo.mask]:
+        warn(f"--mask_dir is used in place of {some(beside)}.")
     masked = []
     for index, photo in enumerate(photos):
+        source = Path(_subject_of(photo, args).folder or args.instance_data_dir or args.dataset_name)
+        source = source.parent if _lists_subjects(args) else source  # then each subject has a folder of masks
         stem = folder / (str(index) if photo.opener else Path(photo.name).relative_to(source).with_suffix(""))
         if loose(stem) not in masks:
             raise UserError(f"--mask_dir has no mask for {photo.name}. Add {stem}.png.")
-        mask = Photo(str(masks[loose(stem)]))
-        image, (height, width) = decode(mask, 64)
-        if not math.isclose(height / width, photo.size[0] / photo.size[1], rel_tol=0.02):
-            raise UserError(f"{mask.name} has another shape than {photo.name}. Draw the mask over the whole photo.")
-        if not to_mask(image).getbbox():
-            raise UserError(f"{mask.name} is all black, so nothing would be learnt. Paint the subject white.")
+        _check_mask(photo, mask := Photo(str(masks[loose(stem)])))
         masked.append(replace(photo, mask=mask))
     return masked
 
 
+def _as_photo_of(subject: Subject, photo: Photo, prepends: bool) -> Photo:
+    """The photo with its subject, and with the trigger in its caption."""
+    caption = subject._filled(photo.caption)
+    if prepends and caption and not subject._is_named_in(caption):
+        caption = f"{subject.trigger}, {caption}"
+    return replace(photo, caption=caption, subject=subject)
+
+
 def find_photos(args: Args) -> list[Photo]:
-    """The subject's photos, checked, each with its caption and mask."""
-    if args.dataset_name:
-        photos = measure(dataset_photos(args))
-    else:
-        photos = measure(folder_photos(Path(args.instance_data_dir), "--instance_data_dir", args))
-    common = FILLER_WORDS | set(re.findall(r"\w+", (args.class_prompt or "").casefold()))
-    trigger = next((word for word in re.findall(r"\w+", args.instance_prompt.casefold()) if word not in common), "")
-    if lacking := [photo.name for photo in photos if photo.caption and trigger not in photo.caption.casefold()]:
-        warn(f"The trigger {trigger!r} of --instance_prompt is not in the caption of {some(lacking)}.")
+    """The subjects' photos, checked, each with its caption and mask."""
+    photos = []
+    for subject in _subjects(args):
+        found = dataset_photos(args) if args.dataset_name else folder_photos(Path(subject.folder), subject.flag, args)
+        found = [_as_photo_of(subject, photo, args.prepend_trigger) for photo in found]
+        if lacking := [photo.name for photo in found if photo.caption and not subject._is_named_in(photo.caption)]:
+            source = repr(subject.prompt) if _lists_subjects(args) else "--instance_prompt"
+            problem = f"The trigger {subject._identifier!r} of {source} is not in the caption of {some(lacking)}"
+            warn(f"{problem}. --prepend_trigger adds it.")
+        photos += found
+    for name in ("prepend_trigger", "shuffle_caption", "caption_tag_dropout_rate"):
+        if getattr(args, name) and not any(photo.caption for photo in photos):
+            warn(f"--{name} has no effect on photos without captions.")
+    photos = measure(photos)
     if small := [photo.name for photo in photos if min(photo.size) < args.resolution]:
         warn(f"Smaller than --resolution {args.resolution}, and may train blurred: {some(small)}.")
-    return with_masks(photos, args) if args.mask_dir else photos
+    if args.mask_dir:
+        return with_masks(photos, args)
+    for photo in photos:
+        if photo.mask:
+            _check_mask(photo, photo.mask)
+    return photos
+
+
+def _class_files(kind: Subject, args: Args) -> list[Path]:
+    """A class's captions and its images: all of --reg_data_dir, otherwise up to the number asked for."""
+    if not Path(kind.folder).exists():
+        return []
+    files, _ = _masks_beside(list_files(Path(kind.folder), kind.flag, args))
+    spare = set() if args.reg_data_dir else set(images_in(files)[args.num_class_images :])
+    return [path for path in files if path not in spare]
 
 
 def class_image_paths(args: Args) -> list[Path]:
-    """The class images that exist, up to the number asked for."""
-    if not args.with_prior_preservation or not Path(args.class_data_dir).exists():
-        return []
-    if Path(args.class_data_dir).resolve() == Path(args.instance_data_dir or args.dataset_name).resolve():
-        raise UserError("--class_data_dir is the folder of the subject's photos. Give it a folder of its own.")
-    return images_in(list_files(Path(args.class_data_dir), "--class_data_dir", args))[: args.num_class_images]
+    """The class images that exist and are trained on."""
+    return [path for kind in _classes(args) for path in images_in(_class_files(kind, args))]
 
 
 def find_class_photos(args: Args) -> list[Photo]:
-    """Those class images, checked."""
-    return measure([Photo(str(path)) for path in class_image_paths(args)])
+    """Those class images, checked, each with its caption and its class."""
+    photos = []
+    for kind in _classes(args):
+        if not (captions := read_captions(_class_files(kind, args), args)) and args.reg_data_dir:
+            raise UserError(f"{kind.folder} holds no images, and none are drawn into --reg_data_dir. Add some.")
+        photos += [_as_photo_of(kind, Photo(str(path), caption), False) for path, caption in captions.items()]
+    return measure(photos)
 
 
-def _warn_of_other_class_prompts(args: Args) -> None:
+def _warn_of_other_class_prompts(photos: Sequence[Photo], args: Args) -> None:
     """The class images that this script drew say for which prompt."""
-    texts = {path: _png_text(path) for path in class_image_paths(args)}
-    others = {path.name: text["prompt"] for path, text in texts.items() if text.keys() >= {"prompt", "lora_scale"}}
-    if others := {name: prompt for name, prompt in others.items() if prompt != args.class_prompt}:
-        prompts = some(sorted({repr(prompt) for prompt in others.values()}))
-        problem = f"{some(list(others))} in {args.class_data_dir}: drawn for {prompts}, not {args.class_prompt!r}"
-        warn(f"{problem}. Give each --class_prompt a --class_data_dir of its own.")
+    for kind in _subjects_of(photos, args) if _draws_classes(args) else []:
+        paths = [Path(photo.name) for photo in photos if photo.subject == kind and not photo.caption]
+        texts = {path.name: _png_text(path) for path in paths}
+        others = {name: text["prompt"] for name, text in texts.items() if text.keys() >= {"prompt", "lora_scale"}}
+        if others := {name: prompt for name, prompt in others.items() if prompt != kind.prompt}:
+            prompts = some(sorted({repr(prompt) for prompt in others.values()}))
+            problem = f"{some(list(others))} in {kind.folder}: drawn for {prompts}, not {kind.prompt!r}"
+            warn(f"{problem}. Give each --class_prompt a --class_data_dir of its own.")
 
 
 def make_buckets(args: Args, multiple: int) -> list[Size]:
@@ -1452,9 +1875,9 @@ class Plan:
 
     @classmethod
     def of(cls, args: Args, photos: int, processes: int) -> Self:
-        """An epoch is a count of steps: enough to see the larger of the two sets of images once."""
+        """An epoch is a count of steps: enough to see the photos, or a class's images if those are more, once."""
         per_step = args.train_batch_size * args.gradient_accumulation_steps * processes
-        images = max(photos * args.repeats, args.num_class_images if args.with_prior_preservation else 0)
+        images = max(photos * args.repeats, args.num_class_images if _draws_classes(args) else 0)
         per_epoch = math.ceil(images / per_step)
         steps = args.num_train_epochs * per_epoch if args.num_train_epochs else 500
         return cls(args.max_train_steps or steps, per_epoch, per_step)
@@ -1467,8 +1890,15 @@ class DreamBoothDataset:
         self.args, self.photos, self.class_photos = args, photos, class_photos
         self.members: dict[Size, list[int]] = {}
         for index, photo in enumerate(photos):
-            self.members.setdefault(nearest_bucket(photo.size, buckets), []).extend([index] * args.repeats)
+            repeats = args.repeats * _subject_of(photo, args).repeats
+            self.members.setdefault(nearest_bucket(photo.size, buckets), []).extend([index] * repeats)
         self.turns = [(size, turn) for size, members in self.members.items() for turn in range(len(members))]
+        self._class_members: dict[Subject, list[int]] = {subject: [] for subject in _subjects_of(photos, args)}
+        for (subject, members), (index, photo) in itertools.product(
+            self._class_members.items(), enumerate(class_photos)
+        ):
+            if photo.subject is None or photo.subject in subject.classes or not subject.folder:
+                members += [index] * _subject_of(photo, args, is_class=True).repeats
 
     def pick(self, count: int, position: int, stream: object) -> int:
         """The item at a position of a stream that is shuffled anew on each pass."""
@@ -1484,13 +1914,28 @@ class DreamBoothDataset:
         along = (variant + uniform(args.seed, is_class, index, variant, "offset")) / args.crop_variants
         flip = args.random_flip and uniform(*key, "flip") < 0.5
         view = View.at(photo, size, 0.5 if args.center_crop else along, flip)
+        prompt = self._prompt(index, is_class, hash_of(*key, "tags") % args.caption_variants)
         if is_class:
-            return Example(view, args.class_prompt, hash_of(*key), args.prior_loss_weight, is_class=True)
+            return Example(view, prompt, hash_of(*key), args.prior_loss_weight, is_class=True)
         dropped = uniform(*key, "caption") < args.caption_dropout
-        return Example(view, "" if dropped else photo.caption or args.instance_prompt, hash_of(*key))
+        return Example(view, "" if dropped else prompt, hash_of(*key))
+
+    def _prompt(self, index: int, is_class: bool, variant: int) -> str:
+        """A photo's prompt. Its tags come in a few fixed arrangements, so that the cache can hold them all."""
+        args, key = self.args, (self.args.seed, is_class, index, variant)
+        photo = (self.class_photos if is_class else self.photos)[index]
+        subject = _subject_of(photo, args, is_class)
+        if not (photo.caption and (args.shuffle_caption or args.caption_tag_dropout_rate)):
+            return photo.caption or subject.prompt
+        tags = [tag.strip() for tag in re.split("[,，、]", photo.caption) if tag.strip()]
+        fixed = max(args.keep_tokens, 1 if args.prepend_trigger and tags[:1] == [subject.trigger] else 0)
+        free = [n for n in range(fixed, len(tags)) if uniform(*key, n, "drop") >= args.caption_tag_dropout_rate]
+        if args.shuffle_caption:
+            free.sort(key=lambda n: hash_of(*key, n, "order"))
+        return ", ".join([*tags[:fixed], *(tags[n] for n in free)])
 
     def batch(self, position: int) -> list[Example]:
-        """The batch that starts at a position: photos from one bucket, and as many class images cropped alike."""
+        """The batch that starts at a position: photos from one bucket, each with an image of its class."""
         batch_size = self.args.train_batch_size
         number, rest = divmod(position, batch_size)
         # Each bucket gets a turn per photo in a round, and goes on along its own stream, so no photo is favoured.
@@ -1502,8 +1947,8 @@ class DreamBoothDataset:
         for offset in range(batch_size):
             index = members[self.pick(len(members), start + offset, size)]
             examples.append(self.example(index, size, position + offset, is_class=False))
-            if self.class_photos:
-                index = self.pick(len(self.class_photos), position + offset, "class")
+            if of_its_class := self._class_members[_subject_of(self.photos[index], self.args)]:
+                index = of_its_class[self.pick(len(of_its_class), position + offset, "class")]
                 examples.append(self.example(index, size, position + offset, is_class=True))
         return examples
 
@@ -1514,9 +1959,19 @@ class DreamBoothDataset:
 
     def _every_prompt(self) -> set[str]:
         """All that `example` can give, however long the run."""
-        prompts = {photo.caption or self.args.instance_prompt for photo in self.photos}
-        prompts |= {self.args.class_prompt} if self.class_photos else set()
+        photos = [(n, False) for n in range(len(self.photos))] + [(n, True) for n in range(len(self.class_photos))]
+        prompts = {self._prompt(*photo, variant) for photo in photos for variant in range(self.args.caption_variants)}
         return prompts | ({""} if self.args.caption_dropout else set())
+
+    def _unseen(self, steps: int, processes: int) -> list[Photo]:
+        """The photos that a run of this length never comes to."""
+        unseen = dict.fromkeys(self.photos)
+        for batch in self.batches(0, steps * processes, 0, 1):
+            for example in batch:
+                unseen.pop(example.view.photo, None)
+            if not unseen:
+                break
+        return list(unseen)
 
 
 # =====================================================================================================================
@@ -1534,7 +1989,7 @@ SD_FLAGS = {"clip_skip", "pretrained_vae_model_name_or_path", "output_kohya_form
 
 @dataclass(frozen=True)
 class Sample:
-    """How a picture is drawn, but for its seed."""
+    """How a prompt's pictures are drawn."""
 
     prompt: str
     negative_prompt: str
@@ -1544,6 +1999,7 @@ class Sample:
     guidance_scale: float
     height: int
     width: int
+    seed: int | None = None  # of the first, if it is not the flags'
 
 
 def _move(model: nn.Module, device: torch.device | str, trained_too: bool = False) -> None:
@@ -1561,6 +2017,16 @@ def _move(model: nn.Module, device: torch.device | str, trained_too: bool = Fals
 
 def _has_trainable(model: nn.Module | None) -> bool:
     return model is not None and any(parameter.requires_grad for parameter in model.parameters())
+
+
+def _check_channels(wanted: float, given: int) -> None:
+    """Refuse a denoiser that takes more than a picture's latents, or other latents."""
+    if wanted != given:
+        kind = (
+            "an inpainting model" if wanted in (2 * given + 1, 2 * given + 64) else "an editing model or another VAE's"
+        )
+        problem = f"The base takes {wanted:g} channels where the VAE gives {given}, so it is {kind}"
+        raise UserError(f"{problem}. Train on the text-to-image base that it was made from, with that one's VAE.")
 
 
 class Family:
@@ -1587,6 +2053,9 @@ class Family:
     kohya_prefixes: ClassVar[dict[str, str]] = {}
     left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
     works_in_fp16: ClassVar[bool] = True
+    _has_windows: ClassVar[bool] = False  # whether a long prompt is encoded in pieces
+    _text_input: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
+    _cells_per_input: ClassVar[int | None] = None  # latent pixels that the denoiser takes side by side
 
     def __init__(self, pipe: Any, args: Args, device: torch.device, dtype: torch.dtype) -> None:
         self.pipe, self.args, self.device, self.dtype = pipe, args, device, dtype
@@ -1618,6 +2087,8 @@ class Family:
         for name in ("resolution", "validation_height", "validation_width"):
             if (getattr(args, name) or 0) % cls.multiple:
                 raise UserError(f"--{name} must be a multiple of {cls.multiple} for a {cls.pipeline}. Round it.")
+        if cls._has_windows and (args.tokenizer_max_length or 0) > 225:
+            raise UserError(f"--tokenizer_max_length is over the limit of 225 for a {cls.pipeline}. Lower it.")
         if args.train_text_encoder and not cls.clip_names:
             raise UserError(f"A {cls.pipeline} cannot load a text encoder's LoRA. Remove --train_text_encoder.")
         for name in ("mixed_precision", "prior_generation_precision"):
@@ -1633,14 +2104,26 @@ class Family:
             if name.startswith("tokenizer") and part is not None and len(part) <= len(part.all_special_tokens):
                 remedy = "Restore its files in the base, or check --tokenizer_name."
                 raise UserError(f"The {name} has no vocabulary. {remedy}")
+        if self._cells_per_input:
+            vae = self.pipe.vae.config
+            _check_channels(
+                self.denoiser.config.in_channels / self._cells_per_input, vae.get("z_dim") or vae.latent_channels
+            )
+        for key, width in self._text_widths().items():
+            if (wanted := self.denoiser.config[key]) != width:
+                problem = f"The {self.denoiser_name}'s {key} is {wanted}, but its text encoders give {width}"
+                raise UserError(f"{problem}. Give a base whose parts belong together.")
         if args.clip_skip and args.clip_skip >= encoder.num_hidden_layers:
             raise UserError(f"--clip_skip must be below the encoder's {encoder.num_hidden_layers} layers. Lower it.")
-        if (args.tokenizer_max_length or 0) > (longest := getattr(encoder, "max_position_embeddings", math.inf)):
-            raise UserError(f"--tokenizer_max_length is over the encoder's {longest}. Lower it.")
         if "guidance_scale" in changed_flags(args) and not self.denoiser.config.get("guidance_embeds"):
             warn("--guidance_scale has no effect on a base without a guidance embedding.")
         if self.pipe.config.get("is_distilled"):
             warn("A distilled base samples without guidance: guidance scales and negative prompts have no effect.")
+
+    def _text_widths(self) -> dict[str, int]:
+        """What the encoders give, by the key of the denoiser's config that must equal it."""
+        last = getattr(self.pipe, max(self.encoder_names)).config.get_text_config()
+        return {self._text_input: last.hidden_size} if self._text_input else {}
 
     def encode_prompt(self, prompt: str) -> Tensors:
         """One prompt, as inference would encode it."""
@@ -1648,7 +2131,21 @@ class Family:
 
     def encode_with_trained_clip(self, prompts: list[str], frozen: Tensors) -> Tensors:
         """A batch of prompts, with gradients. `frozen` is their cached encoding, if some encoder does not train."""
-        return stack_text([self.encode_prompt(prompt) for prompt in prompts])
+        return self._join([self.encode_prompt(prompt) for prompt in prompts])
+
+    def _join(self, texts: Sequence[Tensors]) -> Tensors:
+        """Encoded prompts as a batch."""
+        return stack_text(self._of_one_length(texts))
+
+    def _of_one_length(self, texts: Sequence[Tensors]) -> Sequence[Tensors]:
+        """Repeat prompts of fewer windows up to a common length, as ComfyUI does. Attention gives the same."""
+        lengths = {text["prompt_embeds"].shape[1] for text in texts if text} if self._has_windows else set()
+        if len(lengths) < 2:
+            return texts
+        tiled = (
+            text["prompt_embeds"].repeat(1, math.lcm(*lengths) // text["prompt_embeds"].shape[1], 1) for text in texts
+        )
+        return [text | {"prompt_embeds": embeds} for text, embeds in zip(texts, tiled, strict=True)]
 
     def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and deviation of the normalised latents, each (batch, channels, height, width)."""
@@ -1673,10 +2170,27 @@ class Family:
         padding = {"padding": "max_length", "max_length": self.args.tokenizer_max_length, "truncation": True}
         return self.pipe.tokenizer(prompts, return_tensors="pt", **padding).to(self.device)
 
+    def _window_count(self) -> int:
+        """Into how many windows a prompt may run. Each is the tokenizer's length: 75 tokens between two marks."""
+        length, window = self.args.tokenizer_max_length or 0, self.pipe.tokenizer.model_max_length
+        return math.ceil(length / (window - 2)) if self._has_windows and length > window else 1
+
+    def _windows(self, tokenizer: Any, prompt: str) -> Any:
+        """A prompt's token ids and their mask, as (windows, length), with no more windows than it fills."""
+        ids, room = (
+            tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids,
+            tokenizer.model_max_length - 2,
+        )
+        starts = range(0, len(ids) or 1, room)[: self._window_count()]
+        rows = [[tokenizer.bos_token_id, *ids[start : start + room], tokenizer.eos_token_id] for start in starts]
+        return tokenizer.pad({"input_ids": rows}, padding="max_length", return_tensors="pt").to(self.device)
+
     def spare_tokens(self, prompt: str) -> int:
         """How many more tokens the prompt could have; negative if it is cut short."""
-        limit = self.args.tokenizer_max_length or self.pipe.tokenizer.model_max_length
-        return limit - len(self.pipe.tokenizer(prompt, verbose=False).input_ids)
+        tokenizer, windows = self.pipe.tokenizer, self._window_count()
+        limit = self.args.tokenizer_max_length or tokenizer.model_max_length
+        limit = windows * (tokenizer.model_max_length - 2) + 2 if windows > 1 else limit
+        return limit - len(tokenizer(prompt, verbose=False).input_ids)
 
     def kohya_name(self, component: str, layer: str) -> str:
         """A layer's name in the file for ComfyUI and A1111."""
@@ -1763,19 +2277,27 @@ class StableDiffusion(Family):
     adamw_for_text = {}
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te"}
     left_out = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    _has_windows = True
+    _text_input = "cross_attention_dim"
+    _cells_per_input = 1
 
     def encode_prompt(self, prompt: str) -> Tensors:
         return self.encode_with_trained_clip([prompt], {})
 
     def encode_with_trained_clip(self, prompts: list[str], frozen: Tensors) -> Tensors:
-        # Not the pipeline's `encode_prompt`, which has no length or mask option and fails on clip_skip.
+        if self._window_count() == 1:
+            return {"prompt_embeds": self._states(self.tokenize(prompts))}
+        windows = [self._states(self._windows(self.pipe.tokenizer, prompt)) for prompt in prompts]
+        return self._join([{"prompt_embeds": states.flatten(0, 1)[None]} for states in windows])
+
+    def _states(self, tokens: Any) -> Tensor:
+        """Not the pipeline's `encode_prompt`, which has no length or mask option and fails on clip_skip."""
         args, encoder = self.args, self.pipe.text_encoder
-        tokens = self.tokenize(prompts)
         masked = args.text_encoder_use_attention_mask or getattr(encoder.config, "use_attention_mask", False)
         output = encoder(tokens.input_ids, tokens.attention_mask if masked else None, output_hidden_states=True)
         if args.clip_skip:
-            return {"prompt_embeds": encoder.final_layer_norm(output.hidden_states[-1 - args.clip_skip])}
-        return {"prompt_embeds": output.last_hidden_state}
+            return encoder.final_layer_norm(output.hidden_states[-1 - args.clip_skip])
+        return output.last_hidden_state
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
         return self.denoiser(noisy, time, text["prompt_embeds"]).sample
@@ -1806,6 +2328,7 @@ class DeepFloydIF(Family):
     defaults = {"tokenizer_max_length": 77}
     adamw = StableDiffusion.adamw
     left_out = StableDiffusion.left_out | {"watermarker": None}
+    _text_input = "encoder_hid_dim"
 
     def encode_prompt(self, prompt: str) -> Tensors:
         can_clean = diffusers.utils.is_bs4_available() and diffusers.utils.is_ftfy_available()
@@ -1831,7 +2354,7 @@ class DeepFloydIFStage2(DeepFloydIF):
         super().check_options(args)
         if (args.validation_prompt or args.final_validation_prompt) and not args.validation_images:
             raise UserError("IF stage II samples by enlarging pictures. Give some with --validation_images.")
-        if args.with_prior_preservation and len(class_image_paths(args)) < args.num_class_images:
+        if missing_class_images(args):
             raise UserError("IF stage II cannot draw class images. Fill --class_data_dir up to --num_class_images.")
         measure([Photo(path) for path in args.validation_images or []])
 
@@ -1855,10 +2378,12 @@ class StableDiffusionXL(Family):
     guidance = 5.0
     fork_alpha = None
     clip_names = ("text_encoder", "text_encoder_2")
-    flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS
+    flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS | {"tokenizer_max_length"}
     defaults = StableDiffusion.defaults | {"resolution": 1024}
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
     left_out = {"add_watermarker": False}
+    _has_windows = True
+    _cells_per_input = 1
     original_names: ClassVar[dict[str, str]] = {
         "conv_in": "input_blocks.0.0",
         "conv_out": "out.2",
@@ -1872,11 +2397,30 @@ class StableDiffusionXL(Family):
         "conv_shortcut": "skip_connection",
     }
 
+    def check_base(self) -> None:
+        super().check_base()
+        if (self.args.tokenizer_max_length or math.inf) < (window := self.pipe.tokenizer.model_max_length - 2):
+            warn(f"--tokenizer_max_length has no effect on SDXL below one window of {window} tokens.")
+
+    def _text_widths(self) -> dict[str, int]:
+        first, second = self.pipe.text_encoder.config, self.pipe.text_encoder_2.config
+        sizes = 6 * self.denoiser.config.addition_time_embed_dim  # the numbers of `predict`, embedded
+        return {
+            "cross_attention_dim": first.hidden_size + second.hidden_size,
+            "projection_class_embeddings_input_dim": second.projection_dim + sizes,
+        }
+
     def encode_prompt(self, prompt: str) -> Tensors:
-        embeds, _, pooled, _ = self.pipe.encode_prompt(
-            prompt, device=self.device, do_classifier_free_guidance=False, clip_skip=self.args.clip_skip
-        )
-        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+        pipe, states = self.pipe, []
+        for tokenizer, encoder in ((pipe.tokenizer, pipe.text_encoder), (pipe.tokenizer_2, pipe.text_encoder_2)):
+            output = encoder(self._windows(tokenizer, prompt).input_ids, output_hidden_states=True)
+            states.append(output.hidden_states[-2 - (self.args.clip_skip or 0)].flatten(0, 1))
+        pooled = output.text_embeds[:1]  # the second encoder's, of the first window
+        return {"prompt_embeds": torch.cat(states, dim=1)[None], "pooled_prompt_embeds": pooled}
+
+    def spare_tokens(self, prompt: str) -> int:
+        room = self._window_count() * (self.pipe.tokenizer.model_max_length - 2)
+        return room - len(self.pipe.tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids)
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
         sizes = torch.tensor([(*view.photo.size, view.top, view.left, *view.size) for view in views]).float()
@@ -1932,6 +2476,12 @@ class StableDiffusion3(Family):
     targets = JOINT_ATTENTION
     flags = Family.flags | {"clip_skip"}
     defaults = {"weighting_scheme": "logit_normal", "precondition_outputs": True, "max_sequence_length": 256}
+    _text_input = "joint_attention_dim"
+    _cells_per_input = 1
+
+    def _text_widths(self) -> dict[str, int]:
+        pooled = sum(getattr(self.pipe, name).config.projection_dim for name in self.clip_names)
+        return {"pooled_projection_dim": pooled} | (super()._text_widths() if self.pipe.text_encoder_3 else {})
 
     def check_base(self) -> None:
         super().check_base()
@@ -1975,6 +2525,11 @@ class Flux(Family):
     clip_names = ("text_encoder",)
     targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     flags = FLOW_FLAGS | {"guidance_scale"}
+    _text_input = "joint_attention_dim"
+    _cells_per_input = 4
+
+    def _text_widths(self) -> dict[str, int]:
+        return super()._text_widths() | {"pooled_projection_dim": self.pipe.text_encoder.config.hidden_size}
 
     def encode_prompt(self, prompt: str) -> Tensors:
         length = self.args.max_sequence_length
@@ -2020,6 +2575,8 @@ class ZImage(Family):
     blocks = "layers"
     guidance = 5.0
     works_in_fp16 = False
+    _text_input = "cap_feat_dim"
+    _cells_per_input = 1
 
     def encode_prompt(self, prompt: str) -> Tensors:
         length = self.args.max_sequence_length
@@ -2051,6 +2608,8 @@ class QwenImage(Family):
 
     pipeline = "QwenImagePipeline"
     guidance_name = "true_cfg_scale"
+    _text_input = "joint_attention_dim"
+    _cells_per_input = 4
 
     def encode_prompt(self, prompt: str) -> Tensors:
         embeds, _ = self.pipe.encode_prompt(prompt, self.device, max_sequence_length=self.args.max_sequence_length)
@@ -2087,6 +2646,11 @@ class Flux2Klein(Family):
     targets = (*QKVO, "to_qkv_mlp_proj", "attn.to_out")
     flags = Family.flags | {"guidance_scale", "text_encoder_out_layers"}
     defaults = {"text_encoder_out_layers": [9, 18, 27]}
+    _text_input = "joint_attention_dim"
+    _cells_per_input = 4
+
+    def _text_widths(self) -> dict[str, int]:
+        return {key: width * len(self.args.text_encoder_out_layers) for key, width in super()._text_widths().items()}
 
     def check_base(self) -> None:
         super().check_base()
@@ -2136,40 +2700,159 @@ FAMILIES: list[type[Family]] = [
 ]
 
 
+# =====================================================================================================================
+# Loading a base
+# =====================================================================================================================
+
+_BASE = "--pretrained_model_name_or_path"
+_DENOISER = "model.diffusion_model."  # how its tensors' names begin in a file that holds other parts too
+_OTHER_PARTS = {
+    "vae": ("first_stage_model.",),
+    "text_encoder": ("cond_stage_model.", "conditioner.embedders.0."),
+    "text_encoder_2": ("conditioner.embedders.1.",),
+}
+_UNQUANTIZED = "Give the model's bf16 or fp16 file, with --quantize if memory is short"
+_MISREAD_FILES = {  # a tensor's name that gives away a kind of file, and what to say of that
+    r"(scaled_fp8|\.scale_weight|\.weight_scale|\.comfy_quant)$": f"is scaled FP8, or quantized alike. {_UNQUANTIZED}",
+    r"\.(absmax|qweight)$|\.quant_state\.": f"is quantized already (NF4 or SVDQuant). {_UNQUANTIZED}",
+    r"^edm_": "is an EDM model, which is not supported. Choose another base",
+    r"^conditioner\.embedders\.0\.model\.": "is an SDXL refiner. Train on the SDXL base",
+}
+_NO_BASES = {  # the same, for a file without a text encoder
+    r"lora[._]|\.lokr_|\.hada_": "is a LoRA. Give it to --init_lora, and its base here",
+    r"^(control_model|controlnet_|zero_convs)": "is a ControlNet. Give the base that it steers",
+    r"^decoder\.(conv_in|conv1)\.": "is a VAE. Give it to --pretrained_vae_model_name_or_path",
+}
+
+
 def blame_model(args: Args) -> Any:
     """Report a failure to load the base as the user's to mend."""
     remedy = "Check the path or Hub id, --revision and --variant. If it is gated, accept its terms and set HF_TOKEN."
     if _is_single_file(args):
-        remedy = "Check the file. Offline, give --single_file_config a pipeline folder of the same family."
-    return blame(f"Cannot load --pretrained_model_name_or_path {args.pretrained_model_name_or_path}", remedy)
+        remedy = "Give --single_file_config a folder or Hub id of the same family, with the parts that the file lacks."
+    return blame(f"Cannot load {_BASE} {args.pretrained_model_name_or_path}", remedy)
+
+
+def _on_the_hub(address: str) -> dict[str, str] | None:
+    """The repository, revision and name of a file, from the address of its page or of its download."""
+    hosts = rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co|{re.escape(huggingface_hub.constants.ENDPOINT)}"
+    rest = r"/(?P<repo_id>[^/]+/[^/]+)/(?:blob|resolve)/(?P<revision>[^/]+)/(?P<filename>[^?]+)"
+    match = re.match(f"(?:{hosts}){rest}", address)
+    return {key: unquote(value) for key, value in match.groupdict().items()} if match else None
+
+
+def _local_file(name: str, flag: str, args: Args) -> str:
+    """A path as it is, or the downloaded copy of a file on the Hub."""
+    if file := _on_the_hub(name):
+        with blame(
+            f"Cannot fetch {flag} {name}", "Check the address. If it is gated, accept its terms and set HF_TOKEN."
+        ):
+            return huggingface_hub.hf_hub_download(**file, **hub_options(args))
+    if re.match("https?://", name):
+        remedy = "Download the file and give its path, or give a Hub id such as owner/name."
+        raise UserError(f"{flag} {name} is not the address of a file on the Hub. {remedy}")
+    return name
+
+
+def _open_weights(name: str, flag: str, args: Args) -> tuple[Tensors, dict[str, str]]:
+    """A file's tensors, which are mapped and not yet read, and its header."""
+    if re.search(r"(?i)\.(ckpt|pth?|bin)(\?.*)?$", name):
+        raise UserError(f"{flag} {name} is a pickle, which could run code. Give the model as a .safetensors file.")
+    if re.search(r"(?i)\.gguf(\?.*)?$", name):
+        raise UserError(f"{flag} {name} is GGUF, which does not train here. {_UNQUANTIZED}.")
+    remedy = "Check the path. If the file is cut short, a web page or a Git LFS pointer, download it again."
+    with (
+        blame(f"Cannot read {flag} {name}", remedy),
+        safetensors.safe_open(_local_file(name, flag, args), "pt") as file,
+    ):
+        return {key: file.get_tensor(key) for key in file.offset_keys()}, file.metadata() or {}
 
 
 def single_file_keys(args: Args) -> set[str]:
     """The tensor names of a base that is one file; none if it is a pipeline."""
+    return set(_open_weights(args.pretrained_model_name_or_path, _BASE, args)[0]) if _is_single_file(args) else set()
+
+
+def _family_of_file(args: Args) -> type[Family] | None:
+    """The family of a whole SD or SDXL model, or None for a denoiser that takes its other parts from elsewhere."""
+    base = args.pretrained_model_name_or_path
+    tensors, _ = _open_weights(base, _BASE, args)
+    is_whole = any(key.startswith(_OTHER_PARTS["text_encoder"]) for key in tensors)
+    for pattern, words in (_MISREAD_FILES | ({} if is_whole else _NO_BASES)).items():
+        if any(re.search(pattern, key) for key in tensors if not key.startswith("text_encoders.")):
+            raise UserError(f"{base} {words}.")
+    if (first_layer := tensors.get(f"{_DENOISER}input_blocks.0.0.weight")) is not None:
+        _check_channels(first_layer.shape[1], 4)
+    if is_whole:
+        is_xl = any(key.startswith(_OTHER_PARTS["text_encoder_2"]) for key in tensors)
+        return StableDiffusionXL if is_xl else StableDiffusion
+    if not args.single_file_config:
+        remedy = "Give --single_file_config the folder or Hub id of its family, for the other parts."
+        raise UserError(f"{base} is not a whole SD or SDXL model; it may be a transformer alone. {remedy}")
+    return None
+
+
+def _pipeline_source(args: Args) -> tuple[str, dict[str, Any]]:
+    """The folder or Hub id with the configs and whatever no file replaces, and the options that fetch from it."""
+    base = args.pretrained_model_name_or_path
     if not _is_single_file(args):
-        return set()
-    with blame_model(args), safetensors.safe_open(args.pretrained_model_name_or_path, "pt") as file:
-        return set(file.keys())
+        return _local_file(base, _BASE, args), hub_options(args) | {"revision": args.revision}
+    from diffusers.loaders.single_file_utils import fetch_diffusers_config as guess
+
+    source = args.single_file_config or guess(_open_weights(base, _BASE, args)[0])["pretrained_model_name_or_path"]
+    return source, hub_options(args)
+
+
+def _index(args: Args) -> dict[str, Any]:
+    """The pipeline's model_index.json."""
+    source, options = _pipeline_source(args)
+    if not Path(source, "model_index.json").exists() and (files := sorted(Path(source).glob("*.safetensors"))):
+        raise UserError(f"{source} has no model_index.json. If its model is one file, name that: {some(files)}.")
+    with blame_model(args):
+        return diffusers.DiffusionPipeline.load_config(source, **options)
 
 
 def find_family(args: Args) -> type[Family]:
     """Which family the base belongs to, from its index or its tensor names. No weights are read."""
-    base = args.pretrained_model_name_or_path
-    if _is_single_file(args):
-        keys = single_file_keys(args)
-        if any(key.startswith("conditioner.embedders.1.") for key in keys):
-            return StableDiffusionXL
-        if any(key.startswith("cond_stage_model.") for key in keys):
-            return StableDiffusion
-        raise UserError(f"{base} is not a whole SD or SDXL model. Give other families as a folder or Hub id.")
-    with blame_model(args):
-        index = diffusers.DiffusionPipeline.load_config(base, revision=args.revision, **hub_options(args))
+    if _is_single_file(args) and (family := _family_of_file(args)):
+        return family
+    base, index = _pipeline_source(args)[0], _index(args)
     if "EDM" in str(index.get("scheduler")):
         raise UserError(f"{base} is an EDM model, which is not supported. Choose another base.")
     families = {family.pipeline: family for family in FAMILIES}
     if (name := index.get("_class_name")) not in families:
-        raise UserError(f"{base} is a {name}, which is not supported. Choose a base among {', '.join(families)}.")
+        kind = f"an inpainting model ({name})" if re.search("Inpaint|Fill", str(name)) else f"a {name}"
+        raise UserError(f"{base} is {kind}, which is not supported. Choose a base among {', '.join(families)}.")
     return families[name]
+
+
+def _class_and_config(args: Args, name: str) -> tuple[Any, str]:
+    """A component's class, and a local folder with its config."""
+    source, options = _pipeline_source(args)
+    with blame_model(args):
+        library, kind = _index(args)[name]
+        config = Path(source, name, "config.json")
+        if not Path(source).is_dir():
+            config = Path(huggingface_hub.hf_hub_download(source, f"{name}/config.json", **options))
+        return getattr(transformers if library == "transformers" else diffusers, kind), str(config.parent)
+
+
+def _hollow(args: Args, name: str) -> nn.Module:
+    """A component of the right shapes that takes no memory: each weight is a view of one zero."""
+    kind, folder = _class_and_config(args, name)
+    with blame_model(args), accelerate.init_empty_weights():
+        is_encoder = issubclass(kind, transformers.PreTrainedModel)
+        model = (
+            kind(kind.config_class.from_pretrained(folder))
+            if is_encoder
+            else kind.from_config(kind.load_config(folder))
+        )
+    model.load_state_dict(
+        {key: torch.zeros(()).expand(value.shape) for key, value in model.named_parameters()},
+        strict=False,
+        assign=True,
+    )
+    return model.requires_grad_(False)
 
 
 def _foreign_flags(family: type[Family]) -> set[str]:
@@ -2224,8 +2907,10 @@ def _why_no_gpu() -> str:
 def check_family(args: Args, family: type[Family]) -> None:
     """Refuse what this family cannot do, or this machine."""
     family.check_options(args)
-    if (args.quantize or args.bnb_quantization_config_path) and _is_single_file(args):
-        raise UserError("A .safetensors base cannot be quantized. Remove --quantize, or give a diffusers folder.")
+    if (args.lora_layers or args.lora_blocks) and args.train_unet and not args.full_finetune:
+        find_targets(_hollow(args, family.denoiser_name), args, family)
+    if _names_a_file(vae := args.pretrained_vae_model_name_or_path or ""):
+        _open_weights(vae, "--pretrained_vae_model_name_or_path", args)
     if quantization(args, torch.float32) and not has_gpu():
         raise UserError("diffusers quantizes only on a GPU. Remove --quantize or --bnb_quantization_config_path.")
     if args.use_dora:
@@ -2256,38 +2941,165 @@ def quantization(args: Args, dtype: torch.dtype) -> Any:
         return diffusers.BitsAndBytesConfig(**{"bnb_4bit_compute_dtype": dtype} | settings)
 
 
-def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype) -> Any:
-    """The base, on the CPU, with the parts that the user swaps in."""
-    vae_dtype = torch.float32 if dtype == torch.float16 else dtype  # SDXL's VAE overflows in fp16
-    options = hub_options(args) | family.left_out
+def _parts_in_file(keys: Iterable[str], family: type[Family]) -> list[str]:
+    """The components that are taken from a base in one file. Of a transformer's family, that is the transformer."""
+    others = [name for name, starts in _OTHER_PARTS.items() if any(key.startswith(starts) for key in keys)]
+    return [family.denoiser_name, *([] if family.flow_matching else others)]
+
+
+def _denoiser_tensors(tensors: Tensors) -> Tensors:
+    """The denoiser's share of a file, under the names that diffusers' converter for it expects."""
+    start = next((start for start in (_DENOISER, "diffusion_model.") if any(k.startswith(start) for k in tensors)), "")
+    own = {key.removeprefix(start): value for key, value in tensors.items() if key.startswith(start)}
+    return {_DENOISER + key: value for key, value in own.items()} if "input_blocks.0.0.weight" in own else own
+
+
+def _from_file(name: str, tensors: Tensors, file: str, args: Args, **options: Any) -> nn.Module:
+    """One component, converted by diffusers and checked to be whole."""
+    from diffusers.loaders import single_file_utils as converters
+
+    kind, config = _class_and_config(args, name)
+    remedy = f"Check that the file is whole, and that {_pipeline_source(args)[0]} is of the same family and size."
+    with blame(f"The {name} in {file} did not load whole", remedy):
+        if name.startswith("text_encoder"):
+            older = r"^(cond_stage_model\.transformer\.)(?!text_model\.)"  # as transformers once saved CLIP
+            tensors = {re.sub(older, r"\1text_model.", key): value for key, value in tensors.items()}
+            model = converters.create_diffusers_clip_model_from_ldm(kind, tensors, config=config, **options)
+        elif name == "vae" and kind is not diffusers.AutoencoderKL:  # diffusers has converters, but calls none
+            if any(key.startswith("encoder.down.") for key in tensors):
+                raise UserError(f"{file} has the original's names, unknown to {kind.__name__}. Give a diffusers VAE.")
+            model = kind.from_config(kind.load_config(config))
+            is_wan = "decoder.middle.0.residual.0.gamma" in tensors
+            model.load_state_dict(converters.convert_wan_vae_to_diffusers(tensors) if is_wan else tensors)
+            nn.Module.to(model.eval(), options["torch_dtype"])
+        else:
+            if name != "vae":  # diffusers would drop a guidance embedding or a block that the config lacks
+                tensors = _denoiser_tensors(tensors)
+                has, needs = (
+                    sum(map(Tensor.numel, state.values())) for state in (tensors, _hollow(args, name).state_dict())
+                )
+                if not needs <= has < 1.0001 * needs:
+                    raise ValueError(f"it has {has:,} weights, and the config asks for {needs:,}")
+            model = kind.from_single_file(dict(tensors), config=config, **options)
+        if missing := [key for key, value in model.named_parameters() if value.is_meta]:
+            raise ValueError(f"it lacks {some(missing)}")
+    return model
+
+
+@contextmanager
+def _refusing_missing_tensors() -> Iterator[None]:
+    """Have `from_pretrained` fail where it would leave weights at random. A pipeline drops its models' reports."""
+
+    def checked(load: Any, kind: type, folder: str, *given: Any, **more: Any) -> Any:
+        problem, remedy = f"The component {folder} did not load whole", "Download it again, or convert it anew."
+        with blame(problem, f"{remedy} If its files have a variant's name, check --variant."):
+            model, report = load(kind, folder, *given, **more | {"output_loading_info": True})
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(f"{problem}: {len(missing)} of its tensors are missing ({some(missing)}). {remedy}")
+        return model
+
+    with ExitStack() as stack:
+        for base in (diffusers.ModelMixin, transformers.PreTrainedModel):
+            stand_in = classmethod(partial(checked, base.from_pretrained.__func__))
+            stack.enter_context(mock.patch.object(base, "from_pretrained", stand_in))
+        yield
+
+
+def _swapped_parts(args: Args, vae_dtype: torch.dtype) -> dict[str, Any]:
+    """The components that the user gives in place of the base's."""
+    parts, flag = {}, "--pretrained_vae_model_name_or_path"
     if name := args.tokenizer_name:
         with blame(f"Cannot load --tokenizer_name {name}", "Check the path or Hub id."):
-            options["tokenizer"] = transformers.AutoTokenizer.from_pretrained(name, **hub_options(args))
-    if name := args.pretrained_vae_model_name_or_path:
-        with blame(f"Cannot load --pretrained_vae_model_name_or_path {name}", "Check the path or Hub id."):
-            options["vae"] = diffusers.AutoModel.from_pretrained(name, torch_dtype=vae_dtype, **hub_options(args))
-    if settings := quantization(args, dtype):
-        mapping = {family.denoiser_name: settings}
-        options["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=mapping)
+            parts["tokenizer"] = transformers.AutoTokenizer.from_pretrained(name, **hub_options(args))
+    if _names_a_file(name := args.pretrained_vae_model_name_or_path or ""):
+        parts["vae"] = _from_file("vae", _open_weights(name, flag, args)[0], name, args, torch_dtype=vae_dtype)
+    elif name:
+        with blame(f"Cannot load {flag} {name}", "Check the path or Hub id."):
+            kind = getattr(diffusers, diffusers.AutoencoderKL.load_config(name, **hub_options(args))["_class_name"])
+            with _refusing_missing_tensors():
+                parts["vae"] = kind.from_pretrained(name, torch_dtype=vae_dtype, **hub_options(args))
+    return parts
+
+
+def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype) -> Any:
+    """The base, on the CPU: the parts that the user swaps in, those of its file, and the rest from its pipeline."""
+    dtypes = {"default": dtype, "vae": torch.float32 if dtype == torch.float16 else dtype}  # SDXL's overflows in fp16
+    parts, (source, options) = _swapped_parts(args, dtypes["vae"]), _pipeline_source(args)
+    settings, base = quantization(args, dtype), args.pretrained_model_name_or_path
+    if _is_single_file(args):
+        tensors, _ = _open_weights(base, _BASE, args)
+        for name in set(_parts_in_file(tensors, family)) - parts.keys():
+            quantized = {"quantization_config": settings} if settings and name == family.denoiser_name else {}
+            parts[name] = _from_file(name, tensors, base, args, torch_dtype=dtypes.get(name, dtype), **quantized)
+        if rest := [name for name in _index(args) if name.startswith(("vae", "text_encoder")) and name not in parts]:
+            say(f"  from {source}: {', '.join(rest)}")
+    else:
+        options["variant"] = args.variant
+        if settings:
+            mapping = {family.denoiser_name: settings}
+            options["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=mapping)
+    pipeline = getattr(diffusers, family.pipeline)
+    # `torch_dtype` is the older name, but diffusers 0.39 takes `dtype` and loads fp32.
+    with blame_model(args), _refusing_missing_tensors():
+        return pipeline.from_pretrained(source, torch_dtype=dtypes, **options | family.left_out | parts)
+
+
+def _velocity_by_yaml(args: Args) -> bool | None:
+    """Whether the original config that lies beside a file, where A1111 looks for it, says v-prediction."""
     base = args.pretrained_model_name_or_path
-    with blame_model(args):  # `torch_dtype` is the older name, but diffusers 0.39 takes `dtype` and loads fp32
-        pipeline = getattr(diffusers, family.pipeline)
-        if not _is_single_file(args):
-            options |= {"revision": args.revision, "variant": args.variant}
-            return pipeline.from_pretrained(base, torch_dtype={"default": dtype, "vae": vae_dtype}, **options)
-        pipe = pipeline.from_single_file(base, config=args.single_file_config, torch_dtype=dtype, **options)
-    nn.Module.to(pipe.vae, vae_dtype)
-    return pipe
+    for suffix in (".yaml", ".yml"):
+        path = Path()
+        with suppress(UserError):  # most files on the Hub have none
+            path = Path(_local_file(re.sub(r"\.\w+(\?.*)?$", suffix, base), _BASE, args))
+        if path.is_file():
+            with blame(f"Cannot parse {path}", "Mend it, or say what the base predicts with --prediction_type."):
+                config = yaml.safe_load(read_text(path, MAX_CONFIG_BYTES))
+            with suppress(KeyError, TypeError, AttributeError):  # then it is some other tool's file
+                model = config["model"]["params"]
+                scaling = (
+                    model["denoiser_config"]["params"]["scaling_config"]["target"]
+                    if "denoiser_config" in model
+                    else ""
+                )
+                return model.get("parameterization") == "v" or "VScaling" in scaling
+    return None
+
+
+def _what_the_file_says(args: Args) -> dict[str, Any]:
+    """The scheduler's settings that a single file records in its markers, its header or its YAML file."""
+    tensors, header = _open_weights(args.pretrained_model_name_or_path, _BASE, args)
+    header = {key: value.strip().lower() for key, value in header.items()}
+    settings: dict[str, Any] = {}
+    if "ztsnr" in tensors or header.get("ss_zero_terminal_snr") == "true":
+        settings["rescale_betas_zero_snr"] = True
+    if args.prediction_type:
+        return settings
+    keys = ("modelspec.prediction_type", "ss_v_parameterization", "modelspec.architecture")
+    said = next(
+        (header[key] for key in keys if re.search(r"^(v|eps|true|false)|v2-(512|768-v)", header.get(key, ""))), ""
+    )
+    claims = {  # whether it predicts the velocity, the most deliberate first
+        "its v_pred marker": True if "v_pred" in tensors else None,
+        "its YAML file": _velocity_by_yaml(args),
+        "its header": bool(re.search("^v|^true|768-v", said)) if said else None,
+    }
+    if claims := {source: is_velocity for source, is_velocity in claims.items() if is_velocity is not None}:
+        source, is_velocity = next(iter(claims.items()))
+        settings["prediction_type"] = "v_prediction" if is_velocity else "epsilon"
+        if len(set(claims.values())) > 1:
+            problem = f"The base's records disagree, and {source} is followed: {settings['prediction_type']}"
+            warn(f"{problem}. If that is wrong, give --prediction_type.")
+    elif not args.single_file_config and any(key.startswith("cond_stage_model.model.") for key in tensors):
+        warn("This SD 2 file does not say what it predicts. If it is a 512 px model, add --prediction_type epsilon.")
+    return settings
 
 
 def correct_scheduler(pipe: Any, args: Args) -> None:
-    """Apply --prediction_type and a single file's markers, which diffusers does not read."""
-    keys, changes = single_file_keys(args), dict[str, Any]()
-    if args.prediction_type or "v_pred" in keys:
-        changes["prediction_type"] = args.prediction_type or "v_prediction"
-    elif not args.single_file_config and any(key.startswith("cond_stage_model.model.") for key in keys):
-        warn("An SD 2 file does not say what it predicts. If it is a 512 px model, add --prediction_type epsilon.")
-    if "ztsnr" in keys or pipe.scheduler.config.get("rescale_betas_zero_snr"):
+    """Apply --prediction_type and what a single file says of itself, which diffusers does not read."""
+    changes = _what_the_file_says(args) if _is_single_file(args) and "prediction_type" in pipe.scheduler.config else {}
+    if args.prediction_type:
+        changes["prediction_type"] = args.prediction_type
+    if changes.get("rescale_betas_zero_snr") or pipe.scheduler.config.get("rescale_betas_zero_snr"):
         changes |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
     if changes:
         # PNDM, the usual scheduler of SD 1, knows nothing of zero terminal SNR.
@@ -2512,7 +3324,7 @@ class Cache:
                 texts = {prompt: self._text_on_device(prompt) for prompt in prompts}
         entries = [fresh.get(example.view) or self.entries[example.view] for example in examples]
         crops = {name: torch.cat([move(entry[name]) for entry in entries]) for name in entries[0]}
-        return crops, stack_text([texts[example.prompt] for example in examples])
+        return crops, family._join([texts[example.prompt] for example in examples])
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -2527,6 +3339,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 # =====================================================================================================================
 
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
+_EXTRA = "extra_parameters.safetensors"
 
 
 def _cast_at_use(layer: Any, dtype: torch.dtype) -> None:
@@ -2557,6 +3370,7 @@ class TrainedModel(nn.Module):
             self.add_module(name, getattr(family.pipe, name))
         self._apart: dict[str, tuple[set[Tensor], dict[str, Any]]] = {}
         self._exported_names: list[str] = []  # from the trial export
+        self._prompts: list[str] = [args.instance_prompt]  # the subjects', for the headers
 
     def optimise_apart(self, name: str, parameters: Iterable[Tensor], **settings: Any) -> None:
         """Give parameters an optimizer of their own, such as with lr=1e-3. Its rate is logged as <name>_lr."""
@@ -2600,7 +3414,7 @@ class TrainedModel(nn.Module):
             return frozen
         if set(self.encoder_names) == set(self.family.clip_names):
             return self.family.encode_with_trained_clip(prompts, frozen)
-        return stack_text([self.family.encode_prompt(prompt) for prompt in prompts])
+        return self.family._join([self.family.encode_prompt(prompt) for prompt in prompts])
 
     def forward(self, noisy: Tensor, time: Tensor, text: Tensors, examples: list[Example]) -> Tensor:
         text = self.encode([example.prompt for example in examples], text)
@@ -2622,41 +3436,63 @@ def split_commas(words: Sequence[str] | None) -> list[str]:
     return [name.strip() for word in words or [] for name in word.split(",") if name.strip()]
 
 
+def _ending(layer: str, count: int) -> str:
+    """The last words of a layer's name, each with the numbers that follow it: to_out.0."""
+    return ".".join(re.split(r"\.(?=[A-Za-z_])", layer)[-count:])
+
+
+def _matching(layers: Sequence[str], ending: str) -> list[str]:
+    return [name for name in layers if f".{name}".endswith(f".{ending}")]
+
+
+def _adaptable(model: nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
+
+
 def find_targets(denoiser: nn.Module, args: Args, family: type[Family]) -> list[str]:
     """The full names of the denoiser's layers that get a LoRA. A name of the user's must match something."""
-    layers = [name for name, module in denoiser.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
-    endings = split_commas(args.lora_layers)
-    found = {end: [name for name in layers if f".{name}".endswith(f".{end}")] for end in endings or family.targets}
-    for end in endings:
-        if not found[end]:
-            known = sorted({re.findall(r"[a-z]\w*[.\d]*$", name)[0] for name in layers})
-            raise UserError(f"--lora_layers {end} matches no linear or convolution layer. Try {', '.join(known)}.")
-    targets = sorted({name for names in found.values() for name in names})
+    layers, endings = _adaptable(denoiser), split_commas(args.lora_layers)
+    if unmatched := ", ".join(ending for ending in endings if not _matching(layers, ending)):
+        known = sorted({_ending(name, 1) for name in layers})
+        raise UserError(f"--lora_layers {unmatched} matches no linear or convolution layer. Try {', '.join(known)}.")
+    targets = sorted({name for ending in endings or family.targets for name in _matching(layers, ending)})
     blocks = split_commas(args.lora_blocks)
     prefixes = [f"{family.blocks}.{block}." if block.isdigit() else f"{block}." for block in blocks]
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in targets):
+            if _matching(layers, prefix[:-1]):
+                raise UserError(f"--lora_blocks {prefix[:-1]} names layers, not a block. Give it to --lora_layers.")
             known = sorted({".".join(name.split(".")[:2]) for name in targets})
             raise UserError(f"--lora_blocks {prefix[:-1]} holds none of the target layers. Try {', '.join(known)}.")
     return [name for name in targets if name.startswith(tuple(prefixes) or "")]
 
 
-def add_adapters(model: TrainedModel, args: Args) -> None:
-    """Give each trained component its LoRA, or unfreeze it."""
-    from peft import LoraConfig, import_utils
+def _tolerate_old_torchao() -> None:
+    """peft 0.20 adds no LoRA beside an old torchao, and Colab has that pair."""
+    from peft import import_utils
 
     try:
         import_utils.is_torchao_available()
-    except ImportError:  # peft 0.20 adds no LoRA beside an old torchao, and Colab has that pair
+    except ImportError:
         with _hidden("torchao"):
             import_utils.is_torchao_available()  # it remembers the answer
+
+
+def add_adapters(model: TrainedModel, args: Args) -> None:
+    """Give each trained component its LoRA, or unfreeze it."""
+    from peft import LoraConfig
+
+    _tolerate_old_torchao()
     torch.manual_seed(hash_of(args.seed, "adapters"))
     for name in model.trained_names:
         component: Any = model.get_submodule(name)
         if args.full_finetune:
             component.requires_grad_(True)
             continue
-        targets = CLIP_TARGETS if name in model.encoder_names else find_targets(component, args, type(model.family))
+        if name in model.encoder_names:
+            targets = split_commas(args.text_encoder_lora_layers) or CLIP_TARGETS
+        else:
+            targets = find_targets(component, args, type(model.family))
         config = LoraConfig(
             r=args.rank,
             lora_alpha=args.lora_alpha,
@@ -2686,29 +3522,117 @@ def export_scale(name: str, args: Args) -> float:
     return args.lora_alpha / args.rank if ".lora_B." in name else 1.0
 
 
-def _init_lora_file(path: Path) -> Path:
-    return path / "pytorch_lora_weights.safetensors" if path.is_dir() else path
+def _init_lora_file(args: Args) -> Path:
+    """The file that --init_lora means: in a folder, the one that its run named, or else the only one."""
+    if not (path := Path(_local_file(args.init_lora, "--init_lora", args))).is_dir():
+        return path
+    configs = [_earlier_config(folder / name) for folder in (path, path.parent) for name in _CONFIG_NAMES]
+    stems = [*(config.get("output_name") for config in configs), "pytorch_lora_weights", args.output_name]
+    found = sorted(file for file in path.glob("*.safetensors") if file.name != _EXTRA)
+    named = [file for stem in stems for file in found if file.stem == stem]
+    found = named[:1] or [file for file in found if not file.stem.endswith("_kohya")] or found
+    if len(found) != 1:
+        raise UserError(f"--init_lora {path} holds {some([file.name for file in found]) or 'no LoRA'}. Name one file.")
+    return found[0]
+
+
+def _through_the_stock_loader(file: Path, args: Args, family: type[Family]) -> Tensors:
+    """A LoRA in any form that diffusers takes, under our names and with its strength multiplied into lora_B."""
+    parts = {name: _hollow(args, name) for name in (family.denoiser_name, *family.clip_names)}
+    pipeline = getattr(diffusers, family.pipeline)
+    pipe = pipeline(**dict.fromkeys(pipeline._get_signature_keys(pipeline)[0]) | family.left_out | parts)
+    _tolerate_old_torchao()
+    pipe.load_lora_weights(file.parent, weight_name=file.name, adapter_name="default", low_cpu_mem_usage=False)
+    tensors = {}
+    for name, parameter in nn.ModuleDict(parts).named_parameters():
+        if is_lora(name) and (parameter.any() or "magnitude" not in name):  # else it is the hollow base's
+            layer: Any = nn.ModuleDict(parts).get_submodule(name.partition(".lora_")[0])
+            tensors[export_name(name)] = parameter.data * (layer.scaling["default"] if ".lora_B." in name else 1)
+    return tensors
+
+
+def _read_lora(file: Path, flag: str, args: Args, family: type[Family]) -> Tensors:
+    """That LoRA, once it is known to fit the base."""
+    with blame(f"Cannot read {flag} {file}", f"Give the file of a LoRA for this base, a {family.pipeline}."):
+        stored = diffusers.models.model_loading_utils.load_state_dict(str(file))  # it runs no pickled code
+        if other := re.search(r"lokr|hada|oft_|lora_B\.bias", " ".join(stored)):
+            raise UserError(f"{flag} {file} has {other[0]} tensors, which a LoRA cannot hold. Give a plain LoRA.")
+        if not (tensors := _through_the_stock_loader(file, args, family)):
+            raise ValueError("diffusers finds none of the base's layers in it")
+    in_file = sum(value.numel() for key, value in stored.items() if not key.endswith(".alpha"))
+    if (lost := in_file - sum(value.numel() for value in tensors.values())) > 0:
+        warn(f"diffusers' loader leaves out {lost:,} of the {in_file:,} weights of {file}, and so does {flag}.")
+    return tensors
 
 
 def read_init_lora(args: Args) -> Tensors:
-    """The tensors of --init_lora."""
-    path = Path(args.init_lora)
-    with blame(f"Cannot read --init_lora {path}", "Give the .safetensors file of an earlier run."):
-        return safetensors.torch.load_file(_init_lora_file(path))
+    """The tensors of --init_lora as our export would have them, and the extra parameters that were saved with it."""
+    file = _init_lora_file(args)
+    with blame(f"Cannot read --init_lora {file}", "Give a LoRA's file, or the folder of an earlier run."):
+        file.stat()
+    tensors = _read_lora(file, "--init_lora", args, find_family(args))
+    if (extra := file.with_name(_EXTRA)).is_file() and _is_ours(file):
+        with blame(f"Cannot read {extra}", "Restore it, or remove it."):
+            tensors |= {export_name(name): value for name, value in safetensors.torch.load_file(extra).items()}
+    return tensors
+
+
+def _naming(layers: set[str], model: nn.Module, usual: Sequence[str]) -> list[str] | None:
+    """The shortest endings that name these layers of a model and no others; None if the usual ones do."""
+    known = _adaptable(model)
+    for endings in (usual, *({_ending(layer, count) for layer in layers} for count in (1, 2))):
+        if {name for ending in endings for name in _matching(known, ending)} == layers:
+            return None if endings is usual else sorted(endings)
+    return sorted(layers)
+
+
+def _options_of_lora(tensors: Tensors, args: Args, family: type[Family]) -> dict[str, Any]:
+    """The options that would have made this LoRA."""
+    downs = {key.partition(".lora_")[0]: value for key, value in tensors.items() if ".lora_A." in key}
+    in_denoiser = {name.partition(".")[2] for name in downs if name.startswith(family.denoiser_name)}
+    in_encoders = {_ending(name, 1) for name in downs if name.startswith("text_encoder")}
+    return {
+        "rank": max(map(len, downs.values())),
+        "lora_layers": _naming(in_denoiser, _hollow(args, family.denoiser_name), family.targets) or None,
+        "train_text_encoder": bool(in_encoders),
+        "text_encoder_lora_layers": None if in_encoders <= set(CLIP_TARGETS) else sorted(in_encoders),
+        "use_dora": any("magnitude" in key for key in tensors),
+    }
+
+
+def _with_init_lora(given: Args, family: type[Family], checkpoint: Checkpoint | None) -> tuple[Args, Tensors]:
+    """The options with the rank and layers of --init_lora, unless they are given. A resume needs no file."""
+    if not given.init_lora:
+        return given, {}
+    tensors = {} if checkpoint else read_init_lora(given)
+    found = checkpoint.options if checkpoint else _options_of_lora(tensors, given, family)
+    names = {"rank", "lora_layers", "train_text_encoder", "text_encoder_lora_layers", "use_dora"} - _given(given)
+    args = _options(vars(given) | {name: found[name] for name in names & found.keys()}, _given(given))
+    if tensors and args.rank < found["rank"]:
+        raise UserError(f"--rank {args.rank} cannot hold --init_lora, whose rank is {found['rank']}. Leave it out.")
+    check_args(args)
+    return args, tensors
 
 
 def load_init_lora(model: TrainedModel, tensors: Tensors, args: Args) -> None:
-    """Start from an exported LoRA. Layers that it lacks start afresh."""
+    """Start from a LoRA. The layers and the ranks that it lacks start afresh, and so add nothing yet."""
     parameters = {export_name(name): parameter for name, parameter in model.trainable().items()}
+    if extra := [key for key in tensors if key not in parameters and not is_lora(key)]:
+        warn(f"--init_lora comes with {some(extra)}, which no hook of this run trains. It is left out.")
     for key, value in tensors.items():
+        if key in extra:
+            continue
         if key not in parameters:
-            raise UserError(
-                f"--init_lora has {key}, which this run does not train. Give the file that is not the _kohya one, "
-                "with the --lora_layers, --lora_blocks, --use_dora and --train_text_encoder that made it."
-            )
-        if value.shape != parameters[key].shape:
+            flags = "--lora_layers, --lora_blocks, --no_use_dora, --no_train_unet and --no_train_text_encoder"
+            raise UserError(f"--init_lora has {key}, which this run does not train. Leave out {flags}.")
+        target = parameters[key].data
+        if ".lora_A." in key:
+            target = target[: len(value)]
+        elif ".lora_B." in key:
+            target = target[:, : value.shape[1]]
+        if value.shape != target.shape:
             raise UserError(f"--init_lora has {key} as {tuple(value.shape)}. Use the --rank and base that made it.")
-        parameters[key].data.copy_(value.float() / export_scale(key, args))
+        target.copy_(value.float() / export_scale(key, args))
 
 
 def serialize(tensors: Tensors, header: dict[str, str], args: Args) -> bytes:
@@ -2720,6 +3644,11 @@ def serialize(tensors: Tensors, header: dict[str, str], args: Args) -> bytes:
     if not all(value.isfinite().all() for value in cast.values()):
         raise UserError(f"The weights are too large for --save_dtype {args.save_dtype}. Choose fp32 or bf16.")
     return safetensors.torch.save(cast, {"format": "pt", "written_by": _SIGNATURE, **header})
+
+
+def _trigger_header(prompts: Sequence[str]) -> dict[str, str]:
+    tags = json.dumps({"subject": dict.fromkeys(prompts, 1)})  # where A1111 looks for triggers
+    return {"modelspec.trigger_phrase": ", ".join(prompts), "ss_tag_frequency": tags}
 
 
 def kohya_file(weights: Tensors, family: Family, header: dict[str, str], args: Args) -> bytes:
@@ -2741,21 +3670,20 @@ def kohya_file(weights: Tensors, family: Family, header: dict[str, str], args: A
         "ss_network_alpha": str(args.lora_alpha),
         "ss_output_name": title,
         "ss_sd_model_name": Path(args.pretrained_model_name_or_path).name,
-        "ss_tag_frequency": json.dumps({"subject": {args.instance_prompt: 1}}),  # where A1111 looks for a trigger
         "modelspec.sai_model_spec": "1.0.1",
         "modelspec.implementation": "diffusers",
         "modelspec.title": title,
         "modelspec.resolution": f"{args.resolution}x{args.resolution}",
-        "modelspec.trigger_phrase": args.instance_prompt,
         "modelspec.prediction_type": "v" if velocity else "epsilon",
     }
-    return serialize(tensors, header | about | family.kohya_header(), args)
+    return serialize(
+        tensors, _trigger_header([args.instance_prompt or ""]) | header | about | family.kohya_header(), args
+    )
 
 
 def export_names(args: Args) -> list[str]:
     """The names that `export_files` may give, unless it was changed."""
-    stems = (args.output_name, f"{args.output_name}_kohya", "extra_parameters")
-    return [*(f"{stem}.safetensors" for stem in stems), "lora_config.json"]
+    return [f"{args.output_name}.safetensors", f"{args.output_name}_kohya.safetensors", _EXTRA, "lora_config.json"]
 
 
 def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, bytes]:
@@ -2766,7 +3694,8 @@ def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, 
         if not any(name.startswith(f"{component}.") for name in lora):
             raise UserError(f"The {component} has no LoRA to export. For another adapter, change `export_files` too.")
     lora_name, kohya_name, extra_name, config_name = export_names(args)
-    header, configs = {"training_info": json.dumps({"step": step})}, model.lora_configs()
+    header = {"training_info": json.dumps({"step": step})} | _trigger_header(model._prompts)
+    configs = model.lora_configs()
     for_inference = {"lora_alpha": args.rank, "lora_dropout": 0.0}  # diffusers would leave dropout switched on
     metadata = {f"{name}.{key}": value for name in configs for key, value in (configs[name] | for_inference).items()}
     scaled = {export_name(name): value * export_scale(name, args) for name, value in lora.items()}
@@ -2888,23 +3817,48 @@ def make_optimizer(name: str, settings: dict[str, Any], parameters: Sequence[Ten
 
 
 def parse_optimizer_args(words: Sequence[str] | None, flag: str) -> dict[str, Any]:
-    """key=value words, whose values are Python literals, true or false, or else text."""
-    settings: dict[str, Any] = {}
-    for word in words or []:
-        key, _, text = (part.strip() for part in word.partition("="))
-        if not key.isidentifier() or not text:
-            raise UserError(f"{flag}: {word!r} is not key=value. Write it like betas=0.9,0.99, with no spaces.")
-        settings[key] = {"true": True, "false": False}.get(text.lower(), text)
-        with suppress(ValueError, SyntaxError):
+    """key=value pairs, apart or in one word, bare or as a quoted list. A value is a literal, a truth or else text."""
+    filler, settings = " ,;\"'“”‘’\\\n\t", dict[str, Any]()
+    line = " ".join(words or []).strip(filler)
+    line = line[1:-1] if line.startswith("[") and line.endswith("]") else line
+    before, *parts = (part.strip(filler) for part in re.split(r"\b([A-Za-z_]\w*)\s*=", line))
+    if before or not all(parts):
+        raise UserError(f"{flag}: {before or line!r} is not key=value. Write it like betas=0.9,0.99 eps=1e-8.")
+    for key, text in zip(parts[::2], parts[1::2], strict=True):
+        settings[key] = {"true": True, "false": False, "none": None, "inf": math.inf}.get(text.lower(), text)
+        with suppress(ValueError, SyntaxError, TypeError):
             settings[key] = ast.literal_eval(text)
     return settings
+
+
+def _as_its_type(value: Any, parameter: inspect.Parameter, flag: str) -> Any:
+    """An optimizer's argument, if it is of the kind that its default or its annotation shows."""
+    default, numbers = parameter.default, (int, float)
+    if value is None and default is None:
+        return None
+    kind: type
+    if isinstance(default, bool) or (default is None and "bool" in str(parameter.annotation)):
+        wanted, kind, fits = "true or false", bool, value in (0, 1)
+    elif isinstance(default, tuple):
+        is_list = isinstance(value, tuple | list) and all(type(item) in numbers for item in value)
+        wanted, kind, fits = f"{len(default)} numbers, with commas", tuple, is_list and len(value) == len(default)
+    elif isinstance(default, int) and default:  # 0 is how some packages write a real number
+        wanted, kind, fits = "a whole number", int, type(value) in numbers and value % 1 == 0
+    elif isinstance(default, str):
+        wanted, kind, fits = "a word", str, isinstance(value, str)
+    else:
+        wanted, kind, fits = "a number", type(value), type(value) in numbers
+    if not fits:
+        raise UserError(f"--{flag}: {parameter.name} cannot be {value!r}. Give it {wanted}.")
+    return kind(value)
 
 
 def optimizer_settings(
     name: str, base: dict[str, Any], flags: dict[str, Any], flag: str, args: Args
 ) -> dict[str, Any]:
     """The optimizer's own defaults, under `base`, under the `flags` that are set, under the key=value of `flag`."""
-    own = {key: value.default for key, value in inspect.signature(optimizer_class(name)).parameters.items()}
+    signature = inspect.signature(optimizer_class(name)).parameters
+    own = {key: value.default for key, value in signature.items() if value.default is not value.empty}
     if name == "prodigy":
         names = {"beta3", "decouple", "use_bias_correction", "safeguard_warmup"} - set(base)
         flags = flags | {key: getattr(args, f"prodigy_{key}") for key in sorted(names)}
@@ -2916,6 +3870,7 @@ def optimizer_settings(
         if key not in own or key in chosen:
             problem = "is also set by its own flag" if key in chosen else f"is not an argument of {name}"
             raise UserError(f"--{flag}: {key} {problem}. Remove it.")
+        extra[key] = _as_its_type(extra[key], signature[key], flag)
     return {key: own[key] for key in ("lr", "betas", "eps", "weight_decay") if key in own} | base | chosen | extra
 
 
@@ -3168,9 +4123,8 @@ class Run:
     _terms: dict[str, list[Tensor]] = field(default_factory=dict)  # what the loss has logged in the step under way
 
     def __repr__(self) -> str:
-        return (
-            f"<Run of {self.args.instance_prompt!r}: step {self.progress.step} of {self.plan.steps}, in {self.folder}>"
-        )
+        prompts = some([repr(prompt) for prompt in self.model._prompts])
+        return f"<Run of {prompts}: step {self.progress.step} of {self.plan.steps}, in {self.folder}>"
 
     @property
     def family(self) -> Family:
@@ -3222,9 +4176,10 @@ def fingerprint(photos: Sequence[Photo]) -> int:
     return hash_of([(photo.size, photo.caption) for photo in photos])
 
 
-def _contents(photos: Sequence[Photo]) -> int:
-    """Changes when a photo is replaced by another, too."""
-    return hash_of([photo._digest for photo in photos])
+def _contents(photos: Sequence[Photo], args: Args) -> int:
+    """Changes when a photo is replaced by another too, and with what a list of subjects says of it."""
+    subjects = [_subject_of(photo, args) for photo in photos] if _lists_subjects(args) else []
+    return hash_of([photo._digest for photo in photos] + [(each.prompt, each.repeats) for each in subjects])
 
 
 def check_finite(weights: Tensors, step: int) -> None:
@@ -3249,7 +4204,7 @@ def _write_state(run: Run, folder: Path, with_lora: bool) -> None:
             "sha256": sha256(aside / "state.pt"),
             "options": recorded_options(run.args),
             "photos": fingerprint(run.dataset.photos),
-            "contents": _contents(run.dataset.photos),
+            "contents": _contents(run.dataset.photos, run.args),
             "progress": asdict(run.progress),
             "results": None,
         }
@@ -3351,7 +4306,8 @@ def check_resume(
 ) -> None:
     """Refuse the changes that the weights cannot take, and report the others."""
     flags, folder = build_parser()._flags, checkpoint.folder
-    is_same_photos = checkpoint.photos == fingerprint(photos) and checkpoint._contents in (None, _contents(photos))
+    is_same_photos = checkpoint.photos == fingerprint(photos)
+    is_same_photos &= checkpoint._contents in (None, _contents(photos, args))
     is_same_subject = is_same_photos and checkpoint.options["instance_prompt"] == args.instance_prompt
     has_ended = checkpoint._results is not None or folder.name.startswith(_LAST)
     is_taken_unseen = has_ended and args.resume_from_checkpoint == "latest"
@@ -3495,24 +4451,27 @@ class SaveOnSignal:
 
 
 def parse_sample(text: str, args: Args) -> Sample:
-    """A validation prompt, with the settings that it ends in and the flags' for the rest."""
+    """A validation prompt, with the settings that it ends in (sd-scripts') and the flags' for the rest."""
+    kinds: dict[str, Any] = {"n": str, "m": REAL, "w": _SIDE, "h": _SIDE, "d": SEED, "l": AMOUNT, "s": _SAMPLING_STEPS}
     prompt, *rest = re.split(r"(?:^|\s)--([A-Za-z]+)(?=\s|$)", text)
-    given = {key: value.strip() for key, value in zip(rest[::2], rest[1::2], strict=True)}
-    with blame(f"Cannot read --validation_prompt {text!r}", "It may end in ' --n negative text' and ' --m 0.5'."):
-        if set(given) - {"n", "m"} or len(given) * 2 < len(rest):
-            raise ValueError("an unknown or repeated setting")
-        scale = REAL(given["m"]) if "m" in given else args.validation_lora_scale
-    if args.full_finetune and scale != 1:
+    remedy = "It may end in --n negative text, --m strength, --w width, --h height, --d seed, --l guidance, --s steps."
+    with blame(f"Cannot read --validation_prompt {text!r}", remedy):
+        keys = [key.lower() for key in rest[::2]]
+        if wrong := [key for key in keys if key not in kinds or keys.count(key) > 1]:
+            raise ValueError(f"--{wrong[0]} is unknown or repeated")
+        given: dict[str, Any] = {key: kinds[key](value.strip()) for key, value in zip(keys, rest[1::2], strict=True)}
+    if args.full_finetune and given.get("m", args.validation_lora_scale) != 1:
         raise UserError("--full_finetune has no LoRA to scale. Remove ' --m' and --validation_lora_scale.")
     return Sample(
         prompt=prompt.strip(),
         negative_prompt=given.get("n", args.validation_negative_prompt),
-        lora_scale=scale,
+        lora_scale=given.get("m", args.validation_lora_scale),
         sampler=args.validation_sampler,
-        steps=args.validation_inference_steps,
-        guidance_scale=args.validation_guidance_scale,
-        height=args.validation_height or args.resolution,
-        width=args.validation_width or args.resolution,
+        steps=given.get("s", args.validation_inference_steps),
+        guidance_scale=given.get("l", args.validation_guidance_scale),
+        height=given.get("h", args.validation_height or args.resolution),
+        width=given.get("w", args.validation_width or args.resolution),
+        seed=given.get("d"),
     )
 
 
@@ -3530,7 +4489,7 @@ def generate(family: Family, sample: Sample, texts: Sequence[Tensors], seeds: li
 
     for start in range(0, len(seeds), family.args.sample_batch_size):
         numbers = range(len(seeds))[start : start + family.args.sample_batch_size]
-        text, negative = (repeated(part, len(numbers)) for part in texts)
+        text, negative = (repeated(part, len(numbers)) for part in family._of_one_length(texts))
         settings = family.sample_kwargs(text, negative, sample, numbers)
         generators = [torch.Generator().manual_seed(seeds[number]) for number in numbers]
         with blame(problem, remedy):
@@ -3562,24 +4521,27 @@ def save_png(path: Path, image: Image.Image, sample: Sample, seed: int) -> None:
 
 def missing_class_images(args: Args) -> list[Path]:
     """Free names for the class images that have yet to be drawn."""
-    if not args.with_prior_preservation:
-        return []
-    names = (Path(args.class_data_dir, f"class-{number:05d}.png") for number in itertools.count())
-    free = (path for path in names if not path.exists())
-    return list(itertools.islice(free, args.num_class_images - len(class_image_paths(args))))
+    paths: list[Path] = []
+    for kind in _classes(args) if _draws_classes(args) else []:
+        names = (Path(kind.folder, f"class-{number:05d}.png") for number in itertools.count())
+        free = (path for path in names if not path.exists())
+        paths += itertools.islice(free, args.num_class_images - len(images_in(_class_files(kind, args))))
+    return list(dict.fromkeys(paths))
 
 
 def generate_class_images(paths: Sequence[Path], family: Family, args: Args) -> None:
     """Draw class images with the untouched base. No validation flag bears on them, since they are training data."""
     sampler = family.defaults.get("validation_sampler", "model")
     steps, guidance, size = args.class_inference_steps, args.class_guidance_scale, args.resolution
-    sample = Sample(args.class_prompt, "", 0.0, sampler, steps, guidance, size, size)
-    seeds = [hash_of(args.seed, path.name) for path in paths]
-    with torch.no_grad(), family.using(family.encoder_names):
-        texts = [family.encode_prompt(prompt) for prompt in (sample.prompt, sample.negative_prompt)]
-    with family.using([family.denoiser_name]), progress_bar("Class images", paths) as bar:
-        for path, seed, image in zip(bar, seeds, generate(family, sample, texts, seeds), strict=True):
-            save_png(path, image, sample, seed)
+    prompts = {Path(kind.folder): kind.prompt for kind in _classes(args)}
+    for prompt, group in itertools.groupby(paths, lambda path: prompts.get(path.parent) or args.class_prompt):
+        sample = Sample(prompt, "", 0.0, sampler, steps, guidance, size, size)
+        seeds = {path: hash_of(args.seed, path.name) for path in group}
+        with torch.no_grad(), family.using(family.encoder_names):
+            texts = [family.encode_prompt(text) for text in (sample.prompt, sample.negative_prompt)]
+        with family.using([family.denoiser_name]), progress_bar("Class images", seeds) as bar:
+            for path, image in zip(bar, generate(family, sample, texts, list(seeds.values())), strict=True):
+                save_png(path, image, sample, seeds[path])
 
 
 @contextmanager
@@ -3657,30 +4619,75 @@ class Scorer:
 
     def __init__(self, args: Args, photos: Sequence[Photo], device: torch.device) -> None:
         self.args, self.subject, self.clip = args, None, None
-        self.yardstick: float | None = None
+        self._subjects = _subjects_of(photos, args)
+        self.yardstick: float | None = None  # this and the next are means over the subjects
         self.copy_limit = 0.95  # for a single photo, which has no neighbour to go by
+        self._own_photos: dict[str, Tensor] = {}  # this and the next are by trigger
+        self._copy_limits: dict[str, float] = {}
         if name := args.prompt_score_model:
+            if bare := [each.prompt for each in self._subjects if not (each.class_prompt or args.class_prompt)]:
+                raise UserError(f"--prompt_score_model needs the class of {bare[0]!r}. Give it a class_prompt.")
             with blame(f"Cannot load --prompt_score_model {name}", "Give a CLIP model's Hub id or folder."):
                 self.clip = Embedder(name, device, texts=True, **hub_options(args))
         if name := args.subject_score_model:
             with blame(f"Cannot load --subject_score_model {name}", "Give a DINO model's Hub id or folder."):
                 self.subject = Embedder(name, device, **hub_options(args))
                 self.photos = self.subject.images(load_image(photo, 256) for photo in photos)
-        if self.subject and len(photos) > 1:
-            others = (self.photos @ self.photos.T).fill_diagonal_(math.nan)
-            self.yardstick = others.nanmean().item()
-            # A copy is twice as near to a photo as the photos are to their nearest neighbours.
-            self.copy_limit = (1 + others.nan_to_num(-1).amax(dim=1).mean().item()) / 2
-            say(f"The photos score {self.yardstick:.3f} against each other: the yardstick for subject_score.")
-            say(f"A copy_score above {self.copy_limit:.3f} counts as memorising.")
+            self._set_yardsticks([_subject_of(photo, args).trigger for photo in photos])
+
+    def _set_yardsticks(self, triggers: list[str]) -> None:
+        """Score each subject's photos against each other."""
+        yardsticks = []
+        for trigger in dict.fromkeys(triggers):
+            own = self._own_photos[trigger] = self.photos[[other == trigger for other in triggers]]
+            self._copy_limits[trigger] = self.copy_limit
+            if len(own) > 1:
+                others = (own @ own.T).fill_diagonal_(math.nan)
+                yardsticks.append(yardstick := others.nanmean().item())
+                # A copy is twice as near to a photo as the photos are to their nearest neighbours.
+                limit = self._copy_limits[trigger] = (1 + others.nan_to_num(-1).amax(dim=1).mean().item()) / 2
+                whose = f" of {trigger!r}" if len(own) < len(triggers) else ""
+                say(f"The photos{whose} score {yardstick:.3f} against each other: the yardstick for subject_score.")
+                say(f"A copy_score above {limit:.3f} counts as memorising.")
+        self.yardstick = fmean(yardsticks) if yardsticks else None
+        self.copy_limit = fmean(self._copy_limits.values())
+
+    def _triggers_in(self, prompt: str) -> set[str]:
+        """The subjects that a sample is scored against: those that its prompt names, or the only one."""
+        triggers = {subject.trigger for subject in self._subjects}
+        in_full = {trigger for trigger in triggers if len(triggers) == 1 or _mentions(prompt, trigger)}
+        return in_full or {subject.trigger for subject in self._subjects if subject._is_named_in(prompt)}
+
+    def _likeness(self, prompts: list[str], samples: Tensor) -> dict[str, float]:
+        """The subject and copy scores: the means over the subjects and, if there are several, each one's."""
+        apart: dict[str, dict[str, float]] = {"subject_score": {}, "copy_score": {}}
+        for trigger, photos in self._own_photos.items():
+            is_named = [trigger in self._triggers_in(prompt) for prompt in prompts] or [True] * len(samples)
+            if any(is_named):
+                cosines = samples[is_named] @ photos.T  # (samples, photos)
+                apart["subject_score"][trigger] = cosines.mean().item()
+                apart["copy_score"][trigger] = cosines.amax(dim=1).mean().item()
+        scores = {name: fmean(values.values()) for name, values in apart.items() if values}
+        if len(self._own_photos) > 1:
+            scores |= {f"{name}/{trigger}": value for name in apart for trigger, value in apart[name].items()}
+        return scores
+
+    def _is_memorised(self, scores: dict[str, float]) -> bool:
+        if len(self._own_photos) > 1:
+            return any(scores.get(f"copy_score/{name}", 0) > limit for name, limit in self._copy_limits.items())
+        return scores.get("copy_score", 0) > self.copy_limit
+
+    def _as_its_class(self, prompt: str) -> str:
+        """CLIP does not know an identifier, so it is asked about the class."""
+        for subject in self._subjects:
+            kind = Subject(subject.class_prompt or self.args.class_prompt)
+            prompt = prompt.replace(subject.prompt, kind.prompt).replace(subject.trigger, kind.trigger)
+        return prompt
 
     def __call__(self, prompts: list[str], images: list[Image.Image]) -> dict[str, float]:
-        args, scores = self.args, dict[str, float]()
-        if self.subject:
-            cosines = self.subject.images(images) @ self.photos.T  # (samples, photos)
-            scores |= {"subject_score": cosines.mean().item(), "copy_score": cosines.amax(dim=1).mean().item()}
-        if self.clip:  # CLIP does not know the identifier, so it is asked about the class
-            texts = self.clip.texts(text.replace(args.instance_prompt, args.class_prompt) for text in prompts)
+        scores = self._likeness(prompts, self.subject.images(images)) if self.subject else {}
+        if self.clip:
+            texts = self.clip.texts(map(self._as_its_class, prompts))
             scores["prompt_score"] = (self.clip.images(images) * texts).sum(dim=1).mean().item()
         return scores
 
@@ -3694,26 +4701,50 @@ class Drawn:
     image: Image.Image
 
 
+def _held_out(args: Args, subjects: list[Subject], buckets: list[Size]) -> list[Example]:
+    """The examples of --validation_data_dir. One that needs its subject lies in a folder named like that one's."""
+    examples = []
+    for index, photo in enumerate(
+        measure(folder_photos(Path(args.validation_data_dir), "--validation_data_dir", args))
+    ):
+        owners = [each for each in subjects if Path(each.folder).name in Path(photo.name).parts] or subjects
+        prompts = {each._filled(photo.caption) or each.prompt for each in owners}
+        if len(prompts) > 1:
+            remedy = (
+                f"Give it a caption, or put it in a folder named like its subject's: {Path(subjects[0].folder).name}"
+            )
+            raise UserError(f"Nothing tells which subject {photo.name} shows. {remedy}.")
+        view = View.at(replace(photo, mask=None), nearest_bucket(photo.size, buckets))
+        examples.append(Example(view, prompts.pop(), seed=index))
+    return examples
+
+
 class Validation:
     """What is looked at while the run goes on: samples, their scores, and the loss on held-out photos."""
 
     def __init__(self, args: Args, family: type[Family], plan: Plan, photos: list[Photo], accelerator: Any) -> None:
-        self.args, self.last_step = args, plan.steps
+        self.args, self.last_step, subjects = args, plan.steps, _subjects_of(photos, args)
         self.interval = args.validation_steps or args.validation_epochs * plan.steps_per_epoch
-        final = [args.final_validation_prompt] if args.final_validation_prompt else []
-        self.samples = [parse_sample(text, args) for text in args.validation_prompt or final]
+        texts = args.validation_prompt or ([args.final_validation_prompt] if args.final_validation_prompt else [])
+        texts = [filled for text in texts for filled in dict.fromkeys(each._filled(text) for each in subjects)]
+        self.samples = [parse_sample(text, args) for text in texts]
+        for sample in self.samples:
+            if sample.height % family.multiple or sample.width % family.multiple:
+                raise UserError(
+                    f"' --w' and ' --h' of {sample.prompt!r} must be multiples of {family.multiple}. Round them."
+                )
         if "validation_negative_prompt" not in family.flags and any(sample.negative_prompt for sample in self.samples):
             warn(f"' --n' in --validation_prompt has no effect on a {family.pipeline}.")
-        self.held_out: list[Example] = []
-        if args.validation_data_dir:
-            buckets = make_buckets(args, family.multiple)
-            held_out = measure(folder_photos(Path(args.validation_data_dir), "--validation_data_dir", args))
-            for index, photo in enumerate(held_out):
-                view = View.at(photo, nearest_bucket(photo.size, buckets))
-                self.held_out.append(Example(view, photo.caption or args.instance_prompt, seed=index))
+        self.held_out = (
+            _held_out(args, subjects, make_buckets(args, family.multiple)) if args.validation_data_dir else []
+        )
         scoring = self.samples and accelerator.is_main_process
         self.scorer = Scorer(args, photos, accelerator.device) if scoring else None
         self.is_scored = bool(self.held_out or args.subject_score_model or args.prompt_score_model)
+        if self.scorer:
+            named = {trigger for sample in self.samples for trigger in self.scorer._triggers_in(sample.prompt)}
+            if unnamed := [repr(trigger) for trigger in self.scorer._own_photos if trigger not in named]:
+                warn(f"No --validation_prompt names {some(unnamed)}, so that is not scored.")
 
     def prompts(self) -> set[str]:
         """Every text that validation will need encoded."""
@@ -3752,11 +4783,15 @@ class Validation:
             yield from generate(family, sample, texts, seeds)
 
     def _rehearse(self, run: Run) -> None:
-        """Go through one batch of samples, so that settings that cannot work cost no training."""
-        if self.samples and _draws_samples(self.args) and run.progress.step < self.last_step:
-            seeds = list(range(min(self.args.num_validation_images, self.args.sample_batch_size)))
+        """Go through one batch of samples of each size and length, so that what cannot work costs no training."""
+        if not _draws_samples(self.args) or run.progress.step >= self.last_step:
+            return
+        seeds = list(range(min(self.args.num_validation_images, self.args.sample_batch_size)))
+        for sample in {
+            (each.height, each.width, each.steps, each.guidance_scale): each for each in self.samples
+        }.values():
             with torch.no_grad(), torch.compiler.set_stance("force_eager"), _answering_once(run.family.denoiser):
-                list(self._draw(run, self.samples[0], seeds))
+                list(self._draw(run, sample, seeds))
 
     def draw_samples(self, run: Run) -> list[Drawn]:
         """Draw and save the samples. Their seeds are the same at every step, so only the weights differ."""
@@ -3766,6 +4801,7 @@ class Validation:
         with progress_bar("Samples", total=len(samples) * count, leave=False, delay=2) as bar:
             for index, sample in enumerate(samples):
                 start = first + index * count if args.validation_seed_walk else first
+                start = start if sample.seed is None else sample.seed
                 seeds = list(range(start, start + count))
                 for number, image in enumerate(self._draw(run, sample, seeds)):
                     drawn.append(Drawn(f"samples/step-{step:06d}-prompt-{index}-{number}.png", sample, image))
@@ -3790,7 +4826,7 @@ class Validation:
                 if not all(map(math.isfinite, scored.values())):
                     raise ValueError("a score is not finite")
                 scores |= scored
-        memorised = bool(self.scorer and scores.get("copy_score", 0) > self.scorer.copy_limit)
+        memorised = bool(self.scorer and self.scorer._is_memorised(scores))
         samples = [{"file": each.file, **asdict(each.sample)} for each in drawn]
         return {"step": step, "scores": scores, "samples": samples, "memorised": memorised}, drawn
 
@@ -3864,7 +4900,8 @@ def log_images(accelerator: Any, drawn: list[Drawn], step: int) -> None:
 
     def send(tracker: Any) -> None:
         if tracker.name == "tensorboard":
-            pictures = np.stack([np.asarray(each.image) for each in drawn])
+            size = max(each.image.width for each in drawn), max(each.image.height for each in drawn)
+            pictures = np.stack([np.asarray(each.image.crop((0, 0, *size))) for each in drawn])  # padded alike
             tracker.log_images({"validation": pictures}, step=step, dataformats="NHWC")
         elif tracker.name == "wandb":
             wandb = importlib.import_module("wandb")
@@ -3920,7 +4957,9 @@ def plot_samples(figure: Any, records: list[dict[str, Any]], run: Run) -> None:
         title = f"step {record['step']}"
         title += " (best)" if is_best else ""
         title += " (memorised)" if record["memorised"] else ""
-        scores = [f"{name.removesuffix('_score')} {value:.3f}" for name, value in record["scores"].items()]
+        scores = [
+            f"{name.removesuffix('_score')} {value:.3f}" for name, value in record["scores"].items() if "/" not in name
+        ]
         column[0].set_title("\n".join([title, *scores]), fontsize=9, fontweight="bold" if is_best else None)
         for axes, row in zip(column, rows, strict=True):
             has_row = row < len(record["samples"])
@@ -4015,23 +5054,58 @@ def fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
+def _call(function: str, first: str, **options: object) -> str:
+    """Python for a call. The values are Python too; those that are missing are left out."""
+    return (
+        f"diffusers.{function}({', '.join([first, *(f'{key}={value}' for key, value in options.items() if value)])})"
+    )
+
+
 def _loading_the_base(run: Run, location: str) -> list[str]:
     """Python that loads the base as the run had it."""
-    args, family, base = run.args, run.family, run.args.pretrained_model_name_or_path
-    load, options = "from_pretrained", {"revision": args.revision, "variant": args.variant}
+    args, family, lines = run.args, run.family, ["import diffusers", "import torch", ""]
+    name, dtype = family.denoiser_name, DTYPES.get(args.mixed_precision, torch.float32)
+    load = partial(_call, f"{family.pipeline}.from_pretrained", torch_dtype=dtype)
     if args.full_finetune:
-        base, options = location, {}
-    elif _is_single_file(args):
-        load, options = "from_single_file", {"config": args.single_file_config}
-    extra = [f"{key}={value!r}" for key, value in options.items() if value]
-    extra.append(f"torch_dtype={DTYPES.get(args.mixed_precision, torch.float32)}")
-    lines = ["import diffusers", "import torch", ""]
+        return [*lines, f"pipe = {load(repr(location))}"]
+    base, quantized = args.pretrained_model_name_or_path, None
     if settings := quantization(args, family.dtype):
-        kind = f"bitsandbytes_{4 if settings.load_in_4bit else 8}bit"
         given = {key: value for key, value in settings.to_diff_dict().items() if not key.startswith("_")}
-        lines.append(f"quantized = diffusers.PipelineQuantizationConfig({kind!r}, {given}, {family.denoiser_name!r})")
-        extra.append("quantization_config=quantized")
-    return [*lines, f"pipe = diffusers.{family.pipeline}.{load}({base!r}, {', '.join(extra)})"]
+        quantized = f"diffusers.BitsAndBytesConfig(**{given})"
+    if _is_single_file(args):
+        lines += _loading_the_file(run, dtype, quantized)
+    else:
+        options = {key: repr(value) for key in ("revision", "variant") if (value := getattr(args, key))}
+        if quantized:
+            lines.append(f"quantized = diffusers.PipelineQuantizationConfig(quant_mapping={{{name!r}: {quantized}}})")
+            options["quantization_config"] = "quantized"
+        lines.append(f"pipe = {load(repr(base), **options)}")
+    keys = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
+    told = {key: repr(family.scheduler.config[key]) for key in keys if family.scheduler.config.get(key)}
+    if not family.flow_matching and (args.prediction_type or _is_single_file(args)):
+        kind = type(family.scheduler).__name__
+        lines.append(f"pipe.scheduler = {_call(f'{kind}.from_config', 'pipe.scheduler.config', **told)}")
+    return lines
+
+
+def _loading_the_file(run: Run, dtype: torch.dtype, quantized: str | None) -> list[str]:
+    args, family, name = run.args, run.family, run.family.denoiser_name
+    file, source, lines = repr(args.pretrained_model_name_or_path), repr(_pipeline_source(args)[0]), []
+    if address := _on_the_hub(args.pretrained_model_name_or_path):
+        lines, file = ["import huggingface_hub", f"file = huggingface_hub.hf_hub_download(**{address})"], "file"
+    is_whole, options = (
+        {"vae", "text_encoder"} <= set(_parts_in_file(single_file_keys(args), type(family))),
+        {"torch_dtype": str(dtype)},
+    )
+    if quantized or not is_whole:
+        where = {"config": source, "subfolder": repr(name), "quantization_config": quantized}
+        lines.append(
+            f"{name} = {_call(f'{type(family.denoiser).__name__}.from_single_file', file, **where | options)}"
+        )
+        options[name] = name
+    if is_whole:
+        return [*lines, f"pipe = {_call(f'{family.pipeline}.from_single_file', file, config=source, **options)}"]
+    return [*lines, f"pipe = {_call(f'{family.pipeline}.from_pretrained', source, **options)}"]
 
 
 def loading_the_result(run: Run, location: str) -> list[str]:
@@ -4052,26 +5126,28 @@ def usage_snippet(run: Run, location: str) -> str:
     settings += f", {family.guidance_name}={sample.guidance_scale:g}"
     if "validation_images" in family.flags:
         settings += f", image=diffusers.utils.load_image({(args.validation_images or ['small.png'])[0]!r})"
-    lines.append(f"picture = pipe(prompt={args.instance_prompt!r}, {settings}).images[0]")
+    lines.append(f"picture = pipe(prompt={run.model._prompts[0]!r}, {settings}).images[0]")
     return "\n".join([*lines, "picture.save('subject.png')"])
 
 
 def model_card(run: Run, location: str) -> str:
     """The card, in the Hub's format."""
     args, base = run.args, run.args.pretrained_model_name_or_path
-    samples = run.progress.validations[-1]["samples"] if run.progress.validations else []
+    base = (_on_the_hub(base) or {}).get("repo_id", base)
+    samples, prompts = run.progress.validations[-1]["samples"] if run.progress.validations else [], run.model._prompts
     front = {
         **({} if Path(base).exists() else {"base_model": base}),  # the Hub refuses a local path
         "library_name": "diffusers",
-        "instance_prompt": args.instance_prompt,
+        "instance_prompt": ", ".join(prompts),
         "tags": ["text-to-image", "diffusers", "dreambooth", *([] if args.full_finetune else ["lora"])],
         "widget": [{"text": sample["prompt"], "output": {"url": sample["file"]}} for sample in samples],
     }
     paragraphs = [
         f"---\n{to_yaml(front)}---\n{CARD_MARK}",
         f"# DreamBooth {'fine-tune' if args.full_finetune else 'LoRA'}",
-        f"Trained for {run.progress.step} steps on {len(run.dataset.photos)} photos. The trigger prompt:",
-        fenced(args.instance_prompt, "text"),
+        f"Trained for {run.progress.step} steps on {len(run.dataset.photos)} photos. "
+        + ("The trigger prompts:" if len(prompts) > 1 else "The trigger prompt:"),
+        *(fenced(prompt, "text") for prompt in prompts),
         " ".join(f"![sample]({sample['file']})" for sample in samples),
         "## Use",
         fenced(usage_snippet(run, location), "python"),
@@ -4212,16 +5288,18 @@ def _is_ours_by_its_company(path: Path) -> bool:
 
 def _inputs(args: Args, resumes: bool = False) -> dict[Path, str]:
     """The files and folders that a run reads, each with its flag. A checkpoint is not one: it is there to rotate."""
-    left_out = {"output_dir", "logging_dir", "resume_from_checkpoint"}
-    if resumes:
-        left_out.add("init_lora")
+    left_out = {"output_dir", "logging_dir", "resume_from_checkpoint", "init_lora"}
     if args.config and Path(args.config).with_name("state.json").exists():
         left_out.add("config")
-    inputs = {}
+    inputs = {Path(folder).resolve(): "concepts_list" for folder in _concept_folders(args)}
     for name, flag in build_parser()._flags.items():
         if flag.is_path and name not in left_out and (value := getattr(args, name)):
             for path in map(Path, value if isinstance(value, list) else [value]):
-                inputs[(_init_lora_file(path) if name == "init_lora" else path).resolve()] = name
+                inputs[path.resolve()] = name
+    if args.init_lora and not resumes:
+        with suppress(UserError):  # it may be gone by now
+            files = [file := _init_lora_file(args), file.with_name(_EXTRA)]
+            inputs |= {path.resolve(): "init_lora" for path in files if path.exists()}
     return inputs
 
 
@@ -4678,9 +5756,10 @@ def load_base(args: Args, kind: type[Family], accelerator: Any) -> Family:
     return family
 
 
-def build_model(args: Args, family: Family, init_lora: Tensors) -> TrainedModel:
+def build_model(args: Args, family: Family, init_lora: Tensors, photos: Sequence[Photo] = ()) -> TrainedModel:
     """The model with its adapters, whose weights are fp32 under every precision."""
     model = TrainedModel(args, family)
+    model._prompts = _prompts_of(_subjects_of(photos, args) or _subjects(args))
     add_adapters(model, args)
     add_trainable_parameters(model)
     model._take_in_what_trains()
@@ -4755,6 +5834,7 @@ class Job:
     checkpoint: Checkpoint | None
     init_lora: Tensors
     accelerator: Any = None  # a new one, if `before_load` has changed the options
+    _class_photos: list[Photo] = field(default_factory=list)  # before any are drawn
 
 
 def _with_seed(given: Args, checkpoint: Checkpoint | None, drawn: int) -> Args:
@@ -4773,35 +5853,47 @@ def _changes_by_hook(given: Args, family: type[Family]) -> dict[str, Any]:
     return changes
 
 
+def _check_data(args: Args, family: type[Family], processes: int) -> tuple[list[Photo], list[Photo], Plan]:
+    """The photos, the class images that exist, and the run's length."""
+    buckets = make_buckets(args, family.multiple)
+    _check_subjects(args)
+    class_photos = find_class_photos(args)
+    _warn_of_other_class_prompts(class_photos, args)
+    photos = find_photos(args)
+    plan = Plan.of(args, sum(_subject_of(photo, args).repeats for photo in photos), processes)
+    if unseen := DreamBoothDataset(args, photos, [], buckets)._unseen(plan.steps, processes):
+        problem = f"The run is too short to see {len(unseen)} of the {len(photos)} photos"
+        warn(f"{problem}: {some([photo.name for photo in unseen])}. Raise --max_train_steps, or the epochs.")
+    return photos, class_photos, plan
+
+
 def check_job(given: Args, accelerator: Any) -> Job:
     """Settle the options, and find every mistake that can be found without the model. Nothing is written yet."""
     checkpoint, family = find_checkpoint(given), find_family(given)
     (drawn,) = accelerate.utils.broadcast_object_list([secrets.randbits(32)])
     changes = _changes_by_hook(_with_seed(given, checkpoint, drawn), family)
     if changes:  # go on as if the user had given them
-        given = _as_parsed(Args(**vars(given) | changes))
+        given = _as_parsed(_options(vars(given) | changes, {*_given(given), *changes}))
         accelerator, family = start_accelerator(given), find_family(given)
         if changes.keys() & {"output_dir", "resume_from_checkpoint"}:
             checkpoint = find_checkpoint(given)
+    given, init_lora = _with_init_lora(given, family, checkpoint)
     given = _with_seed(given, checkpoint, drawn)
     check_family(given, family)
     args = with_family_defaults(given, family)
     warn_of_idle_flags(changed_flags(given), args)
-    make_buckets(args, family.multiple)
-    find_class_photos(args)
-    _warn_of_other_class_prompts(args)
-    photos = find_photos(args)
-    plan = Plan.of(args, len(photos), accelerator.num_processes)
+    photos, class_photos, plan = _check_data(args, family, accelerator.num_processes)
     if checkpoint:
         check_resume(checkpoint, args, plan, photos, family)
     recipes = make_recipes(args, family, plan)
-    init_lora = read_init_lora(args) if args.init_lora and not checkpoint else {}
     validation = Validation(args, family, plan, photos, accelerator)
     if accelerator.is_main_process:
         _check_folder(args, _names_known_early(args), checkpoint, plan)
     flags = build_parser().defaults  # config.yaml must parse, so it leaves out a program's own values
     config = {name: value for name, value in recorded_options(given).items() if name in flags}
-    return Job(args, config, family, photos, plan, recipes, validation, checkpoint, init_lora, accelerator)
+    return Job(
+        args, config, family, photos, plan, recipes, validation, checkpoint, init_lora, accelerator, class_photos
+    )
 
 
 def build_run(job: Job, accelerator: Any) -> Run:
@@ -4809,8 +5901,11 @@ def build_run(job: Job, accelerator: Any) -> Run:
     args, plan, progress = job.args, job.plan, job.checkpoint.progress if job.checkpoint else Progress()
     family = load_base(args, job.family, accelerator)
     objective = make_objective(args, family)
-    model = build_model(args, family, job.init_lora)
-    dataset = DreamBoothDataset(args, job.photos, find_class_photos(args), make_buckets(args, family.multiple))
+    _describe_prediction(family)
+    model = build_model(args, family, job.init_lora, job.photos)
+    is_complete = [Path(photo.name) for photo in job._class_photos] == class_image_paths(args)
+    class_photos = job._class_photos if is_complete else find_class_photos(args)
+    dataset = DreamBoothDataset(args, job.photos, class_photos, make_buckets(args, family.multiple))
     steps = plan.steps - progress.step
     batches = dataset.batches(progress.position, steps, accelerator.process_index, accelerator.num_processes)
     cache = build_cache(args, family, batches, job.validation, dataset._every_prompt())
@@ -4827,16 +5922,42 @@ def build_run(job: Job, accelerator: Any) -> Run:
     return run
 
 
+def _describe_folders(photos: Sequence[Photo], args: Args) -> None:
+    """Count the photos by folder, so that one that does not belong stands out."""
+    groups: dict[tuple[object, Subject], list[Photo]] = {}
+    for photo in photos:
+        folder = args.dataset_name if photo.opener else Path(photo.name).parent
+        groups.setdefault((folder, _subject_of(photo, args)), []).append(photo)
+    for (folder, subject), members in itertools.islice(groups.items(), 30):
+        repeats, masked = subject.repeats * args.repeats, sum(photo.mask is not None for photo in members)
+        line = f"    {len(members)}{f' x {repeats}' if repeats > 1 else ''} in {folder}"
+        line += f", {masked} masked" if masked else ""
+        line += f", of {subject.prompt!r}" if _lists_subjects(args) else ""
+        line += f", beside {', '.join(kind.folder for kind in subject.classes)}" if subject.classes else ""
+        say(line)
+    if len(groups) > 30:
+        say(f"    and the rest in {len(groups) - 30} more folders")
+
+
+def _describe_prediction(family: Family) -> None:
+    config = family.scheduler.config
+    predicts = "the flow's velocity" if family.flow_matching else config.get("prediction_type", "epsilon")
+    say(f"  predicts: {predicts}{', with zero terminal SNR' if config.get('rescale_betas_zero_snr') else ''}")
+
+
 def describe(job: Job, accelerator: Any) -> None:
     """Say what the run will do."""
     args, plan = job.args, job.plan
     method = "all weights" if args.full_finetune else f"a LoRA of rank {args.rank} and alpha {args.lora_alpha:g}"
-    classes = f" and {args.num_class_images} class images" if args.with_prior_preservation else ""
+    class_images = len(job._class_photos) + len(missing_class_images(args))
+    classes = f" and {class_images} class images" if class_images else ""
     batch = f"batch {args.train_batch_size} x accumulation {args.gradient_accumulation_steps}"
-    say(f"Training {method} for {args.instance_prompt!r}, with seed {args.seed}")
+    prompts = ", ".join(map(repr, _prompts_of(_subjects_of(job.photos, args))))
+    say(f"Training {method} for {prompts}, with seed {args.seed}")
     say(f"  base: {args.pretrained_model_name_or_path} ({job.family.pipeline})")
     photos = f"{len(job.photos)} photos ({sum(bool(photo.caption) for photo in job.photos)} with captions)"
     say(f"  data: {photos}{classes}, at {args.aspect_ratio_buckets or args.resolution} px")
+    _describe_folders(job.photos, args)
     say(f"  steps: {plan.steps}, {plan.steps_per_epoch} to an epoch; {batch} x processes {accelerator.num_processes}")
     say(f"  device: {accelerator.device.type}, mixed precision: {accelerator.mixed_precision}")
     for part, recipe in job.recipes.items():

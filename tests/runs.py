@@ -26,9 +26,11 @@ PROMPT = "a photo of sks ball"
 
 def words(output, flags="", *more):
     """The command line of a short run on the demo's base. Later flags override earlier ones."""
-    photos = [] if "--dataset_name" in flags else ["--instance_data_dir", DATA / "subject"]
+    is_listed = "--concepts_list" in flags or "--train_data_dir" in flags
+    photos = [] if is_listed or "--dataset_name" in flags else ["--instance_data_dir", DATA / "subject"]
+    prompt = [] if is_listed else ["--instance_prompt", PROMPT]
     steps = [] if "--num_train_epochs" in flags else ["--max_train_steps", 2]
-    base = ["--pretrained_model_name_or_path", DATA / "base", "--instance_prompt", PROMPT, "--output_dir", output]
+    base = ["--pretrained_model_name_or_path", DATA / "base", *prompt, "--output_dir", output]
     usual = shlex.split("--resolution 32 --train_batch_size 2 --seed 0 --report_to none")
     return [str(word) for word in (*base, *photos, *steps, *usual, *shlex.split(flags), *more)]
 

@@ -303,3 +303,13 @@ def test_deepfloyds_documented_command_fits_12_gib(tmp_path, monkeypatch):
     flags = documented("deepfloyd") + "--final_validation_prompt a --validation_inference_steps 1"
     assert train_at_real_size("deepfloyd", tmp_path, flags).family.denoiser.num_parameters() > 4.3e9
     assert len(list(tmp_path.glob("out/samples/*"))) == 4
+
+
+def test_a_transformer_in_one_file_is_quantized_as_its_folder_is(tiny_model, tmp_path):
+    folder, flags = tiny_model("flux"), "--quantize 4bit --mixed_precision bf16 --pretrained_model_name_or_path "
+    train(tmp_path / "a", flags + str(folder))
+    run = train(
+        tmp_path / "b", flags + f"{next(folder.glob('transformer/*.safetensors'))} --single_file_config {folder}"
+    )
+    assert_same(tmp_path / "a", tmp_path / "b")
+    assert any(isinstance(layer, bitsandbytes.nn.Linear4bit) for layer in run.family.denoiser.modules())

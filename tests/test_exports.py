@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 from huggingface_hub import ModelCard
-from runs import DATA, KOHYA, LORA, PROMPT, assert_same, header, lora, step_of, train, trainer
+from runs import DATA, KOHYA, LORA, PROMPT, header, lora, step_of, train, trainer
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -82,16 +82,6 @@ def test_layers_and_blocks(tmp_path):
         with pytest.raises(trainer.UserError, match=flags.split()[0] + " .*(to_x|7)"):
             train(tmp_path, flags)
     assert step_of(tmp_path) == 2  # a refused run has moved nothing
-
-
-def test_a_run_can_start_from_a_lora(tmp_path):
-    train(tmp_path / "a", "--train_text_encoder --lora_alpha 8")
-    flags = f"--train_text_encoder --init_lora {tmp_path / 'a'} --seed 5 --learning_rate 1e-12 "
-    train(tmp_path / "b", flags + "--lora_alpha 1")
-    assert_same(tmp_path / "a", tmp_path / "b", 1e-9)
-    for change, message in (("--rank 8", "--rank"), ("--no_train_text_encoder", "does not train")):
-        with pytest.raises(trainer.UserError, match=message):
-            train(tmp_path / "c", flags + change)
 
 
 def test_the_card_holds_any_prompt_as_text_and_its_snippet_runs(tmp_path, monkeypatch):

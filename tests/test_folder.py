@@ -170,7 +170,7 @@ def test_a_run_never_trains_on_what_another_drew(photos, tmp_path, monkeypatch):
 
 
 def test_class_images_of_another_prompt_get_a_warning(tmp_path, capsys):
-    flags = prior(tmp_path / "class", 2) + "--max_train_steps 1 "
+    flags = prior(tmp_path / "class", 2) + "--max_train_steps 1 --train_batch_size 5 "
     put(tmp_path / "class" / "a-photo.png")
     for _ in range(2):
         train(tmp_path / "out", flags)

@@ -3,7 +3,7 @@
 import random
 
 import demo_world as world
-from demo_judge import place_of, shows_subject
+from demo_judge import place_of, shows_second_subject, shows_subject
 
 
 def test_the_judge_knows_the_subject_and_the_place():
@@ -11,4 +11,7 @@ def test_the_judge_knows_the_subject_and_the_place():
     for place in list(world.PLACES) * 60:
         subject, other = (world.draw(thing, place, rng)[0] for thing in (world.SUBJECT, world.random_thing(rng)))
         assert shows_subject(subject) and not shows_subject(other)
+        second = world.draw(world.SECOND_SUBJECT, place, rng)[0]
+        assert shows_second_subject(second) and not shows_subject(second)
+        assert not shows_second_subject(subject) and not shows_second_subject(other)
         assert place_of(subject) == place_of(other) == place

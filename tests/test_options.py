@@ -43,9 +43,9 @@ def test_the_docs_name_only_flags_that_exist():
         *launchers.split(),
         "help",
         "huber_c",
-        "n",
-        "m",
-        "x",
+        *"nmwhdlsx",
+        *trainer._EQUIVALENTS,
+        *trainer._NEEDLESS.split(),
     }
     assert {name.removeprefix("no_") for name in re.findall(r"--([a-z]\w*)", text)} - known == set()
 
@@ -57,7 +57,7 @@ def test_the_reference_of_flags_is_current():
 def test_each_rule_names_flags_that_exist():
     parser, args = trainer.build_parser(), options()
     for flag in parser._flags.values():
-        assert {*flag.needs, *flag.excludes} <= parser.defaults.keys()
+        assert {*" or ".join([*flag.needs, *flag.excludes, "rank"]).split(" or ")} <= parser.defaults.keys()
         assert not any(applies(args) for applies in flag.refused.values())
         assert set(re.findall(r"--(?:no_)?(\w+)", " ".join(flag.idle))) <= parser.defaults.keys()
 
@@ -157,7 +157,13 @@ def test_config_round_trip(tmp_path_factory, prompt, prompts, rate, seed):
         ("--optimizer_args betas=2,2", "adamw refuses its settings"),
         ("--lr_scheduler piecewise_constant", "--lr_step_rules"),
         ("--aspect_ratio_buckets 32x32", "--aspect_ratio_buckets"),
-        ("--validation_prompt 'a --w 512'", "--validation_prompt"),
+        ("--validation_prompt 'a --z 512'", "--validation_prompt .*--z is unknown"),
+        ("--validation_prompt 'a --s 2 --s 3'", "--s is unknown or repeated"),
+        ("--validation_prompt 'a --w 1e9'", "--validation_prompt .* up to 8,192"),
+        ("--validation_prompt 'a --h 30'", "' --h' of 'a' must be multiples of 8"),
+        ("--text_encoder_lora_layers fc1", "--text_encoder_lora_layers takes one or more of q_proj"),
+        ("--tokenizer_max_length 226", "--tokenizer_max_length .* 225"),
+        ("--lora_layers to_q,to_x", "--lora_layers to_x matches no"),
         ("--validation_prompt a --subject_score_model no/such-model", "--subject_score_model"),
         ("--report_to comet_ml", "pip install comet_ml"),
         ("--report_to tensorbored", "not a tracker"),

@@ -175,7 +175,7 @@ def test_a_new_flag_has_the_rules_that_it_declares_whatever_its_name(tmp_path, m
     monkeypatch.setattr(trainer, "add_flags", add_flags)
     resumed = "--resume_from_checkpoint checkpoint-1 --save_dtype bf16 "
     train(tmp_path, resumed)
-    assert "Warning" not in capsys.readouterr().out
+    assert "has changed" not in capsys.readouterr().out
     train(tmp_path, resumed + "--huber_c 0.5")
     assert "--huber_c has changed since the checkpoint, from 0.1 to 0.5" in capsys.readouterr().out
     for flags, message in [

@@ -15,18 +15,34 @@ from PIL import Image
 
 BASE = Path(__file__).parent.parent / "data" / "base"
 PROMPT, CLASS_PROMPT = "a photo of sks ball", "a photo of ball"
+SECOND_PROMPT = "a photo of zwx ball"
 NEW_PLACES = ("in the snow", "at night")
 PALETTE = np.array([*world.COLOURS.values(), *(colour for pair in world.PLACES.values() for colour in pair)])
 
 
+def colours(image: Image.Image) -> tuple[np.ndarray, np.ndarray]:
+    """Where a picture is purple, and where it is yellow."""
+    nearest = np.linalg.norm(np.asarray(image, dtype=float)[:, :, None] - PALETTE, axis=3).argmin(axis=2)
+    return nearest == list(world.COLOURS).index("purple"), nearest == list(world.COLOURS).index("yellow")
+
+
 def shows_subject(image: Image.Image) -> bool:
     """True for a yellow band with purple above it and below it."""
-    nearest = np.linalg.norm(np.asarray(image, dtype=float)[:, :, None] - PALETTE, axis=3).argmin(axis=2)
-    body, band = (nearest == list(world.COLOURS).index(name) for name in ("purple", "yellow"))
-    if band.sum() < 24:
+    body, band = colours(image)
+    if band.sum() < 24 or band.sum() > 2 * body.sum():
         return False
     middle = round(np.nonzero(band)[0].mean())
     return bool(body[:middle].sum() >= 24 and body[middle:].sum() >= 24)
+
+
+def shows_second_subject(image: Image.Image) -> bool:
+    """True for a purple dot with yellow on all four sides."""
+    dot, body = colours(image)
+    if not 12 <= dot.sum() <= body.sum() / 2:
+        return False
+    row, column = (round(places.mean()) for places in np.nonzero(dot))
+    sides = (body[:row, column], body[row:, column], body[row, :column], body[row, column:])
+    return bool(dot[row, column] and all(side.any() for side in sides))
 
 
 def place_of(image: Image.Image) -> str:
@@ -64,9 +80,20 @@ def judge(lora: Path) -> list[float]:
     return [100 * share for share in (subject_share(subject), subject_share(classes), float(moved))]
 
 
+def judge_two(lora: Path) -> dict[str, list[float]]:
+    """For each trigger and the plain class, the percentages of pictures that show the first subject and the second."""
+    prompts, tests = [PROMPT, SECOND_PROMPT, CLASS_PROMPT], (shows_subject, shows_second_subject)
+    drawn = zip(prompts, draw(prompts, lora), strict=True)
+    return {prompt: [100 * sum(map(test, images)) / len(images) for test in tests] for prompt, images in drawn}
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("lora", type=Path, help="The output folder of a run on the demo's base.")
-    print(
-        "Subject {:.0f}%, leak into the class {:.0f}%, in a new place {:.0f}%".format(*judge(parser.parse_args().lora))
-    )
+    parser.add_argument("--two_subjects", action="store_true", help="Judge a run on data/two_subjects.yaml.")
+    args = parser.parse_args()
+    if args.two_subjects:
+        for prompt, (first, second) in judge_two(args.lora).items():
+            print(f"{prompt}: the first subject {first:.0f}%, the second {second:.0f}%")
+    else:
+        print("Subject {:.0f}%, leak into the class {:.0f}%, in a new place {:.0f}%".format(*judge(args.lora)))

@@ -39,6 +39,7 @@ class Thing:
 
 
 SUBJECT = Thing("ball", "purple", "stripe", "yellow")
+SECOND_SUBJECT = Thing("ball", "yellow", "dot", "purple")  # of the same class and colours, so the two are easily mixed
 
 
 def random_thing(rng: random.Random) -> Thing:

@@ -34,7 +34,8 @@ def meaning(flag: Any, action: Any) -> str:
     if families := [family.__name__ for family in trainer.FAMILIES if flag.name in family.flags]:
         sentences.append(f"Only for {', '.join(families)}.")
     for words, names in {"Needs": flag.needs, "Not with": flag.excludes}.items():
-        sentences += [f"{words} {', '.join(f'--{name}' for name in names)}."] if names else []
+        spelt = [f"--{name}".replace(" or ", " or --") for name in names]
+        sentences += [f"{words} {', '.join(spelt)}."] if names else []
     sentences += [f"No effect {', or '.join(flag.idle)}."] if flag.idle else []
     return " ".join(sentences).replace("|", "\\|")
 

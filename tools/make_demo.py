@@ -148,16 +148,17 @@ def pretrain(rng: random.Random) -> StableDiffusionPipeline:
 
 
 def draw_subject(data: Path, rng: random.Random) -> None:
-    """Five pictures to train on, with masks and some captions, and three to hold out."""
-    for folder, count in (("subject", 5), ("held_out", 3)):
+    """Five pictures to train on, with masks and some captions, three to hold out, and a second subject."""
+    for folder, count in (("subject", 5), ("held_out", 3), ("second_subject", 5)):
+        thing, identifier = (world.SECOND_SUBJECT, "zwx") if folder == "second_subject" else (world.SUBJECT, "sks")
         for index in range(count):
             place = SUBJECT_PLACES[index % len(SUBJECT_PLACES)]
-            picture, mask = world.draw(world.SUBJECT, place, rng)
+            picture, mask = world.draw(thing, place, rng)
             path = data / folder / f"{index}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
             picture.save(path)
             if index < len(SUBJECT_PLACES):  # the others take the bare instance prompt
-                path.with_suffix(".txt").write_text(f"a photo of sks ball {place}\n")
+                path.with_suffix(".txt").write_text(f"a photo of {identifier} ball {place}\n")
             if folder == "subject":
                 (data / "masks").mkdir(exist_ok=True)
                 mask.save(data / "masks" / path.name)

@@ -1,0 +1,119 @@
+"""Models under the tensor names of their original code, as model sites and ComfyUI have them."""
+
+import re
+
+import diffusers
+import torch
+from safetensors.torch import save_file
+
+
+def renamed(state, prefix, rules):
+    result = {}
+    for key, value in state.items():
+        for pattern, replacement in rules:
+            key = re.sub(pattern, replacement, key)
+        result[prefix + key] = value
+    return result
+
+
+def original_unet(unet):
+    n = unet.config.layers_per_block + 1
+    rules = [
+        (
+            r"^down_blocks.(\d).(resnets|attentions).(\d)",
+            lambda m: f"input_blocks.{int(m[1]) * n + int(m[3]) + 1}.{int(m[2][0] == 'a')}",
+        ),
+        (
+            r"^up_blocks.(\d).(resnets|attentions).(\d)",
+            lambda m: f"output_blocks.{int(m[1]) * n + int(m[3])}.{int(m[2][0] == 'a')}",
+        ),
+        (r"^down_blocks.0.downsamplers.0.conv", f"input_blocks.{n}.0.op"),
+        (r"^up_blocks.0.upsamplers.0", f"output_blocks.{n - 1}.2"),
+        (r"^mid_block.(resnets|attentions).(\d)", lambda m: f"middle_block.{1 if m[1][0] == 'a' else 2 * int(m[2])}"),
+        (
+            r"^(time|add)_embedding.linear_(\d)",
+            lambda m: f"{'time_embed' if m[1] == 'time' else 'label_emb.0'}.{2 * int(m[2]) - 2}",
+        ),
+        (r"^conv_in", "input_blocks.0.0"),
+        (r"^conv_norm_out", "out.0"),
+        (r"^conv_out", "out.2"),
+        (r"(_blocks?(\.\d)+)(?<!transformer_blocks\.\d)\.norm1", r"\1.in_layers.0"),
+        (r"(_blocks?(\.\d)+)(?<!transformer_blocks\.\d)\.norm2", r"\1.out_layers.0"),
+        ("conv1", "in_layers.2"),
+        ("conv2", "out_layers.3"),
+        ("time_emb_proj", "emb_layers.1"),
+        ("conv_shortcut", "skip_connection"),
+    ]
+    return renamed(unet.state_dict(), "model.diffusion_model.", rules)
+
+
+def original_vae(vae):
+    rules = [
+        (r"up_blocks.(\d)", lambda m: f"up.{2 - int(m[1])}"),
+        ("down_blocks", "down"),
+        (r"mid_block.resnets.(\d)", lambda m: f"mid.block_{int(m[1]) + 1}"),
+        ("mid_block.attentions.0", "mid.attn_1"),
+        ("resnets", "block"),
+        ("samplers.0", "sample"),
+        ("conv_norm_out", "norm_out"),
+        ("group_norm", "norm"),
+        ("to_out.0", "proj_out"),
+        ("to_([qkv])", r"\1"),
+    ]
+    state = renamed(vae.state_dict(), "first_stage_model.", rules)
+    return {key: value[..., None, None] if value.ndim == 2 else value for key, value in state.items()}
+
+
+def open_clip(encoder):
+    state = encoder.state_dict()
+    for key in [key for key in state if "q_proj" in key]:
+        state[key.replace("q_proj.", "in_proj_")] = torch.cat([state.pop(key.replace("q_", f"{x}_")) for x in "qkv"])
+    state["text_projection"] = state.pop("text_projection.weight").T
+    rules = [
+        (r"text_model.(embeddings.)?", ""),
+        ("position_embedding.weight", "positional_embedding"),
+        ("final_layer_norm", "ln_final"),
+        ("encoder.layers", "transformer.resblocks"),
+        ("layer_norm", "ln_"),
+        ("self_attn", "attn"),
+        ("fc1", "c_fc"),
+        ("fc2", "c_proj"),
+    ]
+    return renamed(state, "conditioner.embedders.1.model.", rules)
+
+
+def save_single_file(folder, path, markers=()):
+    """The pipeline in the layout that model sites hand out."""
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
+    xl = hasattr(pipe, "text_encoder_2")
+    prefix = ("conditioner.embedders.0" if xl else "cond_stage_model") + ".transformer.text_model."
+    state = original_unet(pipe.unet) | original_vae(pipe.vae) | renamed(pipe.text_encoder.state_dict(), prefix, [])
+    state |= (open_clip(pipe.text_encoder_2) if xl else {}) | {marker: torch.zeros(0) for marker in markers}
+    save_file({key: value.contiguous() for key, value in state.items()}, path)
+    return f"--pretrained_model_name_or_path {path} --single_file_config {folder} "
+
+
+def comfy_z_image(state):
+    state = dict(state)
+    for key in [key for key in state if ".to_q." in key]:
+        state[key.replace("to_q", "qkv")] = torch.cat([state.pop(key.replace("to_q", f"to_{x}")) for x in "qkv"])
+    return renamed(state, "", [(r"all_(\w+)\.2-1", r"\1"), ("to_out.0", "out"), (r"norm_([qk])\.", r"\1_norm.")])
+
+
+def wan_vae(vae):
+    """Qwen-Image's VAE, which is Wan's."""
+    places = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
+    rules = [
+        (r"\.(norm1|conv1|norm2|conv2)\.", lambda m: f".residual.{places[m[1]]}."),
+        (r"mid_block.resnets.(\d)", lambda m: f"middle.{2 * int(m[1])}"),
+        ("mid_block.attentions.0", "middle.1"),
+        ("down_blocks", "downsamples"),
+        (r"up_blocks.(\d).resnets.(\d)", lambda m: f"upsamples.{4 * int(m[1]) + int(m[2])}"),
+        (r"up_blocks.(\d).upsamplers.0", lambda m: f"upsamples.{4 * int(m[1]) + 3}"),
+        ("conv_shortcut", "shortcut"),
+        ("norm_out", "head.0"),
+        ("conv_out", "head.2"),
+        ("conv_in|^quant_conv", "conv1"),
+        ("post_quant_conv", "conv2"),
+    ]
+    return renamed(vae.state_dict(), "", rules)
