@@ -1252,6 +1252,7 @@ def _concepts(args: Args) -> list[Subject]:
         needed += ["class_prompt"] if given["class_data_dir"] and _draws_classes(args) else []
         if lacking := [key for key in needed if not (given.get(key) or "").strip()]:
             raise UserError(f"{where}, has no {lacking[0]}. Add it.")
+        given |= {key: " ".join(given[key].split()) for key in ("instance_prompt", "class_prompt") if given[key]}
         prompt, folder, class_prompt, class_folder, repeats = (given[key] for key in _CONCEPT_KEYS)
         classes = (Subject(class_prompt, class_folder, "--class_data_dir"),) if class_folder else ()
         subjects.append(Subject(prompt, folder, "instance_data_dir", repeats, class_prompt, classes))

@@ -91,7 +91,7 @@ def test_a_list_trains_as_the_layout_does_and_resumes(project, tmp_path):
 
 
 def test_a_list_of_one_subject_keeps_the_stream_of_the_flags(tmp_path, baseline):
-    concept = {"instance_prompt": "a photo of sks ball", "instance_data_dir": str(DATA / "subject")}
+    concept = {"Instance Prompt": " a photo of\xa0sks ball\n", "instance_data_dir": str(DATA / "subject")}
     train(tmp_path / "out", listed(tmp_path, [concept]))
     assert_same(baseline(""), tmp_path / "out")
 
