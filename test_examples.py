@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from demo_judge import draw, subject_share
+from demo_judge import SECOND_PROMPT, draw, judge_two, subject_share
 from mock_hub import TOKEN, mock_hub
 from runs import DATA, KOHYA, LAUNCHER, LORA, PROMPT, PYTHON, ROOT, SAMPLES, SCRIPT, launch, step_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -29,6 +29,17 @@ def test_the_demo_learns_its_subject_and_keeps_the_class(tmp_path):
     assert subject_share(after) >= 0.75
     assert subject_share(elsewhere, NEW_PLACE) >= 0.5
     assert subject_share(classes) <= 0.1
+
+
+@pytest.mark.slow
+def test_one_run_learns_two_subjects_and_keeps_them_apart(tmp_path):
+    flags = "--concepts_list data/two_subjects.yaml --rank 16 --learning_rate 3e-3 --train_text_encoder "
+    flags += "--train_batch_size 4 --max_train_steps 600 --lr_scheduler linear --lr_warmup_steps 0"
+    result = launch(tmp_path, flags, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    shares = judge_two(tmp_path)
+    assert min(shares[PROMPT][0], shares[SECOND_PROMPT][1]) >= 65
+    assert max(shares[PROMPT][1], shares[SECOND_PROMPT][0]) <= 5
 
 
 @pytest.mark.oldest

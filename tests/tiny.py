@@ -3,10 +3,8 @@
 import diffusers as d
 import torch
 import transformers as t
-from real_shapes import BETAS, UNCHECKED, clip_tokenizer, t5_tokenizer
-from tokenizers.pre_tokenizers import ByteLevel
+from real_shapes import BETAS, UNCHECKED, clip_tokenizer, qwen_tokenizer, t5_tokenizer
 
-CHAT = "{% for m in messages %}<u>{{ m.content }}</u>{% endfor %}{% if not enable_thinking %}<n>{% endif %}"
 LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
 
 
@@ -17,11 +15,6 @@ def clip_config(width=16):
 
 def t5(width=32):
     return t.T5EncoderModel(t.T5Config(vocab_size=64, d_model=width, d_kv=8, d_ff=16, num_layers=1, num_heads=2))
-
-
-def qwen_tokenizer():
-    vocab = {token: index for index, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
-    return t.Qwen2Tokenizer(vocab=vocab, merges=[], chat_template=CHAT)
 
 
 def qwen3_config(**changes):

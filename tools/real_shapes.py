@@ -15,10 +15,12 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 
 Make = Callable[..., Any]  # calls a model's class, on the wanted device and in the wanted precision
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 UNCHECKED = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+CHAT = "{% for m in messages %}<u>{{ m.content }}</u>{% endfor %}{% if not enable_thinking %}<n>{% endif %}"
 SDXL_UNET = {
     "sample_size": 128,
     "block_out_channels": (320, 640, 1280),
@@ -59,9 +61,25 @@ def t5_tokenizer() -> Any:
     return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
 
 
-def clip_l(make: Make) -> Any:
-    config = transformers.CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12)
-    return make(transformers.CLIPTextModel, config)
+def qwen_tokenizer() -> Any:
+    vocab = {token: index for index, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    return transformers.Qwen2Tokenizer(vocab=vocab, merges=[], chat_template=CHAT)
+
+
+def clip_l(make: Make, kind: Any = transformers.CLIPTextModel) -> Any:
+    shape = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "projection_dim": 768}
+    return make(kind, transformers.CLIPTextConfig(**shape))
+
+
+def clip_g(make: Make) -> Any:
+    shape = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 20}
+    return make(transformers.CLIPTextModelWithProjection, transformers.CLIPTextConfig(projection_dim=1280, **shape))
+
+
+def qwen3(width: int, inner: int) -> Any:
+    return transformers.Qwen3Config(
+        hidden_size=width, intermediate_size=inner, num_hidden_layers=36, num_key_value_heads=8
+    )
 
 
 def t5_xxl(make: Make) -> Any:
@@ -84,9 +102,7 @@ def sd15(make: Make, resolution: int = 512) -> Any:
 
 
 def sdxl(make: Make) -> Any:
-    shape = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 20}
-    clip_g = make(transformers.CLIPTextModelWithProjection, transformers.CLIPTextConfig(projection_dim=1280, **shape))
-    text = clip_l(make), clip_g, clip_tokenizer(), clip_tokenizer()
+    text = clip_l(make), clip_g(make), clip_tokenizer(), clip_tokenizer()
     unet, scheduler = make(diffusers.UNet2DConditionModel, **SDXL_UNET), diffusers.EulerDiscreteScheduler(**BETAS)
     return diffusers.StableDiffusionXLPipeline(vae(make), *text, unet, scheduler, add_watermarker=False)
 
@@ -99,13 +115,56 @@ def flux(make: Make) -> Any:
     return diffusers.FluxPipeline(scheduler, autoencoder, *text, transformer)
 
 
+def sd35(make: Make) -> Any:
+    """The large one."""
+    shape = {"num_layers": 38, "num_attention_heads": 38, "caption_projection_dim": 2432, "pos_embed_max_size": 192}
+    transformer = make(diffusers.SD3Transformer2DModel, qk_norm="rms_norm", **shape)
+    autoencoder = vae(make, latent_channels=16, shift_factor=0.0609, scaling_factor=1.5305)
+    clips = clip_l(make, transformers.CLIPTextModelWithProjection), clip_tokenizer(), clip_g(make), clip_tokenizer()
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    return diffusers.StableDiffusion3Pipeline(
+        transformer, scheduler, autoencoder, *clips, t5_xxl(make), t5_tokenizer()
+    )
+
+
+def z_image(make: Make) -> Any:
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    autoencoder = vae(make, latent_channels=16, shift_factor=0.1159, scaling_factor=0.3611)
+    text = make(transformers.Qwen3Model, qwen3(2560, 9728)), qwen_tokenizer()
+    return diffusers.ZImagePipeline(scheduler, autoencoder, *text, make(diffusers.ZImageTransformer2DModel))
+
+
+def klein(make: Make) -> Any:
+    """The one of 9 billion parameters."""
+    shape = {"num_single_layers": 24, "num_attention_heads": 32, "joint_attention_dim": 12288}
+    transformer = make(diffusers.Flux2Transformer2DModel, guidance_embeds=False, **shape)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    text = make(transformers.Qwen3ForCausalLM, qwen3(4096, 12288)), qwen_tokenizer()
+    return diffusers.Flux2KleinPipeline(scheduler, make(diffusers.AutoencoderKLFlux2), *text, transformer)
+
+
+def qwen_image(make: Make) -> Any:
+    language = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+    rope = {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 1e6}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=language | {"num_key_value_heads": 4, "rope_parameters": rope},
+        vision_config={"hidden_size": 1280, "out_hidden_size": 3584},
+    )
+    text = make(transformers.Qwen2_5_VLForConditionalGeneration, config), qwen_tokenizer()
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    transformer = make(diffusers.QwenImageTransformer2DModel)
+    return diffusers.QwenImagePipeline(scheduler, make(diffusers.AutoencoderKLQwenImage), *text, transformer)
+
+
 def deepfloyd(make: Make) -> Any:
     scheduler = diffusers.DDPMScheduler(beta_schedule="squaredcos_cap_v2", variance_type="learned_range")
     unet = make(diffusers.UNet2DConditionModel, **IF_UNET)
     return diffusers.IFPipeline(t5_tokenizer(), t5_xxl(make), unet, scheduler, watermarker=None, **UNCHECKED)
 
 
-PIPELINES: dict[str, Callable[..., Any]] = {"sd15": sd15, "sdxl": sdxl, "flux": flux, "deepfloyd": deepfloyd}
+PIPELINES: dict[str, Callable[..., Any]] = {
+    build.__name__: build for build in (sd15, sdxl, sd35, flux, z_image, klein, qwen_image, deepfloyd)
+}
 
 
 def random_pipeline(name: str, device: torch.device | str, dtype: torch.dtype, **options: Any) -> Any:
@@ -125,8 +184,13 @@ def random_pipeline(name: str, device: torch.device | str, dtype: torch.dtype, *
 def save_zeros(model: torch.nn.Module, path: Path) -> None:
     """A safetensors file of bf16 zeros that is a header and a hole."""
     entries, end = {}, 0
-    for name, weight in model.named_parameters():
-        entries[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [end, end := end + weight.nbytes]}
+    buffers = {name: value for name, value in model.named_buffers() if name in model.state_dict()}
+    for name, weight in (dict(model.named_parameters()) | buffers).items():
+        entries[name] = {
+            "dtype": "BF16",
+            "shape": weight.shape,
+            "data_offsets": [end, end := end + 2 * weight.numel()],
+        }
     header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
