@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
+ON_DEVICE := tests/test_device.py tests/test_fitting.py
+ELSEWHERE := $(addprefix --ignore ,$(ON_DEVICE))
 PYTEST := -m pytest -q -n 2 --dist worksteal
 # Plugins of the newer libraries would be found too, and fail to load.
 ONLY_OLDEST := -m oldest --disable-plugin-autoload -p xdist
@@ -13,15 +15,16 @@ demo: .venv/runtime
 
 # The simulated device changes its whole process, so its tests have a run of their own.
 test: .venv/dev
-	$(BIN)/python $(PYTEST) -m "not slow" --ignore tests/test_device.py
-	$(BIN)/python $(PYTEST) --simulated tests/test_device.py
+	$(BIN)/python $(PYTEST) -m "not slow" $(ELSEWHERE)
+	$(BIN)/python $(PYTEST) -m "not slow" --simulated $(ON_DEVICE)
 
 test-slow: .venv/dev
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m slow $(ELSEWHERE)
+	$(BIN)/python $(PYTEST) -m slow --simulated $(ON_DEVICE)
 
 test-oldest: $(OLDEST)/installed
-	$(OLDEST)/bin/python $(PYTEST) $(ONLY_OLDEST) --ignore tests/test_device.py
-	$(OLDEST)/bin/python $(PYTEST) $(ONLY_OLDEST) --simulated tests/test_device.py
+	$(OLDEST)/bin/python $(PYTEST) $(ONLY_OLDEST) $(ELSEWHERE)
+	$(OLDEST)/bin/python $(PYTEST) $(ONLY_OLDEST) --simulated $(ON_DEVICE)
 
 gpu-check: .venv/runtime
 	@$(BIN)/python tools/gpu_check.py $(PARTS)

@@ -10,12 +10,15 @@ os.environ.update(NVIDIA_TF32_OVERRIDE="0", CUBLAS_WORKSPACE_CONFIG=":4096:8")  
 import functools
 import gc
 import shutil
+import sys
+from collections import defaultdict
 
 import diffusers
 import hypothesis
 import pytest
 import simulated_device
 import torch
+from simulated_device import METER
 
 pytest.register_assert_rewrite("runs")
 
@@ -27,9 +30,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--simulated", action="store_true", help="Train on the simulated device, as test_device.py needs."
-    )
+    parser.addoption("--simulated", action="store_true", help="Train on the simulated device, as some tests need.")
 
 
 def pytest_configure(config):
@@ -96,3 +97,38 @@ def no_model(monkeypatch):
 def no_plot(monkeypatch):
     """Skip progress.png, which takes longer than a short run's training."""
     monkeypatch.setattr(runs.trainer, "draw_progress", lambda *_: None)
+
+
+# For the tests on the simulated device
+
+
+@pytest.fixture
+def empty_device():
+    """Count from zero, whatever the libraries' own caches still hold."""
+    sys.last_value = sys.last_traceback = None  # pytest keeps those of a test that failed
+    runs.trainer.release_memory()
+    METER.held = 0
+    METER.reset()
+
+
+@pytest.fixture
+def held_at():
+    """The bytes on the device whenever a module was called, by the name of its class."""
+    held = defaultdict(list)
+    with torch.nn.modules.module.register_module_forward_pre_hook(
+        lambda module, _: held[type(module).__name__].append(METER.held)
+    ):
+        yield held
+
+
+@pytest.fixture
+def per_step(monkeypatch):
+    """What the device counted in each step but the first."""
+    steps = []
+
+    def note(*_):
+        steps.append({"reads": METER.reads.total(), "in": METER.copied_in, "out": METER.copied_out})
+        METER.reset()
+
+    monkeypatch.setattr(runs.trainer, "after_step", note)
+    return lambda name: [step[name] for step in steps[1:]]

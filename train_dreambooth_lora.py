@@ -23,6 +23,7 @@ the run. That is why a resume is exact, why sampling cannot disturb training, an
     the files that are exported        export_files, loading_the_result       Adapter, Reports
     a score, or which step is best     Scorer, merit                          Validation
     the picture or the card            draw_progress, model_card              Reports
+    which savings fit a run to a card  _savings                               Appendix B
 """
 
 from __future__ import annotations
@@ -119,12 +120,12 @@ def compute_loss(model: nn.Module, objective: Objective, batch: Batch) -> Tensor
 def accumulate_gradients(run: Run, model: nn.Module, batches: Iterator[Any]) -> Tensor:
     """One step's forward and backward passes. Returns its total, instance and prior loss, still on the device."""
     args, accelerator = run.args, run.accelerator
-    tallies = []
-    for examples, images in itertools.islice(batches, args.gradient_accumulation_steps):
+    tallies, photos_per_pass = [], args.train_batch_size / args.batch_splits
+    for examples, images in itertools.islice(batches, args.gradient_accumulation_steps * args.batch_splits):
         batch = collate_fn(examples, images, run.cache, run.objective)  # draws each example's time and noise
         torch.manual_seed(hash_of(examples[0].seed, "dropout"))
         with accelerator.accumulate(model):  # the processes share their gradients on the last pass only
-            losses = compute_loss(model, run.objective, batch) / args.train_batch_size
+            losses = compute_loss(model, run.objective, batch) / photos_per_pass
             loss = (losses * batch.weight).sum()  # the photos' mean + --prior_loss_weight x the class images' mean
             accelerator.backward(loss)
         tallies.append(_tally(run, batch, losses.detach()))
@@ -177,6 +178,8 @@ def main(args: Args, is_command: bool = False) -> Run:
     job = check_job(args, start_accelerator(args))  # finds the photos, and every mistake that needs no model
     if _is_finished(job):
         return _nothing_to_do(job, is_command)
+    if job.args.dry_run:
+        return _dry_run(job)
     accelerator = job.accelerator
     with _holding_the_folder(job), _reporting(job) as repo_id:
         run = build_run(job, accelerator)  # loads the base, adds the LoRA, fills the cache, restores a checkpoint
@@ -546,6 +549,10 @@ def count_or_auto(text: str) -> int | str:
     return "auto" if text.lower() == "auto" else COUNT(text)
 
 
+def _gib_or_auto(text: str) -> float | str:
+    return "auto" if text.lower() == "auto" else number(float, "a number of GiB, or auto", lambda x: x > 0)(text)
+
+
 def path_text(text: str) -> str:
     """A path with ~ expanded, since no shell does so in a config file."""
     if not text.strip():
@@ -617,6 +624,10 @@ def _is_single_file(args: Args) -> bool:
 def _lists_subjects(args: Args) -> bool:
     """Whether the subjects bring their own prompts."""
     return bool(args.concepts_list or args.train_data_dir)
+
+
+def _uses_graphs(args: Args) -> bool:
+    return args.compile_mode in ("reduce-overhead", "max-autotune")
 
 
 def _draws_classes(args: Args) -> bool:
@@ -961,14 +972,37 @@ def build_parser() -> Parser:
     add("--do_fp8_training", bool, False, "Accepted, so that diffusers' commands run.",
         idle={"here: the arithmetic stays in the run's precision. --quantize saves memory": lambda args: True})
     add("--compile", bool, False, "Compile the denoiser's blocks with torch.compile.")
+    modes = ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+    add("--compile_mode", modes, "default", "torch's mode. The second and third use CUDA graphs.", needs=["compile"],
+        refused={"uses CUDA graphs, which need every block in its place. Remove it, or --blocks_to_swap":
+                 lambda args: _uses_graphs(args) and args.blocks_to_swap})
+    no_gpu: _Conditions = {"without a GPU": lambda args: not has_gpu()}
+    add("--gpu_memory_gb", _gib_or_auto, None, "Fit the run into this many GiB, or auto, by the flags below.",
+        resume="accept")
+    add("--dry_run", bool, False, "Rehearse, print the memory and the time that the run needs, and write nothing.",
+        resume="unrecorded")
     add("--tuned_layers", bool, True, "Use leaner forms of some frozen layers. Turn it off for torch.func.")
     add("--gradient_checkpointing", bool, False, "Recompute activations in the backward pass, to save memory.",
         resume="accept")
+    add("--gradient_checkpointing_share", SHARE, 1.0, "Share of the denoiser's blocks that are recomputed.",
+        needs=["gradient_checkpointing"], resume="accept")
+    add("--batch_splits", _BATCH, 1, "Passes that each batch is split into. The result stays the same.",
+        resume="accept")
+    add("--blocks_to_swap", WHOLE, 0, "Blocks of the denoiser that wait in main memory. They are recomputed.",
+        excludes=["full_finetune"], idle=no_gpu, resume="accept")
+    add("--swap_prefetch", bool, False, "Pin those blocks, and copy the next one in on a second stream.",
+        needs=["blocks_to_swap or gpu_memory_gb"], idle=no_gpu, resume="accept")
+    add("--swap_text_encoders", bool, None, "The same for the frozen encoders. Default: when swapping, or to fit.",
+        idle=no_gpu, resume="accept")
     add("--cache_latents", bool, True, "Encode each crop and prompt once, then take the encoders off the device.",
         resume="accept")
-    add("--cache_budget_gb", AMOUNT, 4.0, "Main memory for that cache. The rest is encoded on the fly.",
-        idle={"with --no_cache_latents": lambda args: not (args.cache_latents or args.pre_compute_text_embeddings)},
-        resume="accept")
+    no_cache: _Conditions = {
+        "with --no_cache_latents": lambda args: not (args.cache_latents or args.pre_compute_text_embeddings)
+    }
+    add("--cache_budget_gb", AMOUNT, 4.0, "Main memory for that cache. The rest is on disk, or encoded on the fly.",
+        idle=no_cache, resume="accept")
+    add("--disk_cache_dir", path_text, None, "Keep that cache between runs too. Any number of them may share it.",
+        idle=no_cache, resume="accept")
     add("--pre_compute_text_embeddings", bool, False, "Cache the prompts even under --no_cache_latents.",
         excludes=["train_text_encoder"], resume="accept")
     add("--offload", bool, False, "Keep only one of text encoders, VAE and denoiser on the device at a time.",
@@ -1451,7 +1485,8 @@ def list_files(folder: Path, flag: str, args: Args | None = None) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot list {error.filename} ({error.strerror}). Check its permissions.")
 
-    flags = ("instance_data_dir", "class_data_dir", "reg_data_dir", "validation_data_dir", "mask_dir", "output_dir")
+    flags = ["instance_data_dir", "class_data_dir", "reg_data_dir", "validation_data_dir", "mask_dir"]
+    flags += ["output_dir", "disk_cache_dir"]
     others = [*(getattr(args, name) for name in flags), *_concept_folders(args)] if args else []
     seen = {Path(other).resolve() for other in (folder, *others) if other}
     files = []
@@ -1696,12 +1731,14 @@ def dataset_photos(args: Args) -> list[Photo]:
     ]
 
 
-def _check_mask(photo: Photo, mask: Photo) -> None:
+def _masked(photo: Photo, mask: Photo) -> Photo:
+    """The photo with its mask, once that is checked."""
     image, (height, width) = decode(mask, 64)
     if not math.isclose(height / width, photo.size[0] / photo.size[1], rel_tol=0.02):
         raise UserError(f"{mask.name} has another shape than {photo.name}. Draw the mask over the whole photo.")
     if not to_mask(image).getbbox():
         raise UserError(f"{mask.name} is all black, so nothing would be learnt. Paint the subject white.")
+    return replace(photo, mask=replace(mask, _digest=sha256(Path(mask.name))))
 
 
 def with_masks(photos: Sequence[Photo], args: Args) -> list[Photo]:
@@ -1717,8 +1754,7 @@ def with_masks(photos: Sequence[Photo], args: Args) -> list[Photo]:
         stem = folder / (str(index) if photo.opener else Path(photo.name).relative_to(source).with_suffix(""))
         if loose(stem) not in masks:
             raise UserError(f"--mask_dir has no mask for {photo.name}. Add {stem}.png.")
-        _check_mask(photo, mask := Photo(str(masks[loose(stem)])))
-        masked.append(replace(photo, mask=mask))
+        masked.append(_masked(photo, Photo(str(masks[loose(stem)]))))
     return masked
 
 
@@ -1749,10 +1785,7 @@ def find_photos(args: Args) -> list[Photo]:
         warn(f"Smaller than --resolution {args.resolution}, and may train blurred: {some(small)}.")
     if args.mask_dir:
         return with_masks(photos, args)
-    for photo in photos:
-        if photo.mask:
-            _check_mask(photo, photo.mask)
-    return photos
+    return [_masked(photo, photo.mask) if photo.mask else photo for photo in photos]
 
 
 def _class_files(kind: Subject, args: Args) -> list[Path]:
@@ -2008,7 +2041,7 @@ def _move(model: nn.Module, device: torch.device | str, trained_too: bool = Fals
     layer: Any
     for layer in model.modules():
         for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
-            if trained_too or not tensor.requires_grad:
+            if (trained_too or not tensor.requires_grad) and not getattr(tensor, "_is_swapped", False):
                 tensor.data = tensor.to(device)
         if hasattr(layer, "init_8bit_state"):  # bitsandbytes holds such a weight a second time, with its scales
             if layer.weight.CB is not None:
@@ -2054,6 +2087,7 @@ class Family:
     kohya_prefixes: ClassVar[dict[str, str]] = {}
     left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
     works_in_fp16: ClassVar[bool] = True
+    _is_host_bound: ClassVar[bool] = False  # whether one picture leaves a GPU idle, so that a batch comes cheap
     _has_windows: ClassVar[bool] = False  # whether a long prompt is encoded in pieces
     _text_input: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
     _cells_per_input: ClassVar[int | None] = None  # latent pixels that the denoiser takes side by side
@@ -2067,17 +2101,34 @@ class Family:
         self.vae_names = [name for name in models if name == "vae"]
         self.on_device: set[str] = set()
         self._weight_bytes = sum(weight.nbytes for name in models for weight in getattr(pipe, name).parameters())
+        self._unloaded = {name for name in models if getattr(getattr(pipe, name), "_is_hollow", False)}
+        self._swappers: dict[str, _Swapper] = {}
+        self._peaks: dict[str, dict[str, int]] = {}  # by phase and kind of memory, if the run is rehearsed
         for name in models:
-            getattr(pipe, name).requires_grad_(False)
-            if args.tuned_layers:
-                use_lean_layers(getattr(pipe, name))
-        # bitsandbytes loads straight onto the device, where its model would be in the others' way.
+            self._adopt(name)
+        # In 8 bits, bitsandbytes loads straight onto the device, where its model would be in the others' way.
         self.place([name for name in models if getattr(getattr(pipe, name), "is_quantized", False)], False)
         # A pipeline would work where its first component is, which may be waiting in main memory.
         pipe.__class__ = type(type(pipe).__name__, (type(pipe),), {"_execution_device": device})
-        if self.vae_names:
-            pipe.vae.enable_slicing()
-            pipe.vae.decode = partial(self.decode_latents, pipe.vae.decode)
+
+    def _adopt(self, name: str) -> None:
+        """Freeze a component that has been loaded, and tune it."""
+        part = getattr(self.pipe, name).requires_grad_(False)
+        if self.args.tuned_layers:
+            use_lean_layers(part)
+        if name in self.vae_names:
+            part.enable_slicing()
+            part.decode = partial(self.decode_latents, part.decode)
+
+    def _load(self, names: set[str]) -> None:
+        """Load components that were left hollow in the hope that the disk cache would do their work."""
+        others = {name: part for name, part in self.pipe.components.items() if name not in names}
+        loaded = load_pipeline(self.args, type(self), self.dtype, others)
+        self.pipe.register_modules(**{name: getattr(loaded, name) for name in names})
+        self._unloaded -= names
+        for name in names:
+            self._adopt(name)
+        _set_swapping(self)
 
     @classmethod
     def check_options(cls, args: Args) -> None:
@@ -2210,14 +2261,20 @@ class Family:
 
     def place(self, names: Iterable[str], on_device: bool) -> None:
         """Move components to the device, or their frozen tensors off it. Nothing is ever cast."""
+        names = list(names)
+        if on_device and (wanted := self._unloaded.intersection(names)):
+            self._load(wanted)
         for name in names:
-            _move(getattr(self.pipe, name), self.device if on_device else "cpu", trained_too=on_device)
             (self.on_device.add if on_device else self.on_device.discard)(name)
+            if name in self._swappers and not on_device:
+                self._swappers[name].release()
+            _move(getattr(self.pipe, name), self.device if on_device else "cpu", trained_too=on_device)
 
     def _drop(self, names: Sequence[str]) -> None:
         """Let go of components for good, wherever they are."""
         self.pipe.register_modules(**dict.fromkeys(names))
         self.on_device.difference_update(names)
+        self._swappers = {name: swapper for name, swapper in self._swappers.items() if name not in names}
         release_memory()
 
     @contextmanager
@@ -2234,8 +2291,8 @@ class Family:
         """Bring components to the device for a while."""
         guests = set(names) - self.on_device
         with self._room_for(guests):
-            self.place(guests, True)
             try:
+                self.place(guests, True)
                 yield
             finally:
                 self.place(guests & self.on_device, False)  # unless they were dropped
@@ -2278,6 +2335,7 @@ class StableDiffusion(Family):
     adamw_for_text = {}
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te"}
     left_out = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    _is_host_bound = True
     _has_windows = True
     _text_input = "cross_attention_dim"
     _cells_per_input = 1
@@ -2329,6 +2387,7 @@ class DeepFloydIF(Family):
     defaults = {"tokenizer_max_length": 77}
     adamw = StableDiffusion.adamw
     left_out = StableDiffusion.left_out | {"watermarker": None}
+    _is_host_bound = True
     _text_input = "encoder_hid_dim"
 
     def encode_prompt(self, prompt: str) -> Tensors:
@@ -2383,6 +2442,7 @@ class StableDiffusionXL(Family):
     defaults = StableDiffusion.defaults | {"resolution": 1024}
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
     left_out = {"add_watermarker": False}
+    _is_host_bound = True
     _has_windows = True
     _cells_per_input = 1
     original_names: ClassVar[dict[str, str]] = {
@@ -2616,6 +2676,12 @@ class QwenImage(Family):
         embeds, _ = self.pipe.encode_prompt(prompt, self.device, max_sequence_length=self.args.max_sequence_length)
         return {"prompt_embeds": embeds, "prompt_embeds_mask": torch.ones_like(embeds[..., 0], dtype=torch.long)}
 
+    def _join(self, texts: Sequence[Tensors]) -> Tensors:
+        text = super()._join(texts)
+        if text and len({each["prompt_embeds"].shape[1] for each in texts}) == 1:
+            text.pop("prompt_embeds_mask", None)  # even a mask of all ones keeps attention off its fastest kernel
+        return text
+
     def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         posterior, config = self.pipe.vae.encode(pixels.unsqueeze(2)).latent_dist, self.pipe.vae.config
         shift, spread = torch.tensor([config.latents_mean, config.latents_std], device=self.device)[..., None, None]
@@ -2626,7 +2692,7 @@ class QwenImage(Family):
             hidden_states=pack(noisy),
             timestep=time,
             encoder_hidden_states=text["prompt_embeds"],
-            encoder_hidden_states_mask=text["prompt_embeds_mask"],
+            encoder_hidden_states_mask=text.get("prompt_embeds_mask"),
             img_shapes=[[(1, noisy.shape[2] // 2, noisy.shape[3] // 2)]] * len(noisy),
         ).sample
         return unpack(patches, noisy)
@@ -2838,7 +2904,7 @@ def _class_and_config(args: Args, name: str) -> tuple[Any, str]:
         return getattr(transformers if library == "transformers" else diffusers, kind), str(config.parent)
 
 
-def _hollow(args: Args, name: str) -> nn.Module:
+def _hollow(args: Args, name: str, dtype: torch.dtype = torch.float32) -> nn.Module:
     """A component of the right shapes that takes no memory: each weight is a view of one zero."""
     kind, folder = _class_and_config(args, name)
     with blame_model(args), accelerate.init_empty_weights():
@@ -2848,11 +2914,9 @@ def _hollow(args: Args, name: str) -> nn.Module:
             if is_encoder
             else kind.from_config(kind.load_config(folder))
         )
-    model.load_state_dict(
-        {key: torch.zeros(()).expand(value.shape) for key, value in model.named_parameters()},
-        strict=False,
-        assign=True,
-    )
+    zeros = {key: torch.zeros((), dtype=dtype).expand(value.shape) for key, value in model.named_parameters()}
+    model.load_state_dict(zeros, strict=False, assign=True)
+    model._is_hollow = True
     return model.requires_grad_(False)
 
 
@@ -2910,9 +2974,14 @@ def check_family(args: Args, family: type[Family]) -> None:
     family.check_options(args)
     if (args.lora_layers or args.lora_blocks) and args.train_unet and not args.full_finetune:
         find_targets(_hollow(args, family.denoiser_name), args, family)
+    if args.blocks_to_swap > (count := args.blocks_to_swap and len(_blocks(_hollow(args, family.denoiser_name)))):
+        raise UserError(f"--blocks_to_swap is over the {count} blocks that this base can swap. Lower it.")
+    if (args.blocks_to_swap or _is_single_file(args)) and getattr(settings, "load_in_8bit", False):
+        other = "--blocks_to_swap" if args.blocks_to_swap else "A base in one file"
+        raise UserError(f"{other} cannot be had in 8 bits. Use --quantize 4bit, or no quantizing.")
     if _names_a_file(vae := args.pretrained_vae_model_name_or_path or ""):
         _open_weights(vae, "--pretrained_vae_model_name_or_path", args)
-    if quantization(args, torch.float32) and not has_gpu():
+    if (settings := quantization(args, torch.float32)) and not has_gpu():
         raise UserError("diffusers quantizes only on a GPU. Remove --quantize or --bnb_quantization_config_path.")
     if args.use_dora:
         warn("--use_dora loads exactly in diffusers alone; ComfyUI and A1111 draw it differently.")
@@ -2981,7 +3050,9 @@ def _from_file(name: str, tensors: Tensors, file: str, args: Args, **options: An
                 )
                 if not needs <= has < 1.0001 * needs:
                     raise ValueError(f"it has {has:,} weights, and the config asks for {needs:,}")
-            model = kind.from_single_file(dict(tensors), config=config, **options)
+            quantizers = diffusers.quantizers.DiffusersAutoQuantizer  # it would take the file for a quantized one
+            with mock.patch.object(quantizers, "from_config", partial(quantizers.from_config, pre_quantized=False)):
+                model = kind.from_single_file(dict(tensors), config=config, **options)
         if missing := [key for key, value in model.named_parameters() if value.is_meta]:
             raise ValueError(f"it lacks {some(missing)}")
     return model
@@ -3006,6 +3077,22 @@ def _refusing_missing_tensors() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _quantizing_in_main_memory() -> Iterator[None]:
+    """Have each 4-bit weight visit the GPU only to be quantized. diffusers would gather the whole model there."""
+    from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer as Quantizer
+
+    create, gpu = Quantizer.create_quantized_param, torch.accelerator.current_accelerator(check_available=True)
+
+    def visit(quantizer: Any, model: nn.Module, value: Tensor, name: str, _: Any, *given: Any, **more: Any) -> None:
+        create(quantizer, model, value, name, gpu or "cpu", *given, **more)
+        weight = model.get_parameter(name)
+        weight.data = weight.to("cpu")
+
+    with mock.patch.multiple(Quantizer, create_quantized_param=visit, update_device_map=lambda *_: {"": "cpu"}):
+        yield
+
+
 def _swapped_parts(args: Args, vae_dtype: torch.dtype) -> dict[str, Any]:
     """The components that the user gives in place of the base's."""
     parts, flag = {}, "--pretrained_vae_model_name_or_path"
@@ -3022,16 +3109,31 @@ def _swapped_parts(args: Args, vae_dtype: torch.dtype) -> dict[str, Any]:
     return parts
 
 
-def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype) -> Any:
-    """The base, on the CPU: the parts that the user swaps in, those of its file, and the rest from its pipeline."""
+def _hollow_parts(args: Args, family: type[Family], dtype: torch.dtype) -> dict[str, Any]:
+    """Stand-ins for the encoders whose work the disk cache may hold. `Family.place` loads one that is needed."""
+    has_hook = getattr(getattr(add_trainable_parameters, "__code__", None), "co_names", True)  # it may read any part
+    if not args.disk_cache_dir or args.full_finetune or has_hook:
+        return {}
+    live = family.clip_names if args.train_text_encoder else ()
+    present = [name for name, entry in _index(args).items() if isinstance(entry, list) and entry[0]]
+    names = [name for name in present if name.startswith("text_encoder") and name not in live]
+    decodes = _draws_samples(args) or missing_class_images(args)
+    names += ["vae"] if "vae" in present and not (decodes or args.pretrained_vae_model_name_or_path) else []
+    return {name: _hollow(args, name, dtype) for name in names}
+
+
+def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype, ready: dict[str, Any] | None = None) -> Any:
+    """The base, on the CPU: the parts that are ready or swapped in, those of its file, and its pipeline's."""
     dtypes = {"default": dtype, "vae": torch.float32 if dtype == torch.float16 else dtype}  # SDXL's overflows in fp16
-    parts, (source, options) = _swapped_parts(args, dtypes["vae"]), _pipeline_source(args)
+    parts = dict(ready) if ready else _hollow_parts(args, family, dtype) | _swapped_parts(args, dtypes["vae"])
+    source, options = _pipeline_source(args)
     settings, base = quantization(args, dtype), args.pretrained_model_name_or_path
     if _is_single_file(args):
         tensors, _ = _open_weights(base, _BASE, args)
         for name in set(_parts_in_file(tensors, family)) - parts.keys():
             quantized = {"quantization_config": settings} if settings and name == family.denoiser_name else {}
-            parts[name] = _from_file(name, tensors, base, args, torch_dtype=dtypes.get(name, dtype), **quantized)
+            with _quantizing_in_main_memory():
+                parts[name] = _from_file(name, tensors, base, args, torch_dtype=dtypes.get(name, dtype), **quantized)
         if rest := [name for name in _index(args) if name.startswith(("vae", "text_encoder")) and name not in parts]:
             say(f"  from {source}: {', '.join(rest)}")
     else:
@@ -3041,7 +3143,7 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype) -> Any:
             options["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=mapping)
     pipeline = getattr(diffusers, family.pipeline)
     # `torch_dtype` is the older name, but diffusers 0.39 takes `dtype` and loads fp32.
-    with blame_model(args), _refusing_missing_tensors():
+    with blame_model(args), _refusing_missing_tensors(), _quantizing_in_main_memory():
         return pipeline.from_pretrained(source, torch_dtype=dtypes, **options | family.left_out | parts)
 
 
@@ -3111,10 +3213,13 @@ def correct_scheduler(pipe: Any, args: Args) -> None:
 
 def load_family(args: Args, family: type[Family], device: torch.device, dtype: torch.dtype) -> Family:
     """Load the base, and refuse the options that only its configs can rule out."""
-    pipe = load_pipeline(args, family, dtype)
+    peaks: dict[str, dict[str, int]] = {}
+    with _phase("loading", args, device, peaks):
+        pipe = load_pipeline(args, family, dtype)
     pipe.set_progress_bar_config(disable=True)
     correct_scheduler(pipe, args)
     loaded = family(pipe, args, device, dtype)
+    loaded._peaks = peaks
     loaded.check_base()
     for module in loaded.denoiser.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # or sampling repacks 4-bit weights, and training then fails
@@ -3242,8 +3347,87 @@ def collate_fn(examples: list[Example], images: dict[View, Any], cache: Cache, o
 # =====================================================================================================================
 
 
+def _version_of(name: str, index: str, folders: str, args: Args, **options: Any) -> object:
+    """What tells a model from any other: on the Hub its commit, and otherwise its files' sizes, times and a sample."""
+    if _on_the_hub(name):
+        return Path(_local_file(name, _BASE, args)).resolve().name  # its checksum
+    if not (path := Path(name)).exists():
+        return Path(huggingface_hub.hf_hub_download(name, index, **hub_options(args) | options)).parent.name
+    files = [path] if path.is_file() else sorted(file for pattern in folders.split() for file in path.glob(pattern))
+    marks = []
+    for file in filter(Path.is_file, files):
+        with file.open("rb") as opened:
+            opened.seek(max(0, (status := file.stat()).st_size // 2 - MIB))
+            marks.append((file.name, status.st_size, status.st_mtime_ns, hash_of(opened.read(2 * MIB))))
+    return marks
+
+
+def _code_of(*functions: Any) -> list[str]:
+    """So that an edit of the code that encodes is no hit in the disk cache."""
+    try:
+        return [inspect.getsource(function) for function in functions if function]
+    except (OSError, TypeError):  # typed at a prompt
+        return [secrets.token_hex()]
+
+
+class _DiskCache:
+    """A file for each entry, named by all that decides its content, and opening with a checksum."""
+
+    def __init__(self, args: Args, family: Family) -> None:
+        self.folder = Path(args.disk_cache_dir)
+        with blame(f"Cannot write in --disk_cache_dir {self.folder}", "Choose a folder that you may write in."):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        source, options = _pipeline_source(args)
+        file = args.pretrained_model_name_or_path if _is_single_file(args) and not family.flow_matching else None
+
+        def made_by(folders: str, other: str | None, index: str) -> list[object]:
+            versions = [_version_of(source, "model_index.json", folders, args, **options)]
+            versions += [_version_of(name, index, "*", args) for name in (file, other) if name]
+            return [*versions, family.pipeline, args.variant, family.dtype]
+
+        flags = ["clip_skip", "tokenizer_max_length", "text_encoder_use_attention_mask", "max_sequence_length"]
+        flags += ["text_encoder_out_layers"]
+        methods = ("encode_prompt", "encode_with_trained_clip", "tokenize", "_windows", "_states")
+        self.for_text = hash_of(
+            made_by("text_encoder*/* tokenizer*/*", args.tokenizer_name, "tokenizer_config.json"),
+            [getattr(args, flag) for flag in flags],
+            family._live_encoders(),
+            _code_of(*(getattr(family, method, None) for method in methods)),
+        )
+        self.for_views = hash_of(
+            made_by("vae/*", args.pretrained_vae_model_name_or_path, "config.json"),
+            (args.image_interpolation_mode, args.tuned_layers),
+            _code_of(
+                decode, to_srgb, to_mask, load_image, View.crop, View.load, Cache.encode_view, family.encode_image
+            ),
+        )
+
+    def path(self, key: str | View) -> Path:
+        facts: object = self.for_text, key
+        if isinstance(key, View):  # a photo counts by its bytes, whatever its name or caption
+            photos = [photo._digest or sha256(Path(photo.name)) for photo in (key.photo, key.photo.mask) if photo]
+            facts = self.for_views, vars(key) | {"photo": photos}
+        return self.folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.entry"
+
+    def read(self, key: str | View) -> Tensors:
+        """The entry; nothing if it is missing or damaged."""
+        with suppress(OSError):
+            data = (path := self.path(key)).read_bytes()
+            if hashlib.sha256(path.name.encode() + data[32:]).digest() == data[:32]:
+                return safetensors.torch.load(data[32:])
+        return {}
+
+    def write(self, key: str | View, entry: Tensors) -> bool:
+        """Whether the entry could be stored."""
+        data = safetensors.torch.save({name: value.to("cpu", copy=True).contiguous() for name, value in entry.items()})
+        with _side_job("Writing to --disk_cache_dir"):
+            write_file(path := self.path(key), hashlib.sha256(path.name.encode() + data).digest() + data)
+            return True
+        return False
+
+
 class Cache:
-    """Encodes prompts and crops, and keeps the results in main memory up to a budget.
+    """Encodes prompts and crops, and keeps the results in main memory up to a budget, and on disk if asked.
 
     Each is encoded alone, so that it does not depend on its neighbours and a cached run equals an uncached one.
     """
@@ -3255,28 +3439,52 @@ class Cache:
         self._keeps_text = args.cache_latents or args.pre_compute_text_embeddings
         live = family._live_encoders()
         self.frozen_encoders = [name for name in family.encoder_names if name not in live]
+        self._disk = _DiskCache(args, family) if args.disk_cache_dir else None
+        self._on_disk: set[str | View] = set()
+        self._resident: list[str] = []  # the encoders that each step needs
+        self._largest: Example | None = None  # the one that takes the most memory, for a rehearsal
 
     def keep(self, key: str | View, entry: Tensors) -> bool:
-        """Store an entry if it fits."""
+        """Store an entry. False if it found no room, in main memory or on disk."""
+        if self._disk and key not in self._on_disk and self._disk.write(key, entry):
+            self._on_disk.add(key)
         self.room -= sum(value.nbytes for value in entry.values())
         if self.room >= 0:
             self.entries[key] = {name: value.to("cpu", copy=True) for name, value in entry.items()}
-        return self.room >= 0
+        return self._has(key)
+
+    def _has(self, key: str | View) -> bool:
+        return key in self.entries or key in self._on_disk
+
+    def _stored(self, key: str | View) -> Tensors:
+        return self.entries.get(key) or (self._disk.read(key) if self._disk and key in self._on_disk else {})
+
+    def _lacking(self, keys: Iterable[Any]) -> list[Any]:
+        """Take in what earlier runs have left on disk, and return the keys that remain to be encoded."""
+        keys = [key for key in keys if not self._has(key)]
+        with progress_bar("Reading the cache", keys if self._disk else [], delay=2) as bar:
+            for key in bar:
+                if self._disk and (entry := self._disk.read(key)):
+                    self._on_disk.add(key)
+                    self.keep(key, entry)
+        return [key for key in keys if not self._has(key)]
 
     @torch.no_grad()
     def text(self, prompt: str) -> Tensors:
         """A prompt as the frozen encoders give it."""
-        if prompt in self.entries or not self.frozen_encoders:
-            return self.entries.get(prompt, {})
+        if (stored := self._stored(prompt)) or not self.frozen_encoders:
+            return stored
         with self.family.using(self.family.encoder_names):
             return self.family.encode_prompt(prompt)
 
     def _text_on_device(self, prompt: str) -> Tensors:
-        return {name: to_device(value, self.family.device) for name, value in self.text(prompt).items()}
+        """All but the lengths, which the host would have to read back."""
+        text, device = self.text(prompt), self.family.device
+        return {name: value if name == "lengths" else to_device(value, device) for name, value in text.items()}
 
     def _encoders_for(self, prompts: Iterable[str]) -> list[str]:
         """The components that must be on the device to give these prompts: none if they are cached."""
-        is_cached = not self.frozen_encoders or all(prompt in self.entries for prompt in prompts)
+        is_cached = not self.frozen_encoders or all(map(self._has, prompts))
         return [] if is_cached else self.family.encoder_names
 
     @torch.no_grad()
@@ -3295,32 +3503,38 @@ class Cache:
         """Encode the prompts. True if the frozen encoders are then no longer needed."""
         if not self.frozen_encoders or not self._keeps_text:
             return False
-        with self.family.using(self.family.encoder_names), progress_bar("Encoding prompts", sorted(prompts)) as bar:
+        if not (prompts := self._lacking(sorted(prompts))):
+            return True
+        with self.family.using(self.family.encoder_names), progress_bar("Encoding prompts", prompts) as bar:
             return all(self.keep(prompt, self.text(prompt)) for prompt in bar)
 
     def fill_latents(self, views: Iterable[View]) -> bool:
         """Encode the crops. True if the VAE's encoder is then no longer needed."""
         if not self.args.cache_latents:
             return False
-        views = sorted(views, key=lambda view: view.photo.name)
+        if not (views := self._lacking(sorted(views, key=lambda view: view.photo.name))):
+            return True
         load = partial(View.load, interpolation=self.args.image_interpolation_mode)
         images = prefetched(load, views, self.args.dataloader_num_workers)
         with self.family.using(self.family.vae_names), progress_bar("Encoding images", views) as bar:
             return all(self.keep(view, self.encode_view(*image)) for view, image in zip(bar, images, strict=True))
 
     def load_missing(self, examples: list[Example]) -> tuple[list[Example], dict[View, Any]]:
-        """The examples with the pixels of those that are not cached. This is what loader threads do."""
+        """The examples, with what main memory lacks: an entry from disk, or else pixels. Loader threads do this."""
         missing = {example.view for example in examples if example.view not in self.entries}
-        return examples, {view: view.load(self.args.image_interpolation_mode) for view in missing}
+        return examples, {
+            view: self._stored(view) or view.load(self.args.image_interpolation_mode) for view in missing
+        }
 
     def _gather(self, examples: list[Example], images: dict[View, Any]) -> tuple[Tensors, Tensors]:
         """The examples' encoded crops and their text, on the device. What is not cached is encoded now."""
         family, move = self.family, partial(to_device, device=self.family.device)
         prompts = {example.prompt for example in examples}
-        vae, encoders = family.vae_names if images else [], self._encoders_for(prompts)
+        pixels = {view: image for view, image in images.items() if isinstance(image, tuple)}
+        vae, encoders = family.vae_names if pixels else [], self._encoders_for(prompts)
         with family._room_for([*vae, *encoders]):
             with family.using(vae):
-                fresh = {view: self.encode_view(*image) for view, image in images.items()}
+                fresh = images | {view: self.encode_view(*image) for view, image in pixels.items()}
             with family.using(encoders):
                 texts = {prompt: self._text_on_device(prompt) for prompt in prompts}
         entries = [fresh.get(example.view) or self.entries[example.view] for example in examples]
@@ -4530,16 +4744,21 @@ def missing_class_images(args: Args) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
-def generate_class_images(paths: Sequence[Path], family: Family, args: Args) -> None:
-    """Draw class images with the untouched base. No validation flag bears on them, since they are training data."""
+def _class_sample(prompt: str, family: Family, args: Args) -> tuple[Sample, list[Tensors]]:
+    """How a class image is drawn, and its encoded prompts. No validation flag bears on it: it is training data."""
     sampler = family.defaults.get("validation_sampler", "model")
     steps, guidance, size = args.class_inference_steps, args.class_guidance_scale, args.resolution
+    with torch.no_grad(), family.using(family.encoder_names):
+        texts = [family.encode_prompt(text) for text in (prompt, "")]
+    return Sample(prompt, "", 0.0, sampler, steps, guidance, size, size), texts
+
+
+def generate_class_images(paths: Sequence[Path], family: Family, args: Args) -> None:
+    """Draw class images with the untouched base."""
     prompts = {Path(kind.folder): kind.prompt for kind in _classes(args)}
     for prompt, group in itertools.groupby(paths, lambda path: prompts.get(path.parent) or args.class_prompt):
-        sample = Sample(prompt, "", 0.0, sampler, steps, guidance, size, size)
+        sample, texts = _class_sample(prompt, family, args)
         seeds = {path: hash_of(args.seed, path.name) for path in group}
-        with torch.no_grad(), family.using(family.encoder_names):
-            texts = [family.encode_prompt(text) for text in (sample.prompt, sample.negative_prompt)]
         with family.using([family.denoiser_name]), progress_bar("Class images", seeds) as bar:
             for path, image in zip(bar, generate(family, sample, texts, list(seeds.values())), strict=True):
                 save_png(path, image, sample, seeds[path])
@@ -4792,7 +5011,9 @@ class Validation:
             (each.height, each.width, each.steps, each.guidance_scale): each for each in self.samples
         }.values():
             with torch.no_grad(), torch.compiler.set_stance("force_eager"), _answering_once(run.family.denoiser):
-                list(self._draw(run, sample, seeds))
+                images = list(self._draw(run, sample, seeds))
+            if self.scorer and self.args.gpu_memory_gb:  # its model needs room too
+                self.scorer([sample.prompt] * len(images), images)
 
     def draw_samples(self, run: Run) -> list[Drawn]:
         """Draw and save the samples. Their seeds are the same at every step, so only the weights differ."""
@@ -5055,58 +5276,47 @@ def fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def _call(function: str, first: str, **options: object) -> str:
-    """Python for a call. The values are Python too; those that are missing are left out."""
-    return (
-        f"diffusers.{function}({', '.join([first, *(f'{key}={value}' for key, value in options.items() if value)])})"
-    )
+def _call(function: str, first: str, options: dict[str, object]) -> str:
+    """Python for a call of diffusers. The values are Python too."""
+    return f"diffusers.{function}({', '.join([first, *(f'{key}={value}' for key, value in options.items())])})"
+
+
+def _loading_the_pipeline(run: Run, options: dict[str, object]) -> list[str]:
+    args, family, lines = run.args, run.family, []
+    options = {key: repr(value) for key in ("revision", "variant") if (value := getattr(args, key))} | options
+    if settings := quantization(args, family.dtype):
+        kind = f"bitsandbytes_{4 if settings.load_in_4bit else 8}bit"
+        given = {key: value for key, value in settings.to_diff_dict().items() if not key.startswith("_")}
+        lines.append(f"quantized = diffusers.PipelineQuantizationConfig({kind!r}, {given}, {family.denoiser_name!r})")
+        options["quantization_config"] = "quantized"
+    base = repr(args.pretrained_model_name_or_path)
+    return [*lines, f"pipe = {_call(f'{family.pipeline}.from_pretrained', base, options)}"]
+
+
+def _loading_the_file(run: Run, options: dict[str, object]) -> list[str]:
+    args, family, name = run.args, run.family, run.family.denoiser_name
+    file, source, lines = repr(args.pretrained_model_name_or_path), repr(_pipeline_source(args)[0]), []
+    if address := _on_the_hub(args.pretrained_model_name_or_path):
+        lines, file = ["import huggingface_hub", f"file = huggingface_hub.hf_hub_download(**{address})"], "file"
+    if {"vae", "text_encoder"} <= set(_parts_in_file(single_file_keys(args), type(family))):
+        return [*lines, f"pipe = {_call(f'{family.pipeline}.from_single_file', file, {'config': source} | options)}"]
+    kind, where = type(family.denoiser).__name__, {"config": source, "subfolder": repr(name)}
+    lines.append(f"{name} = {_call(f'{kind}.from_single_file', file, where | options)}")
+    return [*lines, f"pipe = {_call(f'{family.pipeline}.from_pretrained', source, {name: name} | options)}"]
 
 
 def _loading_the_base(run: Run, location: str) -> list[str]:
     """Python that loads the base as the run had it."""
     args, family, lines = run.args, run.family, ["import diffusers", "import torch", ""]
-    name, dtype = family.denoiser_name, DTYPES.get(args.mixed_precision, torch.float32)
-    load = partial(_call, f"{family.pipeline}.from_pretrained", torch_dtype=dtype)
+    options: dict[str, object] = {"torch_dtype": DTYPES.get(args.mixed_precision, torch.float32)}
     if args.full_finetune:
-        return [*lines, f"pipe = {load(repr(location))}"]
-    base, quantized = args.pretrained_model_name_or_path, None
-    if settings := quantization(args, family.dtype):
-        given = {key: value for key, value in settings.to_diff_dict().items() if not key.startswith("_")}
-        quantized = f"diffusers.BitsAndBytesConfig(**{given})"
-    if _is_single_file(args):
-        lines += _loading_the_file(run, dtype, quantized)
-    else:
-        options = {key: repr(value) for key in ("revision", "variant") if (value := getattr(args, key))}
-        if quantized:
-            lines.append(f"quantized = diffusers.PipelineQuantizationConfig(quant_mapping={{{name!r}: {quantized}}})")
-            options["quantization_config"] = "quantized"
-        lines.append(f"pipe = {load(repr(base), **options)}")
-    keys = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
-    told = {key: repr(family.scheduler.config[key]) for key in keys if family.scheduler.config.get(key)}
+        return [*lines, f"pipe = {_call(f'{family.pipeline}.from_pretrained', repr(location), options)}"]
+    lines += _loading_the_file(run, options) if _is_single_file(args) else _loading_the_pipeline(run, options)
     if not family.flow_matching and (args.prediction_type or _is_single_file(args)):
-        kind = type(family.scheduler).__name__
-        lines.append(f"pipe.scheduler = {_call(f'{kind}.from_config', 'pipe.scheduler.config', **told)}")
+        keys, config = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing"), family.scheduler.config
+        kind, options = type(family.scheduler).__name__, {key: repr(config[key]) for key in keys if config.get(key)}
+        lines.append(f"pipe.scheduler = {_call(f'{kind}.from_config', 'pipe.scheduler.config', options)}")
     return lines
-
-
-def _loading_the_file(run: Run, dtype: torch.dtype, quantized: str | None) -> list[str]:
-    args, family, name = run.args, run.family, run.family.denoiser_name
-    file, source, lines = repr(args.pretrained_model_name_or_path), repr(_pipeline_source(args)[0]), []
-    if address := _on_the_hub(args.pretrained_model_name_or_path):
-        lines, file = ["import huggingface_hub", f"file = huggingface_hub.hf_hub_download(**{address})"], "file"
-    is_whole, options = (
-        {"vae", "text_encoder"} <= set(_parts_in_file(single_file_keys(args), type(family))),
-        {"torch_dtype": str(dtype)},
-    )
-    if quantized or not is_whole:
-        where = {"config": source, "subfolder": repr(name), "quantization_config": quantized}
-        lines.append(
-            f"{name} = {_call(f'{type(family.denoiser).__name__}.from_single_file', file, **where | options)}"
-        )
-        options[name] = name
-    if is_whole:
-        return [*lines, f"pipe = {_call(f'{family.pipeline}.from_single_file', file, config=source, **options)}"]
-    return [*lines, f"pipe = {_call(f'{family.pipeline}.from_pretrained', source, **options)}"]
 
 
 def loading_the_result(run: Run, location: str) -> list[str]:
@@ -5543,6 +5753,7 @@ def _prepare(run: Run) -> nn.Module:
     # A layer may get no gradient: SDXL never reads its first encoder's last layer, for one.
     unusual = run.model.encoder_names or run.args.lora_layers or run.model._trains_bare_weights()
     run.accelerator.ddp_handler.find_unused_parameters = bool(unusual)
+    run.accelerator.gradient_accumulation_steps = run.args.gradient_accumulation_steps * run.args.batch_splits
     return run.accelerator.prepare(run.model.train(), device_placement=[False])
 
 
@@ -5551,7 +5762,9 @@ def _batches_ahead(run: Run) -> Iterator[tuple[list[Example], dict[View, Any]]]:
     accelerator, progress = run.accelerator, run.progress
     steps = run.plan.steps - progress.step
     examples = run.dataset.batches(progress.position, steps, accelerator.process_index, accelerator.num_processes)
-    return prefetched(run.cache.load_missing, examples, run.args.dataloader_num_workers)
+    splits = run.args.batch_splits
+    passes = (batch[first::splits] for batch in examples for first in range(splits))
+    return prefetched(run.cache.load_missing, passes, run.args.dataloader_num_workers)
 
 
 def _check_nothing_was_unfrozen(run: Run) -> None:
@@ -5746,13 +5959,14 @@ def load_base(args: Args, kind: type[Family], accelerator: Any) -> Family:
     accelerator.wait_for_everyone()  # all have counted before any draws
     family = load_family(args, kind, accelerator.device, prior_dtype if paths else dtype)
     if paths:
-        generate_class_images(paths, family, args)
+        with _fitted_for_class_images(family):
+            generate_class_images([] if args.dry_run else paths, family, args)
     if family.dtype != dtype:  # a cast would leave the weights rounded
         del family
         release_memory()
         family = load_family(args, kind, accelerator.device, dtype)
     accelerator.wait_for_everyone()
-    if missing_class_images(args):
+    if missing_class_images(args) and not args.dry_run:
         raise UserError("Some class images were drawn on another machine. Put --class_data_dir on a shared disk.")
     return family
 
@@ -5767,13 +5981,14 @@ def build_model(args: Args, family: Family, init_lora: Tensors, photos: Sequence
     load_init_lora(model, init_lora, args)
     if not args.full_finetune:
         model._exported_names = _try_export(model)
-    if args.gradient_checkpointing:
-        family.denoiser.enable_gradient_checkpointing()
-        for name in model.encoder_names:
-            encoder = getattr(family.pipe, name)  # transformers is renaming this method
-            getattr(encoder, "activation_checkpointing_enable", encoder.gradient_checkpointing_enable)()
+    _set_swapping(family)
+    _set_checkpointing(family)
     if args.compile:
-        compile_blocks(family.denoiser)
+        compile_blocks(family.denoiser, args.compile_mode)
+    elif args.tuned_layers:
+        _spare_kernels(family.denoiser, family.dtype)
+    for parameter in model.trainable().values() if _uses_graphs(args) else []:
+        parameter.register_hook(torch.clone)  # a graph's next replay overwrites the gradient that it has given
     return model
 
 
@@ -5802,22 +6017,29 @@ def build_cache(
     has_all_prompts = has_all_views or every_prompt is not None
     prompts |= validation.prompts() | (set() if has_all_views else every_prompt or set())
     views |= dict.fromkeys(example.view for example in validation.held_out)
-    if cut := sorted(prompt for prompt in prompts if family.spare_tokens(prompt) < 0):
+    spare = {prompt: family.spare_tokens(prompt) for prompt in prompts}
+    if cut := sorted(prompt for prompt in prompts if spare[prompt] < 0):
         warn(f"The tokenizer cuts these captions short: {some([repr(prompt[:60] + '...') for prompt in cut])}.")
-    resident = []
-    with family.using(family.encoder_names if cache.frozen_encoders and cache._keeps_text else []):
-        if not cache.fill_text(prompts):
-            resident += cache.frozen_encoders
-        elif has_all_prompts and not args.full_finetune:
-            family._drop(cache.frozen_encoders)
-    with family.using(family.vae_names if args.cache_latents else []):
-        if not cache.fill_latents(views):
-            resident += family.vae_names
-        elif has_all_views and not validation.samples and not args.full_finetune:
-            family._drop(family.vae_names)
-    if cache.room < 0:
+    if views:
+        largest = max(views, key=lambda view: math.prod(view.size))
+        cache._largest = Example(largest, min(sorted(prompts), key=spare.__getitem__), seed=0)
+    with _phase("encoding prompts", args, family.device, family._peaks):
+        lacking = cache._lacking(sorted(prompts)) if cache.frozen_encoders and cache._keeps_text else []
+        with family.using(family.encoder_names if lacking else []):  # so that they are dropped where they are
+            if not cache.fill_text(lacking):
+                cache._resident += cache.frozen_encoders
+            elif has_all_prompts and cache.room >= 0 and not args.full_finetune:  # a file on disk may yet be lost
+                family._drop(cache.frozen_encoders)
+    with _phase("encoding pictures", args, family.device, family._peaks):
+        lacking = cache._lacking(views) if args.cache_latents else []
+        with family.using(family.vae_names if lacking else []):
+            if not cache.fill_latents(lacking):
+                cache._resident += family.vae_names
+            elif has_all_views and cache.room >= 0 and not validation.samples and not args.full_finetune:
+                family._drop(family.vae_names)
+    if cache.room < 0 and cache._resident:
         warn(f"The cache has filled --cache_budget_gb {args.cache_budget_gb:g}. The rest is encoded on the fly.")
-    family.place([] if args.offload else resident, True)
+    family.place([] if args.offload or _budget(args, family.device) else cache._resident, True)
     return cache
 
 
@@ -5865,6 +6087,8 @@ def _check_data(args: Args, family: type[Family], processes: int) -> tuple[list[
     if unseen := DreamBoothDataset(args, photos, [], buckets)._unseen(plan.steps, processes):
         problem = f"The run is too short to see {len(unseen)} of the {len(photos)} photos"
         warn(f"{problem}: {some([photo.name for photo in unseen])}. Raise --max_train_steps, or the epochs.")
+    if args.batch_splits > (smallest := _smallest_batch(photos, args)):
+        raise UserError(f"--batch_splits is over the {smallest} pictures of a batch. Lower it.")
     return photos, class_photos, plan
 
 
@@ -5879,10 +6103,14 @@ def check_job(given: Args, accelerator: Any) -> Job:
         if changes.keys() & {"output_dir", "resume_from_checkpoint"}:
             checkpoint = find_checkpoint(given)
     given, init_lora = _with_init_lora(given, family, checkpoint)
+    if given.disk_cache_dir and given.seed is None and not (given.center_crop or checkpoint):
+        warn("The crops follow the seed. Give --seed, for the next run to find them in --disk_cache_dir.")
     given = _with_seed(given, checkpoint, drawn)
     check_family(given, family)
     args = with_family_defaults(given, family)
     warn_of_idle_flags(changed_flags(given), args)
+    if args.gpu_memory_gb and not _budget(args, accelerator.device):
+        warn(f"--gpu_memory_gb has no effect on {accelerator.device.type}, which has no memory of its own to limit.")
     photos, class_photos, plan = _check_data(args, family, accelerator.num_processes)
     if checkpoint:
         check_resume(checkpoint, args, plan, photos, family)
@@ -5906,20 +6134,28 @@ def build_run(job: Job, accelerator: Any) -> Run:
     model = build_model(args, family, job.init_lora, job.photos)
     is_complete = [Path(photo.name) for photo in job._class_photos] == class_image_paths(args)
     class_photos = job._class_photos if is_complete else find_class_photos(args)
+    if args.dry_run:  # it has drawn none, so a photo stands in
+        class_photos = class_photos + [replace(job.photos[0], subject=kind, caption="") for kind in _classes(args)]
     dataset = DreamBoothDataset(args, job.photos, class_photos, make_buckets(args, family.multiple))
     steps = plan.steps - progress.step
     batches = dataset.batches(progress.position, steps, accelerator.process_index, accelerator.num_processes)
     cache = build_cache(args, family, batches, job.validation, dataset._every_prompt())
-    model._place()
+    if _budget(args, family.device):  # whole, the denoiser may not fit
+        for parameter in model.trainable().values():
+            parameter.data = parameter.to(family.device)
+    else:
+        model._place()
     weights = Weights(model.trainable(), args.ema_decay)
     recipes, parts = _share_out(model, job.recipes, plan)
     optimizer = JointOptimizer(recipes, weights.parameters, make_scaler(accelerator, args), args, parts)
     run = Run(args, job.config, accelerator, plan, dataset, objective, cache, model, weights, optimizer, progress)
+    _fit_run(run, job.validation)
     if job.checkpoint:
         load_checkpoint(job.checkpoint, run)
         say(f"Resuming from {job.checkpoint.folder}, at step {progress.step}.")
-    if accelerator.is_main_process:
-        job.validation._rehearse(run)
+    if accelerator.is_main_process and "sampling" not in family._peaks:
+        with _phase("sampling", args, family.device, family._peaks):
+            job.validation._rehearse(run)
     return run
 
 
@@ -5989,6 +6225,7 @@ def _repeatable(function: Callable[P, T]) -> Callable[P, T]:
             raise
         finally:
             torch.set_float32_matmul_precision(precision)
+            _undoing.close()
 
     return repeatable
 
@@ -6000,7 +6237,11 @@ def cli() -> None:
     except Exception as error:
         if _is_out_of_memory(error):
             on_device = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
-            line = "out of memory. Try --offload" if on_device else "out of main memory. Try a lower --cache_budget_gb"
+            line = (
+                "out of memory. Try --gpu_memory_gb auto"
+                if on_device
+                else "out of main memory. Try a lower --cache_budget_gb"
+            )
             line += ", --gradient_checkpointing, or a lower --train_batch_size, --sample_batch_size or --resolution."
         elif isinstance(error, UserError | OSError):
             line = " ".join(str(error).splitlines())
@@ -6060,30 +6301,485 @@ class LeanGEGLU(nn.Module):
         return checkpoint_activations(gated, *self.proj(x).chunk(2, -1), use_reentrant=False, preserve_rng_state=False)
 
 
+def _as_at_inference(norm: Any, x: Tensor) -> Tensor:
+    """A norm sums in fp32 by itself. CUDA's autocast would add casts of all its operands, and double its output."""
+    if not torch.is_autocast_enabled(x.device.type) or (norm.weight is not None and norm.weight.dtype != x.dtype):
+        return type(norm).forward(norm, x)
+    with torch.autocast(x.device.type, enabled=False):
+        return type(norm).forward(norm, x)
+
+
 def use_lean_layers(model: nn.Module) -> None:
-    """Swap in the two layers above wherever they fit."""
+    """Swap in the layers above wherever they fit."""
     for layer in model.modules():
         if type(layer).__name__ == "GEGLU":
             layer.__class__ = LeanGEGLU
+        elif type(layer) in (nn.LayerNorm, nn.GroupNorm):
+            layer.forward = partial(_as_at_inference, layer)
         elif type(layer) is nn.Conv2d and layer.bias is not None and layer.padding_mode == "zeros":
             keeps_size = (layer.kernel_size, layer.padding) in (((3, 3), (1, 1)), ((1, 1), (0, 0)))
             if keeps_size and (*layer.stride, *layer.dilation, layer.groups) == (1, 1, 1, 1, 1):
                 layer.__class__ = FrozenConv2d
 
 
-def compile_blocks(denoiser: Any) -> None:
+class _FusedLoRA(torch.autograd.Function):
+    """x W' + bias + (x A') B' for a frozen W and rows of x. Each product adds into the last, in both passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        low = x @ down.T
+        ctx.save_for_backward(x, low, down, up, weight)
+        return F.linear(x, weight, bias).addmm_(low, up.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, low, down, up, weight = ctx.saved_tensors
+        grad_low = grad @ up
+        grad_x = (grad @ weight).addmm_(grad_low, down) if ctx.needs_input_grad[0] else None
+        return grad_x, grad_low.T @ x, grad.T @ low, None, None
+
+
+def _can_fuse(layer: Any, dtype: torch.dtype) -> bool:
+    """Whether a layer is a plain LoRA that trains, on a frozen linear layer in half precision."""
+    from peft.tuners.lora import Linear
+
+    if type(layer) is not Linear or type(layer.base_layer) is not nn.Linear or dtype == torch.float32:
+        return False
+    trained = {name for name, parameter in layer.named_parameters() if parameter.requires_grad}
+    is_plain = trained == {"lora_A.default.weight", "lora_B.default.weight"} and len(layer.lora_A) == 1
+    return is_plain and layer.base_layer.weight.dtype == dtype and type(layer.lora_dropout["default"]) is nn.Identity
+
+
+class _One:
+    """A divisor of 1 that launches no kernel."""
+
+    def __rtruediv__(self, x: Tensor) -> Tensor:
+        return x
+
+
+def _spare_kernels(denoiser: nn.Module, dtype: torch.dtype) -> None:
+    """Cast all the adapters in one go, fuse each with its layer, and drop the divisions by 1."""
+    layers: list[Any] = [layer for layer in denoiser.modules() if _can_fuse(layer, dtype)]
+    casts: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def cast_all(*_: object) -> None:
+        if torch.is_grad_enabled() and layers:
+            downs, ups = (
+                [getattr(layer, part)["default"].weight for layer in layers] for part in ("lora_A", "lora_B")
+            )
+            if set(scales := [layer.scaling["default"] for layer in layers]) != {1}:
+                ups = list(torch._foreach_mul(ups, scales))
+            flat = torch.cat([weight.flatten() for weight in downs + ups]).to(dtype)
+            pieces = zip(flat.split([weight.numel() for weight in downs + ups]), downs + ups, strict=True)
+            halves = [piece.view_as(weight) for piece, weight in pieces]
+            casts.update(zip(layers, zip(halves, halves[len(layers) :], strict=False), strict=True))
+
+    def fused(layer: Any, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled() or layer.disable_adapters or layer not in casts:
+            return type(layer).forward(layer, x)
+        rows, base = x.to(dtype).flatten(0, -2), layer.base_layer
+        return _FusedLoRA.apply(rows, *casts[layer], base.weight, base.bias).unflatten(0, x.shape[:-1])
+
+    denoiser.register_forward_pre_hook(cast_all)
+    for layer in layers:
+        layer.forward = partial(fused, layer)
+    for module, name in itertools.product(denoiser.modules(), ("rescale_output_factor", "output_scale_factor")):
+        if getattr(module, name, None) == 1:
+            setattr(module, name, _One())
+
+
+def _blocks(model: Any, with_resnets: bool = False) -> list[nn.Module]:
+    """The blocks that a model repeats, in the order that they run. A UNet's are its transformer blocks."""
+    kinds = set(getattr(model, "_repeated_blocks", None) or model._no_split_modules or [])
+    kinds |= {"ResnetBlock2D"} if with_resnets else set()
+    parts = sorted(model.named_children(), key=lambda child: child[0] == "up_blocks")  # it is built before mid_block
+    lists = [module for _, part in parts for module in part.modules() if isinstance(module, nn.ModuleList)]
+    return [block for blocks in lists for block in blocks if type(block).__name__ in kinds]
+
+
+def compile_blocks(denoiser: Any, mode: str = "default") -> None:
     """Compile each repeated block in place. Like blocks share their code, so it starts sooner, and no key changes."""
     torch._dynamo.config.recompile_limit = 256  # a UNet's blocks come in many shapes, and buckets multiply them
     dynamic = False if hasattr(denoiser, "down_blocks") else None  # a transformer's prompts may differ in length
-    kinds = {*denoiser._repeated_blocks, *(denoiser._no_split_modules or []), "ResnetBlock2D"}
-    for block in denoiser.modules():
-        own, *inner = (type(module).__name__ for module in block.modules())
-        if own in kinds and kinds.isdisjoint(inner):
-            block.compile(dynamic=dynamic)
+    for block in _blocks(denoiser, with_resnets=True):
+        block.compile(dynamic=dynamic, mode=mode)
 
 
 # =====================================================================================================================
-# Appendix B: what only speeds up a CPU
+# Appendix B: fitting a card. Each saving changes the result only by rounding
+# =====================================================================================================================
+
+_MARGIN = 0.95  # a rehearsal must fit into this share of the budget; the rest is for the allocator's gaps
+_OPTIMIZER_STATES = {"adamw": 2, "adamw8bit": 1, "lion": 1, "dadaptation": 3}  # in copies of what trains; others, 4
+_undoing = ExitStack()  # what a run has set for the whole process
+_Choices = list[dict[str, Any]]  # the settings of one saving, from the fastest to the most frugal
+
+
+class _Swapper:
+    """Keeps blocks' frozen weights in main memory, and lends the device a copy of the block that runs.
+
+    A block stays until the next one is called. It is checkpointed, so the backward pass calls it again.
+    """
+
+    def __init__(self, blocks: list[nn.Module], device: torch.device, prefetches: bool) -> None:
+        self.blocks, self.device, self.prefetches = blocks, device, prefetches
+        self.stream = torch.cuda.Stream(device) if prefetches and device.type == "cuda" else None
+        self.tensors = [self.take_over(block) for block in blocks]
+        self.originals = [[tensor.data for tensor in tensors] for tensors in self.tensors]
+        self.hooks = [block.register_forward_pre_hook(torch.compiler.disable(self.fetch)) for block in blocks]
+        self.current: int | None = None
+        self.ahead: dict[int, list[Tensor]] = {}
+
+    def take_over(self, block: nn.Module) -> list[Any]:
+        """The tensors that will come and go, now in main memory."""
+        tensors: list[Any] = [each for each in (*block.parameters(), *block.buffers()) if not each.requires_grad]
+        layer: Any
+        for layer in (layer for layer in block.modules() if type(layer).__name__ == "Linear4bit"):
+            layer.weight.quant_state.to(self.device)  # its tables stay, and its scales travel with the weight
+            tensors.append(layer.weight.quant_state.absmax)
+            layer.forward = partial(_Lent4bit.apply, layer)
+        for tensor in tensors:
+            tensor.data = tensor.data.cpu().pin_memory() if self.stream else tensor.data.cpu()
+            tensor._is_swapped = True
+        return tensors
+
+    def copies(self, index: int) -> list[Tensor]:
+        return [original.to(self.device, non_blocking=bool(self.stream)) for original in self.originals[index]]
+
+    def fetch(self, block: nn.Module, _: object) -> None:
+        """Put this block in the last one's place, and perhaps start on the one that should come next."""
+        index, last = self.blocks.index(block), self.current
+        if index == last:
+            return
+        copies = self.ahead.pop(index, None)
+        self.release()
+        for tensor, lent in zip(self.tensors[index], copies or self.copies(index), strict=True):
+            tensor.data = lent
+        self.current = index
+        if self.prefetches:
+            turns_back = index == len(self.blocks) - 1 and torch.is_grad_enabled()
+            following = (index - 1 if index and (turns_back or index + 1 == last) else index + 1) % len(self.blocks)
+            if self.stream:  # it may reuse the memory of a block that the main stream has yet to finish with
+                self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+                self.ahead = {following: self.copies(following)}
+
+    def release(self) -> None:
+        """Let go of the copies. Nothing has changed, so nothing is copied back."""
+        if self.stream:
+            torch.cuda.current_stream().wait_stream(self.stream)
+        if self.current is not None:
+            for tensor, original in zip(self.tensors[self.current], self.originals[self.current], strict=True):
+                tensor.data = original
+        self.current, self.ahead = None, {}
+
+    def close(self) -> None:
+        """Leave the blocks in main memory, to be moved like any other."""
+        self.release()
+        for hook in self.hooks:
+            hook.remove()
+        for tensor in itertools.chain.from_iterable(self.tensors):
+            tensor._is_swapped = False
+
+
+class _Lent4bit(torch.autograd.Function):
+    """A 4-bit layer that looks its weight up again in the backward pass. bitsandbytes would hold on to the copy."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: Any, x: Tensor) -> Tensor:
+        ctx.layer = layer
+        return type(layer).forward(layer, x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        weight, dequantize = ctx.layer.weight, importlib.import_module("bitsandbytes").functional.dequantize_4bit
+        return None, grad @ dequantize(weight.data, weight.quant_state).to(grad.dtype)
+
+
+def _spread(blocks: list[nn.Module], count: int) -> list[nn.Module]:
+    """Some of the blocks, far apart so that a copy has time, and such that one more only adds to them."""
+    order = sorted(range(len(blocks)), key=lambda index: index * 0.618034 % 1)
+    return [blocks[index] for index in sorted(order[:count])]
+
+
+def _frozen_bytes(models: Iterable[nn.Module]) -> int:
+    return sum(weight.nbytes for model in models for weight in model.parameters() if not weight.requires_grad)
+
+
+def _set_swapping(family: Family, is_on: bool = True) -> None:
+    """Have the blocks swap that the options name."""
+    args, budget = family.args, _budget(family.args, family.device)
+    frozen = set(family.encoder_names) - set(family._live_encoders()) - family._unloaded
+    encoders = {name: part for name in frozen if (part := getattr(family.pipe, name)) is not None}
+    swaps_encoders = args.swap_text_encoders
+    if swaps_encoders is None:
+        swaps_encoders = args.blocks_to_swap or (budget and _frozen_bytes(encoders.values()) > 0.7 * budget)
+    wanted = {name: _blocks(part) if swaps_encoders else [] for name, part in encoders.items()}
+    wanted[family.denoiser_name] = _spread(_blocks(family.denoiser), args.blocks_to_swap)
+    for name, swapper in list(family._swappers.items()):
+        if not is_on or swapper.blocks != wanted.get(name):
+            family._swappers.pop(name).close()
+    for name, blocks in wanted.items():
+        if is_on and blocks and name not in family._swappers:
+            prefetches = args.swap_prefetch and name == family.denoiser_name
+            family._swappers[name] = _Swapper(blocks, family.device, prefetches)
+
+
+def _set_checkpointing(family: Family) -> None:
+    """Recompute the share of the blocks that the options name, those that swap, and the live encoders."""
+    args, blocks = family.args, _blocks(family.denoiser, with_resnets=True)
+    share = args.gradient_checkpointing_share if args.gradient_checkpointing else 0
+    swapped = _spread(_blocks(family.denoiser), args.blocks_to_swap)
+    kept = set(blocks) - set(_spread(blocks, math.ceil(share * len(blocks)))) - set(swapped)
+
+    def call(block: nn.Module, *inputs: Any) -> Any:
+        return block(*inputs) if block in kept else checkpoint_activations(block, *inputs, use_reentrant=False)
+
+    if share or swapped or family.denoiser.is_gradient_checkpointing:
+        family.denoiser.enable_gradient_checkpointing(call)
+    for encoder in (getattr(family.pipe, name) for name in family._live_encoders()):
+        verb = "enable" if args.gradient_checkpointing else "disable"
+        if args.gradient_checkpointing or args.gpu_memory_gb:  # transformers is renaming these methods
+            getattr(encoder, f"activation_checkpointing_{verb}", getattr(encoder, f"gradient_checkpointing_{verb}"))()
+
+
+@lru_cache(maxsize=1)
+def _free_at_start(device: torch.device) -> int:
+    """What torch could have of the card when the run began."""
+    backend = torch.get_device_module(device)
+    _undoing.callback(_free_at_start.cache_clear)
+    return backend.mem_get_info(device)[0] + backend.memory_reserved(device)
+
+
+def _budget(args: Args, device: torch.device) -> float:
+    """The bytes that --gpu_memory_gb allows, or 0. A little of the card is left to the libraries' own workspaces."""
+    backend = torch.get_device_module(device)
+    if not (
+        args.gpu_memory_gb
+        and all(hasattr(backend, name) for name in ("mem_get_info", "set_per_process_memory_fraction"))
+    ):
+        return 0
+    return min(0.97 * _free_at_start(device), math.inf if args.gpu_memory_gb == "auto" else args.gpu_memory_gb * GIB)
+
+
+def _hold_to(limit: float, device: torch.device) -> None:
+    """Have an allocation beyond the limit fail. On Windows it would spill into main memory, and crawl."""
+    backend = torch.get_device_module(device)
+    index = backend.current_device() if device.index is None else device.index
+    backend.set_per_process_memory_fraction(min(1.0, limit / backend.mem_get_info(device)[1]), index)
+    _undoing.callback(backend.set_per_process_memory_fraction, 1.0, index)
+
+
+@contextmanager
+def _phase(name: str, args: Args, device: torch.device, peaks: dict[str, dict[str, int]]) -> Iterator[None]:
+    """Note a phase's peaks of memory, if they will be asked for."""
+    with TorchTracemalloc(device) if args.dry_run or args.gpu_memory_gb else nullcontext() as memory:
+        yield
+    if memory:
+        peaks[name] = {kind: usage["peak"] for kind, usage in memory.usage.items()}
+
+
+def _smallest_batch(photos: Sequence[Photo], args: Args) -> int:
+    """The examples that every batch has."""
+    return args.train_batch_size * (2 if all(subject.classes for subject in _subjects_of(photos, args)) else 1)
+
+
+def _savings(family: Family, run: Run | None) -> list[tuple[set[str], _Choices]]:
+    """Each saving, with the phases that it bears on, the most costly first. What the user has asked for stays on."""
+    args, both = family.args, {"a step", "sampling"}
+    is_8bit = getattr(family.denoiser, "is_loaded_in_8bit", False)
+    blocks = 0 if args.full_finetune or is_8bit or _uses_graphs(args) else len(_blocks(family.denoiser))
+    swapping = both, [{"blocks_to_swap": count} for count in range(args.blocks_to_swap, blocks + 1)]
+    offloading = [{"offload": is_on} for is_on in sorted({args.offload, True})]
+    sizes = sorted({math.ceil(args.sample_batch_size / parts) for parts in range(1, 9)} | {1}, reverse=True)
+    sampling = {"sampling"}, [{"sample_batch_size": size} for size in sizes]
+    if not run:
+        return [swapping, (both, offloading), sampling]
+    least = args.gradient_checkpointing_share if args.gradient_checkpointing else 0
+    shares = sorted({least, *(tenths / 10 for tenths in range(11) if tenths / 10 > least)})
+    recomputing = [{"gradient_checkpointing": share > 0, "gradient_checkpointing_share": share} for share in shares]
+    examples = _smallest_batch(run.dataset.photos, args)
+    counts = {
+        math.ceil(examples / size) for size in range(1, examples + 1) if not args.lora_dropout
+    }  # it would differ
+    splitting = [
+        {"batch_splits": count} for count in sorted({args.batch_splits, *counts}) if count >= args.batch_splits
+    ]
+    stepping = [splitting, recomputing] if family._is_host_bound else [recomputing, splitting]
+    ladder: list[tuple[set[str], Any]] = [swapping, *(({"a step"}, choices) for choices in stepping)]
+    if run.cache._resident:  # then offloading costs at every step
+        return [(both, offloading), *ladder, sampling]
+    return [*ladder, ({"sampling"}, offloading), sampling]
+
+
+class _Fitting:
+    """Finds the fastest savings that fit the budget: it starts with all, and gives up as much of each as it can."""
+
+    def __init__(self, family: Family, run: Run | None, rehearsals: dict[str, Callable[[], object]]) -> None:
+        self.family, self.run, self.rehearsals = family, run, rehearsals
+        self.args, self.budget = family.args, _budget(family.args, family.device)
+
+    def apply(self, settings: dict[str, Any]) -> None:
+        vars(self.args).update(settings)
+        _set_swapping(self.family)
+        if self.run:
+            _set_checkpointing(self.family)
+            self.family.place(self.run.cache._resident, not self.args.offload)
+            self.run.model._place()
+
+    def fits(self, settings: dict[str, Any], phases: Iterable[str]) -> bool:
+        """Rehearse with these settings."""
+        peaks: dict[str, dict[str, int]] = {}
+        try:
+            self.apply(settings)
+            for name in (name for name in self.rehearsals if name in phases):
+                with _phase(name, self.args, self.family.device, peaks), torch.compiler.set_stance("force_eager"):
+                    self.rehearsals[name]()
+        except torch.OutOfMemoryError:
+            return False
+        self.family._peaks |= peaks
+        return True
+
+    def refuse(self, needed: float | None) -> NoReturn:
+        args, given = self.args, f"{self.budget / GIB:.3g} GiB"
+        others = ["a lower --resolution or --rank", "smaller samples"]
+        others += ["--mixed_precision bf16"] if self.family.dtype == torch.float32 else []
+        others += ["a LoRA in place of --full_finetune"] if args.full_finetune else []
+        amount = f"{1.01 * needed / GIB:.3g} GiB" if needed else "more than the card has free"
+        problem = f"--gpu_memory_gb allows {given}, but with every saving this run needs {amount}"
+        raise UserError(f"{problem}. Give it that, or try {', '.join(others)}.")
+
+    def fewest_to_swap(self, choices: _Choices) -> int:
+        """The first choice whose blocks have room beside the step that was rehearsed with the last."""
+        blocks, room = _blocks(self.family.denoiser), _MARGIN * self.budget
+        room -= self.family._peaks.get("a step", {}).get("GPU", 0)
+        swapped = [_frozen_bytes(_spread(blocks, choice["blocks_to_swap"])) for choice in choices]
+        return next(index for index, size in enumerate(swapped) if swapped[-1] - size <= max(room, 0))
+
+    def __call__(self) -> None:
+        savings = _savings(self.family, self.run)
+        if not self.fits(
+            {name: value for _, choices in savings for name, value in choices[-1].items()}, self.rehearsals
+        ):
+            self.refuse(None)
+        if (needed := max(peak["GPU"] for peak in self.family._peaks.values()) / _MARGIN) > self.budget:
+            self.refuse(needed)
+        _hold_to(_MARGIN * self.budget, self.family.device)
+        for phases, choices in progress_bar("Fitting", savings, leave=False, delay=2):
+            low, high = self.fewest_to_swap(choices) if "blocks_to_swap" in choices[0] else 0, len(choices) - 1
+            likeliest = [low, low + 1] if "blocks_to_swap" in choices[0] else [low, high - 1]
+            while low < high:  # choices[high] is known to fit
+                probe = likeliest.pop(0) if likeliest else (low + high) // 2
+                low, high = (low, probe) if self.fits(choices[probe], phases) else (probe + 1, high)
+            vars(self.args).update(choices[high])
+        _hold_to(self.budget, self.family.device)
+        release_memory()
+        self.apply({})
+
+
+@contextmanager
+def _fitted_for_class_images(family: Family) -> Iterator[None]:
+    """Class images are drawn before the run is built, with savings of their own."""
+    args, given = family.args, dict(vars(family.args))
+    _set_swapping(family)
+    if args.gpu_memory_gb or args.dry_run:
+        sample, texts = _class_sample(_classes(args)[0].prompt, family, args)
+
+        def rehearse() -> None:
+            with family.using([family.denoiser_name]), _answering_once(family.denoiser):
+                list(generate(family, sample, texts, list(range(min(args.sample_batch_size, args.num_class_images)))))
+
+        if _budget(args, family.device):
+            _Fitting(family, None, {"sampling": rehearse})()
+        else:
+            with _phase("sampling", args, family.device, family._peaks):
+                rehearse()
+        family._peaks["class images"] = family._peaks.pop("sampling")
+    yield
+    vars(args).update(given)
+    _set_swapping(family, is_on=False)  # a hook may yet unfreeze some of those weights
+
+
+def _rehearse_step(run: Run) -> None:
+    """The largest pass of a step, beside all that the loop will hold. It leaves no trace."""
+    args, model, subjects = run.args, run.model, _subjects_of(run.dataset.photos, run.args)
+    count = args.train_batch_size * (2 if any(subject.classes for subject in subjects) else 1)
+    largest = run.cache._largest or run.dataset.batch(0)[0]
+    examples = [replace(largest, is_class=index >= args.train_batch_size) for index in range(count)]
+    try:
+        with mock.patch.object(model, "forward", run.accelerator.autocast()(model.train().forward)):
+            batch = collate_fn(*run.cache.load_missing(examples[:: args.batch_splits]), run.cache, run.objective)
+            compute_loss(model, run.objective, batch).sum().backward()
+    finally:
+        model.eval().zero_grad()
+
+
+def _with_ballast(run: Run, rehearse: Callable[[Run], object]) -> None:
+    """Rehearse beside as much memory as the optimizer, the earlier passes' gradients and DDP will take."""
+    args = run.args
+    copies = max(_OPTIMIZER_STATES.get(recipe.name, 4) for recipe in run.optimizer.recipes.values())
+    copies += 1 if args.gradient_accumulation_steps * args.batch_splits > 1 and rehearse is _rehearse_step else 0
+    copies += 1 if run.accelerator.num_processes > 1 else 0
+    ballast = [torch.empty_like(weight) for weight in run.weights.parameters.values() for _ in range(copies)]
+    rehearse(run)
+    del ballast
+
+
+def _fit_run(run: Run, validation: Validation) -> None:
+    """Under --gpu_memory_gb, choose the savings, and say which."""
+    args, family = run.args, run.family
+    if not (budget := _budget(args, family.device)):
+        return
+    rehearsals: dict[str, Callable[[], object]] = {}
+    if run.progress.step < run.plan.steps:
+        rehearsals["a step"] = partial(_with_ballast, run, _rehearse_step)
+    if run.accelerator.is_main_process and _draws_samples(args):
+        rehearsals["sampling"] = partial(_with_ballast, run, validation._rehearse)
+    sample_batch_size = args.sample_batch_size
+    _Fitting(family, run, rehearsals)()
+    chosen = {
+        f"--blocks_to_swap {args.blocks_to_swap}": args.blocks_to_swap,
+        "--gradient_checkpointing": args.gradient_checkpointing,
+        f"--gradient_checkpointing_share {args.gradient_checkpointing_share:g}": 0
+        < args.gradient_checkpointing_share
+        < 1,
+        f"--batch_splits {args.batch_splits}": args.batch_splits > 1,
+        "--offload": args.offload,
+        f"--sample_batch_size {args.sample_batch_size}": args.sample_batch_size < sample_batch_size,
+    }
+    say(f"  fitted into {budget / GIB:.3g} GiB with: {' '.join(filter(chosen.get, chosen)) or 'no savings'}")
+    if swapper := family._swappers.get(family.denoiser_name):
+        say(
+            f"  {_frozen_bytes(swapper.blocks) / GIB:.3g} GiB of weights wait in main memory, and come in twice a pass"
+        )
+
+
+def _dry_run(job: Job) -> Run:
+    """Build the run and rehearse it, say what it needs, and leave the output folder alone."""
+    describe(job, job.accelerator)
+    run = build_run(job, job.accelerator)
+    args, device, peaks = run.args, run.family.device, run.family._peaks
+    with _phase("a step", args, device, peaks):
+        for _ in range(3 if _uses_graphs(args) else 2):  # the first chooses kernels, and compiles
+            torch.get_device_module(device).synchronize()
+            started = time.perf_counter()
+            _with_ballast(run, _rehearse_step)
+        torch.get_device_module(device).synchronize()
+    seconds = (time.perf_counter() - started) * args.gradient_accumulation_steps * args.batch_splits
+    say(f"\n{'Peak memory, GiB':<20}{'GPU':>8}{'main':>8}")
+    for name, peak in peaks.items():
+        if name != "sampling" or _draws_samples(args):
+            say(f"{name:<20}{peak.get('GPU', 0) / GIB:>8.2f}{peak['CPU'] / GIB:>8.2f}")
+    steps = run.plan.steps - run.progress.step
+    length = timedelta(seconds=round(steps * seconds))
+    say(f"A step takes {seconds:.3g} s, so {steps} steps take about {length}, apart from sampling.")
+    say(f"This was --dry_run: nothing in {run.folder} has changed.")
+    job.accelerator.end_training()
+    return run
+
+
+# =====================================================================================================================
+# Appendix C: what only speeds up a CPU
 # =====================================================================================================================
 
 # The transforms of Winograd's F(4, 3) for the input, the filter (times 24) and the output (Lavin and Gray 2016).

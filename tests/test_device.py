@@ -5,7 +5,6 @@ import logging
 import re
 import sys
 import warnings
-from collections import defaultdict
 
 import bitsandbytes
 import diffusers
@@ -21,7 +20,7 @@ from simulated_device import METER, without_values
 
 pytestmark = [
     pytest.mark.skipif("not config.getoption('--simulated')", reason="needs pytest --simulated"),
-    pytest.mark.usefixtures("no_plot"),
+    pytest.mark.usefixtures("no_plot", "empty_device"),
 ]
 GIB = 2**30
 ROWS = {"sd": "SD 1", "sdxl": "SDXL", "sd3": "SD 3", "flux": "FLUX.1", "z_image": "Z-Image", "klein": "FLUX.2 klein"}
@@ -35,38 +34,6 @@ def documented(name):
 
 def size_of(part):
     return sum(path.stat().st_size for path in (DATA / "base" / part).glob("*.safetensors"))
-
-
-@pytest.fixture(autouse=True)
-def empty_device():
-    """Count from zero, whatever the libraries' own caches still hold."""
-    sys.last_value = sys.last_traceback = None  # pytest keeps those of a test that failed
-    trainer.release_memory()
-    METER.held = 0
-    METER.reset()
-
-
-@pytest.fixture
-def held_at():
-    """The bytes on the device whenever a module was called, by the name of its class."""
-    held = defaultdict(list)
-    with torch.nn.modules.module.register_module_forward_pre_hook(
-        lambda module, _: held[type(module).__name__].append(METER.held)
-    ):
-        yield held
-
-
-@pytest.fixture
-def per_step(monkeypatch):
-    """What the device counted in each step but the first."""
-    steps = []
-
-    def note(*_):
-        steps.append({"reads": METER.reads.total(), "in": METER.copied_in, "out": METER.copied_out})
-        METER.reset()
-
-    monkeypatch.setattr(trainer, "after_step", note)
-    return lambda name: [step[name] for step in steps[1:]]
 
 
 # The device itself
@@ -294,7 +261,7 @@ def test_a_quantized_flux_waits_off_the_device_while_t5_works(held_at, tmp_path)
     run = train_at_real_size("flux", tmp_path, documented("flux") + "--resolution 512")
     assert 8.8 * GIB < max(held_at["T5EncoderModel"]) < 9.3 * GIB
     assert 5.5 * GIB < METER.peak < 8 * GIB  # since training began
-    assert METER.copied_out < 7 * GIB  # the transformer, and not T5
+    assert METER.copied_out < 7 * GIB  # the transformer as it is quantized, and not T5
     assert "enable_model_cpu_offload" in trainer.usage_snippet(run, "")
 
 

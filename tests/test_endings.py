@@ -145,7 +145,7 @@ def test_the_state_is_saved_whatever_the_export_does(tmp_path, monkeypatch, caps
     monkeypatch.setattr(trainer, "after_step", outgrow_fp16)
     with pytest.raises(trainer.UserError, match="too large for --save_dtype fp16. Choose fp32"):
         train(tmp_path / "out", flags + "--max_train_steps 1")
-    assert capsys.readouterr().out.count("Warning") == 1
+    assert capsys.readouterr().out.count("The run goes on") == 1
     assert trainer.read_checkpoint(tmp_path / "out" / "checkpoint-1").progress.step == 1
     train(tmp_path / "out", flags + "--max_train_steps 1 --save_dtype fp32")
     assert max(value.max() for value in lora(tmp_path / "out").values()) == 10 * 1e5 / 4
@@ -197,7 +197,7 @@ def test_a_side_job_that_fails_gives_one_warning(owner, name, job, baseline, tmp
     monkeypatch.setattr(owner, name, failing(RuntimeError("it broke")))
     flags = "--validation_prompt a --validation_inference_steps 1 --num_validation_images 1 --report_to tensorboard"
     train(tmp_path, flags + " --push_to_hub")
-    warnings = [line for line in capsys.readouterr().out.splitlines() if "Warning" in line]
+    warnings = [line for line in capsys.readouterr().out.splitlines() if "Warning" in line and "too short" not in line]
     assert warnings == [f"Warning: {job} failed (it broke). The run goes on."]
     assert LORA in [file.path_in_repo for file in uploaded]
     assert_same(tmp_path, baseline(""))

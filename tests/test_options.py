@@ -45,7 +45,7 @@ def test_the_docs_name_only_flags_that_exist():
         "huber_c",
         *"nmwhdlsx",
         *trainer._EQUIVALENTS,
-        *trainer._NEEDLESS.split(),
+        *(name.removeprefix("no_") for name in trainer._NEEDLESS.split()),
     }
     assert {name.removeprefix("no_") for name in re.findall(r"--([a-z]\w*)", text)} - known == set()
 
@@ -162,6 +162,10 @@ def test_config_round_trip(tmp_path_factory, prompt, prompts, rate, seed):
         ("--validation_prompt 'a --w 1e9'", "--validation_prompt .* up to 8,192"),
         ("--validation_prompt 'a --h 30'", "' --h' of 'a' must be multiples of 8"),
         ("--text_encoder_lora_layers fc1", "--text_encoder_lora_layers takes one or more of q_proj"),
+        ("--blocks_to_swap 99", "--blocks_to_swap is over the 4 blocks"),
+        ("--batch_splits 3", "--batch_splits is over the 2 pictures"),
+        ("--gpu_memory_gb 8GB", "--gpu_memory_gb: expected a number of GiB, or auto"),
+        ("--compile --compile_mode max-autotune --blocks_to_swap 1", "uses CUDA graphs"),
         ("--tokenizer_max_length 226", "--tokenizer_max_length .* 225"),
         ("--lora_layers to_q,to_x", "--lora_layers to_x matches no"),
         ("--validation_prompt a --subject_score_model no/such-model", "--subject_score_model"),

@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import peft
 import pytest
 import torch
 from diffusers.models.activations import GEGLU
@@ -51,6 +52,37 @@ def test_lean_layers_keep_less_and_give_the_same_gradient(build):
     assert len(tuned_kept) < len(plain_kept)
 
 
+class Layers(torch.nn.Module):
+    """Two adapted layers that share an input, and one whose input needs no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.q, self.k = torch.nn.Linear(8, 16), torch.nn.Linear(16, 8), torch.nn.Linear(16, 8, bias=False)
+        self.output_scale_factor = 1.0
+
+    def forward(self, x):
+        hidden = self.first(x)
+        return self.q(hidden) * self.k(hidden) / self.output_scale_factor
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("alpha", [4, 6])
+def test_fused_adapters_give_pefts_gradients(alpha):
+    """In float64, which leaves no room for rounding to hide a wrong term."""
+    config = peft.LoraConfig(r=4, lora_alpha=alpha, target_modules=["first", "q", "k"], init_lora_weights=False)
+    plain = peft.inject_adapter_in_model(config, Layers().double())
+    trainer._spare_kernels(tuned := copy.deepcopy(plain), torch.float64)
+    x, results = torch.randn(2, 3, 8, dtype=torch.float64), []
+    for model in (plain, tuned):
+        y, trained = model(x), [weight for weight in model.parameters() if weight.requires_grad]
+        results.append([y, *torch.autograd.grad(y.square().sum(), trained)])
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
+    assert "FusedLoRA" in str(tuned.q(tuned.first(x)).grad_fn.next_functions)
+    assert [type(model(x).grad_fn).__name__ for model in (plain, tuned)] == ["DivBackward0", "MulBackward0"]
+    with trainer.lora_strength(plain, 0), trainer.lora_strength(tuned, 0):
+        torch.testing.assert_close(tuned(x), plain(x))
+
+
 @pytest.mark.skipif("config.getoption('--simulated')", reason="nothing compiles for it")
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compile_has_no_break_no_recompilation_and_the_same_result(backend, tiny_model, tmp_path, monkeypatch):
@@ -66,3 +98,15 @@ def test_compile_has_no_break_no_recompilation_and_the_same_result(backend, tiny
     assert graphs[0] > 0 and len(set(graphs)) == 1
     assert not counters["graph_break"]
     assert_same(tmp_path / "a", tmp_path / "b", 1e-5)
+
+
+@pytest.mark.skipif("config.getoption('--simulated')", reason="nothing compiles for it")
+def test_the_compile_mode_reaches_torch_and_swapped_blocks_compile(tiny_model, tmp_path, monkeypatch):
+    modes, real = set(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, mode, **more: modes.add(mode) or real(f, backend="eager", **more))
+    flags = LINEAR + f"--pretrained_model_name_or_path {tiny_model('sd3')} "
+    train(tmp_path / "a", flags)
+    for name, more in {"b": "reduce-overhead", "c": "max-autotune-no-cudagraphs --blocks_to_swap 1"}.items():
+        train(tmp_path / name, flags + f"--compile --compile_mode {more}")
+        assert_same(tmp_path / "a", tmp_path / name, 1e-5)
+    assert modes == {"reduce-overhead", "max-autotune-no-cudagraphs"}

@@ -207,6 +207,7 @@ def save_hollow(name: str, folder: Path) -> Path:
             part.save_config(folder / title)
             save_zeros(part, folder / title / "diffusion_pytorch_model.safetensors")
         elif isinstance(part, transformers.PreTrainedModel):
+            part.config.architectures = [type(part).__name__]
             part.config.save_pretrained(folder / title)
             save_zeros(part, folder / title / "model.safetensors")
         elif part is not None:

@@ -57,7 +57,8 @@ class Meter:
     copied_in: int = 0
     copied_out: int = 0
     reads: Counter[str] = field(default_factory=Counter)  # by file and line
-    capacity: float = float("inf")  # lower it to run out of memory
+    capacity: float = 80 * 2**30  # lower it to run out of memory
+    allowed: float = 1.0  # the share of that which the process has limited itself to
     has_values: bool = True
 
     def reset(self) -> None:
@@ -65,7 +66,7 @@ class Meter:
         self.peak, self.copied_in, self.copied_out, self.reads = self.held, 0, 0, Counter()
 
     def allocate(self, size: int) -> None:
-        if self.held + size > self.capacity:
+        if self.held + size > self.allowed * self.capacity:
             raise torch.OutOfMemoryError(f"{NAME} is out of memory: {self.held} bytes are held, {size} more wanted")
         self.held += size
         self.peak, self.highest = max(self.peak, self.held), max(self.highest, self.held)
@@ -187,7 +188,7 @@ class Kernel:
         """The result for hollow tensors. Working it out is slow, and a model's blocks ask the same again and again."""
         if self.name == "all" and len(args) == 1:  # such as "all finite"
             return torch.tensor(True, device="cpu")
-        if self.op._schema.is_mutable:
+        if self.op._schema.is_mutable or self.name == "index":
             return self.compute(args, kwargs, set())
         key = repr(mapped(lambda x: (x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x, (args, kwargs)))
         if key not in self.known_shapes:
@@ -211,7 +212,8 @@ class Kernel:
                 return torch.device("meta" if on_meta else "cpu")
             if not is_on_device(leaf):
                 return leaf
-            host = to_host(leaf, on_meta)
+            is_mask = self.name == "index" and leaf.dtype == torch.bool and not is_hollow(leaf)  # it sets the shape
+            host = to_host(leaf, on_meta and not is_mask)
             given[id(host)] = host, leaf
             return host
 
@@ -317,6 +319,9 @@ class Backend:
             "get_rng_state": lambda device=None: torch.get_rng_state(),  # it draws from the CPU's generator
             "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
             "memory_allocated": lambda device=None: METER.held,
+            "memory_reserved": lambda device=None: METER.held,
+            "mem_get_info": lambda device=None: (METER.capacity - METER.held, METER.capacity),
+            "set_per_process_memory_fraction": lambda share, device=None: setattr(METER, "allowed", share),
             "max_memory_allocated": lambda device=None: METER.peak,
             "reset_peak_memory_stats": lambda device=None: setattr(METER, "peak", METER.held),
         }
@@ -346,9 +351,9 @@ def register_kernels() -> None:
     for name in internals._dispatch_get_all_op_names():
         is_native = name.startswith("aten::") and (has_kernel(name, "CPU") or name in WHOLE_KERNELS)
         is_served = has_kernel(name, "CompositeImplicitAutograd") or has_kernel(name, "PrivateUse1")
-        if is_served or not (is_native or name.startswith("bitsandbytes::")):
+        if (is_served and name != "aten::silu_backward") or not (is_native or name.startswith("bitsandbytes::")):
             continue
-        op = find_op(name)
+        op = find_op(name)  # SiLU's gradient has a formula too, but a GPU does it in one kernel
         if op.is_view or name.startswith("aten::set_."):  # these only write sizes and strides
             register(name, partial(op.redispatch, CPU_KERNEL))
         else:

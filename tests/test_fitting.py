@@ -1,0 +1,222 @@
+"""Fitting a card, as the simulated device sees it. Run with: pytest --simulated tests/test_fitting.py"""
+
+import re
+
+import pytest
+import real_shapes
+import simulated_tables
+import tiny
+import torch
+from counts import Work
+from runs import DATA, LINEAR, SAMPLES, assert_same, lora, metrics, prior, snapshot, train, trainer
+from simulated_device import METER, without_values
+
+pytestmark = [
+    pytest.mark.skipif("not config.getoption('--simulated')", reason="needs pytest --simulated"),
+    pytest.mark.usefixtures("no_plot", "empty_device"),
+]
+GIB = 2**30
+TRANSFORMERS = ["sd3", "flux", "z_image", "qwen_image", "klein"]
+
+
+def frozen(blocks):
+    return [weight for block in blocks for weight in block.parameters() if not weight.requires_grad]
+
+
+def same_pictures(first, second):
+    pictures = [[path.read_bytes() for path in sorted(folder.glob("samples/*"))] for folder in (first, second)]
+    return pictures[0] and pictures[0] == pictures[1]
+
+
+@pytest.fixture
+def highest(monkeypatch):
+    """Run with some flags, and give the most that the device held at any moment."""
+
+    def measure(output, flags):
+        trainer.release_memory()
+        METER.held = METER.highest = 0
+        train(output, flags)
+        return METER.highest
+
+    return measure
+
+
+@pytest.mark.parametrize("name", [*TRANSFORMERS, "sdxl"])
+def test_swapped_blocks_come_in_twice_a_step_never_go_back_and_change_no_bit(name, tiny_model, per_step, tmp_path):
+    flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --mixed_precision bf16 "
+    flags += "--final_validation_prompt a --num_validation_images 1 --validation_inference_steps 2 "
+    run = train(tmp_path / "a", flags)
+    (plain_in,), (plain_out,), blocks = per_step("in"), per_step("out"), trainer._blocks(run.family.denoiser)
+    run = train(tmp_path / "b", flags + f"--blocks_to_swap {len(blocks)}")
+    assert_same(tmp_path / "a", tmp_path / "b")
+    assert same_pictures(tmp_path / "a", tmp_path / "b")
+    sizes = [sum(weight.nbytes for weight in frozen([block])) for block in trainer._blocks(run.family.denoiser)]
+    assert per_step("in")[-1] - plain_in == 2 * sum(sizes) - sizes[0] - sizes[-1]  # the ends are there already
+    assert per_step("out")[-1] == plain_out
+    assert per_step("reads")[-1] == 1 or name == "flux"
+    assert sum(not frozen([block])[0].is_cpu for block in trainer._blocks(run.family.denoiser)) == 1
+    assert {weight.device.type for weight in run.weights.parameters.values()} == {"sim"}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("more", ["--quantize 4bit", "--quantize 4bit --swap_prefetch --offload", "--use_dora"])
+def test_swapping_with_other_features(more, tiny_model, tmp_path):
+    flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --resolution 16 --train_text_encoder "
+    flags += SAMPLES + "--num_validation_images 1 "
+    train(tmp_path / "a", flags + more.replace("--swap_prefetch", "") + prior(tmp_path / "class-a", 1))
+    train(tmp_path / "b", flags + more + prior(tmp_path / "class-b", 1) + "--blocks_to_swap 3")
+    assert_same(tmp_path / "a", tmp_path / "b", 1e-7)
+
+
+def test_prefetching_copies_no_block_in_vain(tiny_model, per_step, tmp_path):
+    flags = f"--pretrained_model_name_or_path {tiny_model('z_image')} --max_train_steps 3 --blocks_to_swap 4 "
+    train(tmp_path / "a", flags)
+    plain = per_step("in")[-1]
+    train(tmp_path / "b", flags + "--swap_prefetch")
+    assert per_step("in")[-1] == plain
+    assert_same(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize("name", ["flux", "klein", "qwen_image"])
+def test_a_swapped_encoder_has_one_layer_on_the_device(name, tiny_model, tmp_path, monkeypatch):
+    flags, seen = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --max_train_steps 1 ", []
+    train(tmp_path / "a", flags)
+    keep = trainer.Cache.keep
+
+    def look(cache, key, entry):
+        if isinstance(key, str):
+            layers = trainer._blocks(cache.family.pipe.text_encoder)
+            seen.append((len(layers) > 2, sum(not frozen([layer])[0].is_cpu for layer in layers)))
+        return keep(cache, key, entry)
+
+    monkeypatch.setattr(trainer.Cache, "keep", look)
+    train(tmp_path / "b", flags + "--swap_text_encoders")
+    assert set(seen) == {(True, 1)}
+    assert_same(tmp_path / "a", tmp_path / "b")
+
+
+def test_each_saving_lowers_the_peak_of_a_step_and_keeps_the_result(tmp_path, monkeypatch):
+    peaks = []
+    monkeypatch.setattr(trainer, "before_training", lambda _: METER.reset())
+    monkeypatch.setattr(trainer, "after_step", lambda *_: peaks.append(METER.peak))
+    flags = LINEAR + prior(tmp_path / "class", 1) + "--max_train_steps 1 --train_batch_size 3 "
+    half, whole = "--gradient_checkpointing --gradient_checkpointing_share 0.5 ", "--gradient_checkpointing "
+    for number, saving in enumerate(["", half, whole, whole + "--batch_splits 4"]):
+        train(tmp_path / str(number), flags + saving)
+        trainer.release_memory()
+        assert_same(tmp_path / "0", tmp_path / str(number), 1e-7)
+        first, last = (metrics(tmp_path / str(each))[0] | {"seconds": 0} for each in (0, number))
+        assert last == pytest.approx(first, rel=1e-4)
+    assert all(later < 0.97 * earlier for earlier, later in zip(peaks, peaks[1:], strict=False))
+
+
+def test_a_budget_is_kept_with_no_more_savings_than_it_needs(highest, tmp_path, capsys):
+    flags = LINEAR + SAMPLES + "--train_batch_size 4 --max_train_steps 1 --train_text_encoder --center_crop "
+    plain = highest(tmp_path / "plain", flags)
+    with pytest.raises(trainer.UserError, match="with every saving this run needs .* --mixed_precision") as error:
+        train(tmp_path / "none", flags + "--gpu_memory_gb 0.001")
+    least, chosen = float(re.search(r"needs (\S+) GiB", str(error.value))[1]), []
+    for number, budget in enumerate([1.2 * plain / GIB, 0.8 * plain / GIB, least]):
+        capsys.readouterr()
+        assert highest(tmp_path / str(number), flags + f"--gpu_memory_gb {budget}") <= budget * GIB
+        chosen.append(re.search("fitted into .* with: (.*)", capsys.readouterr().out)[1])
+        assert_same(tmp_path / "plain", tmp_path / str(number), 1e-6 if number else 0)
+    assert chosen[0] == "no savings" and METER.allowed == 1
+    assert re.fullmatch(r"--gradient_checkpointing --gradient_checkpointing_share 0\.\d", chosen[1])
+    assert "--batch_splits" in chosen[2] and "--blocks_to_swap" in chosen[2]
+    assert highest(tmp_path / "again", flags + chosen[2]) <= least * GIB  # as printed, they are flags that do it
+
+
+def test_auto_takes_what_the_card_has_free_and_the_run_is_held_to_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(METER, "capacity", 30e6)
+    flags = "--train_batch_size 16 --max_train_steps 1 --center_crop " + prior(tmp_path / "class", 16)
+    flags += "--sample_batch_size 16 "
+    assert train(tmp_path / "a", flags + "--gpu_memory_gb auto").progress.step == 1
+    with pytest.raises(torch.OutOfMemoryError):
+        train(tmp_path / "b", flags)
+    monkeypatch.setattr(METER, "capacity", 1e9)
+    monkeypatch.setattr(trainer, "after_step", lambda *_: torch.empty(2**24, device="sim"))
+    with pytest.raises(torch.OutOfMemoryError):
+        train(tmp_path / "c", "--gpu_memory_gb 0.05")
+
+
+def test_a_fitted_run_resumes_on_another_card_and_samples_alike(tmp_path):
+    flags = LINEAR + SAMPLES + "--resolution 16 --mixed_precision fp16 --lora_dropout 0.1 --ema_decay 0.5 "
+    flags += "--resume_from_checkpoint latest --no_cache_latents "
+    train(tmp_path / "a", flags + "--max_train_steps 3")
+    train(tmp_path / "b", flags + "--gpu_memory_gb 0.006")
+    train(tmp_path / "b", flags + "--max_train_steps 3 --gpu_memory_gb 1")
+    assert_same(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_dry_run_tells_the_peaks_of_the_real_one_and_touches_nothing(highest, tmp_path, capsys, monkeypatch):
+    flags = SAMPLES + "--train_batch_size 4 --center_crop "
+    real = highest(tmp_path, flags + prior(tmp_path / "class", 1))
+    before = snapshot(tmp_path)
+    monkeypatch.setattr(trainer, "GIB", 2**20)  # so that it prints MiB
+    train(tmp_path, flags + prior(tmp_path / "new", 1) + "--dry_run --max_train_steps 1000 --report_to tensorboard")
+    output = capsys.readouterr().out
+    peaks = {name: float(size) for name, size in re.findall(r"^([a-z ]+?) +(\d+\.\d+) +\d+\.\d+$", output, re.M)}
+    assert set(peaks) == {"loading", "class images", "encoding prompts", "encoding pictures", "sampling", "a step"}
+    assert max(peaks.values()) == pytest.approx(real / 2**20, rel=0.03)
+    assert re.search(r"A step takes \S+ s, so 1000 steps take about \d+:\d\d:\d\d", output)
+    assert snapshot(tmp_path) == before and not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("name", tiny.PIPELINES)
+def test_the_tuned_paths_give_the_plain_gradients_in_fewer_kernels(name, tiny_model, tmp_path, monkeypatch):
+    gradients, kernels, step = [], [], trainer.accumulate_gradients
+
+    def counted(run, *given):
+        for weight in run.weights.parameters.values():  # or A would have no gradient
+            weight.data.copy_(torch.randn(weight.shape, generator=torch.manual_seed(0)) / 10)
+        with Work() as work:
+            losses = step(run, *given)
+        kernels.append(work.kernels.total())
+        gradients.append(torch.cat([weight.grad.flatten().cpu() for weight in run.weights.parameters.values()]))
+        return losses
+
+    monkeypatch.setattr(trainer, "accumulate_gradients", counted)
+    flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --mixed_precision fp16 "
+    for more in ("", "--no_tuned_layers"):
+        train(tmp_path, flags + f"--max_train_steps 1 --lora_alpha 2 {more}")
+    assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm() and kernels[0] < 0.9 * kernels[1]
+
+
+def test_qwen_masks_only_a_batch_that_has_padding(tiny_model, tmp_path):
+    masks = []
+
+    def look(module, _, given, __):
+        if type(module).__name__ == "QwenImageTransformer2DModel":
+            masks.append(given["encoder_hidden_states_mask"])
+
+    flags = f"--pretrained_model_name_or_path {tiny_model('qwen_image')} --resolution 16 --max_train_steps 1 "
+    with torch.nn.modules.module.register_module_forward_hook(look, with_kwargs=True):
+        train(tmp_path, flags + f"--instance_data_dir {DATA / 'masks'}")
+        train(tmp_path, flags + "--train_batch_size 5")
+    assert masks[0] is None and not masks[1].all()
+
+
+# At real sizes, without values
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "more"), [("z_image", "--gpu_memory_gb 7"), ("flux", "--quantize 4bit --gpu_memory_gb 5")]
+)
+def test_a_real_size_fits_a_small_card_in_every_phase(name, more, tmp_path, monkeypatch):
+    monkeypatch.setattr(METER, "capacity", float(more.split()[-1]) / 0.97 * GIB)
+    flags = f"--pretrained_model_name_or_path {real_shapes.save_hollow(name, tmp_path / 'base')} {more} "
+    flags += f"--resolution 1024 --train_batch_size 1 --rank 16 --lora_layers {simulated_tables.LAYERS[name]} "
+    flags += "--mixed_precision bf16 --max_train_steps 1 --final_validation_prompt a --validation_inference_steps 1"
+    with without_values():
+        run = train(tmp_path / "out", flags + " --num_validation_images 1")
+    assert 0 < run.args.blocks_to_swap < len(trainer._blocks(run.family.denoiser))
+    assert len(list(tmp_path.glob("out/samples/*"))) == 1 and lora(tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_the_benchmark_counts_a_step_of_sd15_within_its_target(capsys):
+    simulated_tables.print_counts(["sd15"], DATA / "masks", {}, [])
+    kernels, traffic = re.search(r"\| this trainer \| (\S+) \| (\S+) \| 1 \|", capsys.readouterr().out).groups()
+    assert 1000 < int(kernels.replace(",", "")) < 0.75 * 2909 and float(traffic) < 0.65 * 17.2

@@ -1,0 +1,102 @@
+"""The benchmark's two tables that need no GPU: what a step asks of a device, and what fits a card."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+TRAINER = ROOT / "train_dreambooth_lora.py"
+JOB = "--instance_prompt sks --train_batch_size 1 --mixed_precision bf16 --max_train_steps 2 --seed 0 --center_crop"
+COUNTED = {  # model: (the end of its script's name in diffusers, the flags for both)
+    "sd15": ("", "--resolution 512"),
+    "sdxl": ("_sdxl", "--resolution 1024"),
+    "flux": ("_flux", "--resolution 512 --guidance_scale 1"),
+}
+ATTENTION, JOINT = "to_q,to_k,to_v,to_out.0", "add_q_proj,add_k_proj,add_v_proj,to_add_out"
+LAYERS = {  # attention and feed-forward
+    "sdxl": f"{ATTENTION},net.0.proj,net.2",
+    "sd35": f"{ATTENTION},{JOINT},net.0.proj,net.2",
+    "flux": f"{ATTENTION},{JOINT},net.0.proj,net.2,proj_mlp,proj_out",
+    "z_image": f"{ATTENTION},w1,w2,w3",
+    "klein": f"{ATTENTION},{JOINT},linear_in,linear_out,to_qkv_mlp_proj,attn.to_out",
+    "qwen_image": f"{ATTENTION},{JOINT},net.0.proj,net.2",
+}
+
+
+def counted(command: list[Any], base: Path, photos: Path, flags: str) -> dict[str, Any]:
+    """The figures of tools/counts.py for one run, and what the run printed."""
+    with tempfile.TemporaryDirectory() as output:
+        paths: list[Any] = [
+            "--pretrained_model_name_or_path",
+            base,
+            "--instance_data_dir",
+            photos,
+            "--output_dir",
+            output,
+        ]
+        result = subprocess.run([*command, *paths, *JOB.split(), *flags.split()], capture_output=True, text=True)
+    if result.returncode:
+        return {"error": result.stderr.strip().splitlines()[-1]}
+    return json.loads(result.stdout.splitlines()[-1]) | {"printed": result.stdout}
+
+
+def hollow_bases(names: list[str]) -> Iterator[tuple[str, Path]]:
+    from real_shapes import save_hollow
+
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            yield name, save_hollow(name, Path(folder))
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_counts(models: list[str], photos: Path, peers: dict[Path, str], variants: list[str]) -> None:
+    """`peers` has the Python of each checkout of diffusers."""
+    row("Model", "Trainer", "Kernels", "Traffic, GB", "Reads", "Peak of a step, GiB")
+    row(*["---"] * 6)
+    tool = ROOT / "tools" / "counts.py"
+    for name, base in hollow_bases(models or list(COUNTED)):
+        ending, flags = COUNTED.get(name, (None, "--resolution 512"))
+        entrants = {
+            f"this trainer {more}".strip(): ([sys.executable, tool, TRAINER], more) for more in ["", *variants]
+        }
+        for peer, python in peers.items() if ending is not None else []:
+            script = peer / "examples" / "dreambooth" / f"train_dreambooth_lora{ending}.py"
+            entrants[peer.name] = [python, tool, script], ""
+        for entrant, (command, more) in entrants.items():
+            if "error" in (figures := counted(command, base, photos, f"{flags} {more}")):
+                row(name, entrant, figures["error"])
+            else:
+                sizes = f"{figures['GB']:.1f}", figures["reads"], f"{figures['step GiB']:.1f}"
+                row(name, entrant, f"{figures['kernels']:,}", *sizes)
+
+
+def print_memory(models: list[str], photos: Path, budgets: list[float], variants: list[str]) -> None:
+    """A whole run of two steps, with samples, for each model and budget."""
+    row("Model", "Budget", "Peak", "Copied in a step", "Swapped weights", "Private main memory", "Savings")
+    row(*["---"] * 7)
+    command = [sys.executable, ROOT / "tools" / "counts.py", "--whole", TRAINER]
+    for name, base in hollow_bases(models or list(LAYERS)):
+        flags = f"--resolution 1024 --rank 16 --lora_layers {LAYERS.get(name, ATTENTION)} --report_to none"
+        flags += " --final_validation_prompt sks --validation_inference_steps 2"
+        for budget, more in ((budget, more) for budget in budgets for more in variants or [""]):
+            figures = counted(command, base, photos, f"{flags} --gpu_memory_gb {budget} {more}")
+            if "error" in figures:
+                row(f"{name} {more}".strip(), f"{budget:g}", figures["error"])
+                continue
+            (savings,) = re.findall(r"fitted into .* with: (.*)", figures["printed"])
+            swapped = re.search(r"(\S+) GiB of weights wait in main memory", figures["printed"])
+            sizes = (
+                figures["peak GiB"],
+                figures["copied GiB"],
+                float(swapped[1]) if swapped else 0,
+                figures["private GiB"],
+            )
+            row(f"{name} {more}".strip(), f"{budget:g}", *(f"{size:.1f}" for size in sizes), f"`{savings}`")
