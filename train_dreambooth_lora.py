@@ -719,9 +719,8 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             raise UserError(f"The word {unknown[0]!r} belongs to no flag. Put quotes around a value with spaces.")
         for name, value in vars(given).items():
-            if not self._flags[name].is_path and not _is_text(
-                "".join(map(str, value if name in self.lists else [value]))
-            ):
+            text = "".join(map(str, value if name in self.lists else [value]))
+            if not self._flags[name].is_path and not _is_text(text):
                 raise UserError(f"--{name} is not valid text. Check the encoding of the terminal or the script.")
         return vars(given)
 
@@ -1928,11 +1927,10 @@ class DreamBoothDataset:
             self.members.setdefault(nearest_bucket(photo.size, buckets), []).extend([index] * repeats)
         self.turns = [(size, turn) for size, members in self.members.items() for turn in range(len(members))]
         self._class_members: dict[Subject, list[int]] = {subject: [] for subject in _subjects_of(photos, args)}
-        for (subject, members), (index, photo) in itertools.product(
-            self._class_members.items(), enumerate(class_photos)
-        ):
-            if photo.subject is None or photo.subject in subject.classes or not subject.folder:
-                members += [index] * _subject_of(photo, args, is_class=True).repeats
+        for subject, members in self._class_members.items():
+            for index, photo in enumerate(class_photos):
+                if photo.subject is None or photo.subject in subject.classes or not subject.folder:
+                    members += [index] * _subject_of(photo, args, is_class=True).repeats
 
     def pick(self, count: int, position: int, stream: object) -> int:
         """The item at a position of a stream that is shuffled anew on each pass."""
@@ -2229,10 +2227,8 @@ class Family:
 
     def _windows(self, tokenizer: Any, prompt: str) -> Any:
         """A prompt's token ids and their mask, as (windows, length), with no more windows than it fills."""
-        ids, room = (
-            tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids,
-            tokenizer.model_max_length - 2,
-        )
+        ids = tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids
+        room = tokenizer.model_max_length - 2
         starts = range(0, len(ids) or 1, room)[: self._window_count()]
         rows = [[tokenizer.bos_token_id, *ids[start : start + room], tokenizer.eos_token_id] for start in starts]
         return tokenizer.pad({"input_ids": rows}, padding="max_length", return_tensors="pt").to(self.device)
@@ -2908,12 +2904,10 @@ def _hollow(args: Args, name: str, dtype: torch.dtype = torch.float32) -> nn.Mod
     """A component of the right shapes that takes no memory: each weight is a view of one zero."""
     kind, folder = _class_and_config(args, name)
     with blame_model(args), accelerate.init_empty_weights():
-        is_encoder = issubclass(kind, transformers.PreTrainedModel)
-        model = (
-            kind(kind.config_class.from_pretrained(folder))
-            if is_encoder
-            else kind.from_config(kind.load_config(folder))
-        )
+        if issubclass(kind, transformers.PreTrainedModel):
+            model = kind(kind.config_class.from_pretrained(folder))
+        else:
+            model = kind.from_config(kind.load_config(folder))
     zeros = {key: torch.zeros((), dtype=dtype).expand(value.shape) for key, value in model.named_parameters()}
     model.load_state_dict(zeros, strict=False, assign=True)
     model._is_hollow = True
@@ -2974,15 +2968,15 @@ def check_family(args: Args, family: type[Family]) -> None:
     family.check_options(args)
     if (args.lora_layers or args.lora_blocks) and args.train_unet and not args.full_finetune:
         find_targets(_hollow(args, family.denoiser_name), args, family)
-    if args.blocks_to_swap > (count := args.blocks_to_swap and len(_blocks(_hollow(args, family.denoiser_name)))):
+    if args.blocks_to_swap and args.blocks_to_swap > (count := len(_blocks(_hollow(args, family.denoiser_name)))):
         raise UserError(f"--blocks_to_swap is over the {count} blocks that this base can swap. Lower it.")
-    if (args.blocks_to_swap or _is_single_file(args)) and getattr(settings, "load_in_8bit", False):
+    if (settings := quantization(args, torch.float32)) and not has_gpu():
+        raise UserError("diffusers quantizes only on a GPU. Remove --quantize or --bnb_quantization_config_path.")
+    if settings and settings.load_in_8bit and (args.blocks_to_swap or _is_single_file(args)):
         other = "--blocks_to_swap" if args.blocks_to_swap else "A base in one file"
         raise UserError(f"{other} cannot be had in 8 bits. Use --quantize 4bit, or no quantizing.")
     if _names_a_file(vae := args.pretrained_vae_model_name_or_path or ""):
         _open_weights(vae, "--pretrained_vae_model_name_or_path", args)
-    if (settings := quantization(args, torch.float32)) and not has_gpu():
-        raise UserError("diffusers quantizes only on a GPU. Remove --quantize or --bnb_quantization_config_path.")
     if args.use_dora:
         warn("--use_dora loads exactly in diffusers alone; ComfyUI and A1111 draw it differently.")
     if args.enable_xformers_memory_efficient_attention:
@@ -3045,9 +3039,8 @@ def _from_file(name: str, tensors: Tensors, file: str, args: Args, **options: An
         else:
             if name != "vae":  # diffusers would drop a guidance embedding or a block that the config lacks
                 tensors = _denoiser_tensors(tensors)
-                has, needs = (
-                    sum(map(Tensor.numel, state.values())) for state in (tensors, _hollow(args, name).state_dict())
-                )
+                has = sum(map(Tensor.numel, tensors.values()))
+                needs = sum(map(Tensor.numel, _hollow(args, name).state_dict().values()))
                 if not needs <= has < 1.0001 * needs:
                     raise ValueError(f"it has {has:,} weights, and the config asks for {needs:,}")
             quantizers = diffusers.quantizers.DiffusersAutoQuantizer  # it would take the file for a quantized one
@@ -3159,12 +3152,9 @@ def _velocity_by_yaml(args: Args) -> bool | None:
                 config = yaml.safe_load(read_text(path, MAX_CONFIG_BYTES))
             with suppress(KeyError, TypeError, AttributeError):  # then it is some other tool's file
                 model = config["model"]["params"]
-                scaling = (
-                    model["denoiser_config"]["params"]["scaling_config"]["target"]
-                    if "denoiser_config" in model
-                    else ""
-                )
-                return model.get("parameterization") == "v" or "VScaling" in scaling
+                if "denoiser_config" in model and "parameterization" not in model:  # SDXL's form
+                    return "VScaling" in model["denoiser_config"]["params"]["scaling_config"]["target"]
+                return model.get("parameterization") == "v"
     return None
 
 
@@ -4923,17 +4913,15 @@ class Drawn:
 
 def _held_out(args: Args, subjects: list[Subject], buckets: list[Size]) -> list[Example]:
     """The examples of --validation_data_dir. One that needs its subject lies in a folder named like that one's."""
-    examples = []
-    for index, photo in enumerate(
-        measure(folder_photos(Path(args.validation_data_dir), "--validation_data_dir", args))
-    ):
+    photos, examples = measure(folder_photos(Path(args.validation_data_dir), "--validation_data_dir", args)), []
+    for index, photo in enumerate(photos):
         owners = [each for each in subjects if Path(each.folder).name in Path(photo.name).parts] or subjects
         prompts = {each._filled(photo.caption) or each.prompt for each in owners}
         if len(prompts) > 1:
-            remedy = (
-                f"Give it a caption, or put it in a folder named like its subject's: {Path(subjects[0].folder).name}"
+            remedy = "Give it a caption, or put it in a folder named like its subject's"
+            raise UserError(
+                f"Nothing tells which subject {photo.name} shows. {remedy}: {Path(subjects[0].folder).name}."
             )
-            raise UserError(f"Nothing tells which subject {photo.name} shows. {remedy}.")
         view = View.at(replace(photo, mask=None), nearest_bucket(photo.size, buckets))
         examples.append(Example(view, prompts.pop(), seed=index))
     return examples
@@ -5007,9 +4995,8 @@ class Validation:
         if not _draws_samples(self.args) or run.progress.step >= self.last_step:
             return
         seeds = list(range(min(self.args.num_validation_images, self.args.sample_batch_size)))
-        for sample in {
-            (each.height, each.width, each.steps, each.guidance_scale): each for each in self.samples
-        }.values():
+        kinds = {(each.height, each.width, each.steps, each.guidance_scale): each for each in self.samples}
+        for sample in kinds.values():
             with torch.no_grad(), torch.compiler.set_stance("force_eager"), _answering_once(run.family.denoiser):
                 images = list(self._draw(run, sample, seeds))
             if self.scorer and self.args.gpu_memory_gb:  # its model needs room too
@@ -6236,12 +6223,10 @@ def cli() -> None:
         main(parse_args(), is_command=True)
     except Exception as error:
         if _is_out_of_memory(error):
-            on_device = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
-            line = (
-                "out of memory. Try --gpu_memory_gb auto"
-                if on_device
-                else "out of main memory. Try a lower --cache_budget_gb"
-            )
+            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+                line = "out of memory. Try --gpu_memory_gb auto"
+            else:
+                line = "out of main memory. Try a lower --cache_budget_gb"
             line += ", --gradient_checkpointing, or a lower --train_batch_size, --sample_batch_size or --resolution."
         elif isinstance(error, UserError | OSError):
             line = " ".join(str(error).splitlines())
@@ -6364,9 +6349,8 @@ def _spare_kernels(denoiser: nn.Module, dtype: torch.dtype) -> None:
 
     def cast_all(*_: object) -> None:
         if torch.is_grad_enabled() and layers:
-            downs, ups = (
-                [getattr(layer, part)["default"].weight for layer in layers] for part in ("lora_A", "lora_B")
-            )
+            downs = [layer.lora_A["default"].weight for layer in layers]
+            ups = [layer.lora_B["default"].weight for layer in layers]
             if set(scales := [layer.scaling["default"] for layer in layers]) != {1}:
                 ups = list(torch._foreach_mul(ups, scales))
             flat = torch.cat([weight.flatten() for weight in downs + ups]).to(dtype)
@@ -6554,10 +6538,8 @@ def _free_at_start(device: torch.device) -> int:
 def _budget(args: Args, device: torch.device) -> float:
     """The bytes that --gpu_memory_gb allows, or 0. A little of the card is left to the libraries' own workspaces."""
     backend = torch.get_device_module(device)
-    if not (
-        args.gpu_memory_gb
-        and all(hasattr(backend, name) for name in ("mem_get_info", "set_per_process_memory_fraction"))
-    ):
+    can_limit = hasattr(backend, "mem_get_info") and hasattr(backend, "set_per_process_memory_fraction")
+    if not (args.gpu_memory_gb and can_limit):
         return 0
     return min(0.97 * _free_at_start(device), math.inf if args.gpu_memory_gb == "auto" else args.gpu_memory_gb * GIB)
 
@@ -6599,12 +6581,9 @@ def _savings(family: Family, run: Run | None) -> list[tuple[set[str], _Choices]]
     shares = sorted({least, *(tenths / 10 for tenths in range(11) if tenths / 10 > least)})
     recomputing = [{"gradient_checkpointing": share > 0, "gradient_checkpointing_share": share} for share in shares]
     examples = _smallest_batch(run.dataset.photos, args)
-    counts = {
-        math.ceil(examples / size) for size in range(1, examples + 1) if not args.lora_dropout
-    }  # it would differ
-    splitting = [
-        {"batch_splits": count} for count in sorted({args.batch_splits, *counts}) if count >= args.batch_splits
-    ]
+    sizes = [] if args.lora_dropout else list(range(1, examples + 1))  # a split batch would drop other inputs
+    counts = {max(args.batch_splits, math.ceil(examples / size)) for size in [*sizes, examples]}
+    splitting = [{"batch_splits": count} for count in sorted(counts)]
     stepping = [splitting, recomputing] if family._is_host_bound else [recomputing, splitting]
     ladder: list[tuple[set[str], Any]] = [swapping, *(({"a step"}, choices) for choices in stepping)]
     if run.cache._resident:  # then offloading costs at every step
@@ -6658,16 +6637,18 @@ class _Fitting:
 
     def __call__(self) -> None:
         savings = _savings(self.family, self.run)
-        if not self.fits(
-            {name: value for _, choices in savings for name, value in choices[-1].items()}, self.rehearsals
-        ):
+        most_frugal = {name: value for _, choices in savings for name, value in choices[-1].items()}
+        if not self.fits(most_frugal, self.rehearsals):
             self.refuse(None)
         if (needed := max(peak["GPU"] for peak in self.family._peaks.values()) / _MARGIN) > self.budget:
             self.refuse(needed)
         _hold_to(_MARGIN * self.budget, self.family.device)
         for phases, choices in progress_bar("Fitting", savings, leave=False, delay=2):
-            low, high = self.fewest_to_swap(choices) if "blocks_to_swap" in choices[0] else 0, len(choices) - 1
-            likeliest = [low, low + 1] if "blocks_to_swap" in choices[0] else [low, high - 1]
+            low, high = 0, len(choices) - 1
+            likeliest = [low, high - 1]
+            if "blocks_to_swap" in choices[0]:
+                low = self.fewest_to_swap(choices)
+                likeliest = [low, low + 1]
             while low < high:  # choices[high] is known to fit
                 probe = likeliest.pop(0) if likeliest else (low + high) // 2
                 low, high = (low, probe) if self.fits(choices[probe], phases) else (probe + 1, high)
@@ -6737,21 +6718,19 @@ def _fit_run(run: Run, validation: Validation) -> None:
         rehearsals["sampling"] = partial(_with_ballast, run, validation._rehearse)
     sample_batch_size = args.sample_batch_size
     _Fitting(family, run, rehearsals)()
+    share = args.gradient_checkpointing_share
     chosen = {
         f"--blocks_to_swap {args.blocks_to_swap}": args.blocks_to_swap,
         "--gradient_checkpointing": args.gradient_checkpointing,
-        f"--gradient_checkpointing_share {args.gradient_checkpointing_share:g}": 0
-        < args.gradient_checkpointing_share
-        < 1,
+        f"--gradient_checkpointing_share {share:g}": 0 < share < 1,
         f"--batch_splits {args.batch_splits}": args.batch_splits > 1,
         "--offload": args.offload,
         f"--sample_batch_size {args.sample_batch_size}": args.sample_batch_size < sample_batch_size,
     }
     say(f"  fitted into {budget / GIB:.3g} GiB with: {' '.join(filter(chosen.get, chosen)) or 'no savings'}")
     if swapper := family._swappers.get(family.denoiser_name):
-        say(
-            f"  {_frozen_bytes(swapper.blocks) / GIB:.3g} GiB of weights wait in main memory, and come in twice a pass"
-        )
+        size = _frozen_bytes(swapper.blocks) / GIB
+        say(f"  {size:.3g} GiB of weights wait in main memory, and come in twice a pass")
 
 
 def _dry_run(job: Job) -> Run:

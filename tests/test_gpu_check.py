@@ -31,8 +31,10 @@ def test_every_part_passes_or_says_what_it_needs():
     result, parts = check(ROOT / "tools" / "gpu_check.py")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.startswith("Device: simulated device") and "s a step" not in result.stdout
-    assert len(parts) == 18
-    assert {name for name, (verdict, _) in parts.items() if verdict != "ok"} == {"tf32", "xformers", "compile"}
+    assert len(parts) == 26
+    skipped = {name for name, (verdict, _) in parts.items() if verdict != "ok"}
+    assert skipped == {"tf32", "xformers", "flux-prefetch", "compile", "graphs"}
+    assert 6 < float(re.match(r"peak (\S+) GiB", parts["flux-swap"][1])[1]) <= 7
     weights = {"sd15": 860e6, "sdxl": 2567e6, "flux": 11901e6}
     for name, count in weights.items():
         assert 1 < float(re.match(r"peak (\S+) GiB", parts[name][1])[1]) * 2**30 / (2 * count) < 3

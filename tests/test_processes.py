@@ -31,12 +31,15 @@ def two():
     return torchrun("--nproc_per_node", 2, "--master_port", free_port())
 
 
-@pytest.mark.parametrize("name", ["sdxl", pytest.param("flux", marks=pytest.mark.slow)])
-def test_two_processes_equal_one_and_resume_as_one(name, tiny_model, tmp_path):
+SAVINGS = "--blocks_to_swap 3 --swap_text_encoders --batch_splits 3"
+
+
+@pytest.mark.parametrize(("name", "savings"), [("sdxl", ""), pytest.param("flux", SAVINGS, marks=pytest.mark.slow)])
+def test_two_processes_equal_one_and_resume_as_one(name, savings, tiny_model, tmp_path):
     flags = LINEAR + prior(tmp_path / "class", 5) + f"--pretrained_model_name_or_path {tiny_model(name)} "
     flags += "--train_text_encoder --text_encoder_lr 1e-2 --gradient_accumulation_steps 2 --max_train_steps 3 "
     flags += "--checkpointing_steps 2 --lr_scheduler linear --lr_warmup_steps 0 --validation_steps 2" + SAMPLES
-    unseeded = words(tmp_path / "two", flags + "--train_batch_size 2 --logging_steps 1")
+    unseeded = words(tmp_path / "two", flags + f"--train_batch_size 2 --logging_steps 1 {savings}")
     del unseeded[unseeded.index("--seed") : unseeded.index("--seed") + 2]
     result = subprocess.run([*two(), SCRIPT, *unseeded], capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr

@@ -43,6 +43,8 @@ SHORT_RUN = (
     "--adam_epsilon 1e-2 --learning_rate 1e-2 --train_text_encoder "
 )
 SAMPLED = "--validation_prompt ball --validation_steps 2 --validation_inference_steps 2 --num_validation_images 1"
+SWAPPED = f"--blocks_to_swap 3 {SAMPLED}"
+GRAPHS = "--compile --compile_mode reduce-overhead"
 
 
 class Skipped(Exception):
@@ -138,6 +140,20 @@ def resumed(setting: Setting) -> Result:
     return agrees(train(flags + resume, setting), learnt(whole), 0.02)
 
 
+def fitted(setting: Setting) -> Result:
+    """A run that is held to three quarters of the memory that it would take, against the free one."""
+    backend: Any = torch.get_device_module(device())
+    if not hasattr(backend, "mem_get_info"):
+        raise Skipped(f"torch cannot limit the memory of {device().type}")
+    # Large enough to stand out from the libraries' own workspaces.
+    flags, peaks = f"{SHORT_RUN} --max_train_steps 2 --train_batch_size {16 if setting.small else 512} ", []
+    with mock.patch.object(trainer, "after_step", lambda *_: peaks.append(backend.max_memory_allocated())):
+        expected = learnt(train(flags, setting))
+        budget = 0.75 * peaks[-1]
+        passed, figures = agrees(train(f"{flags} --gpu_memory_gb {budget / trainer.GIB}", setting), expected, 0.02)
+    return passed and peaks[-1] <= budget, f"it took {peaks[-1] / budget:.0%} of its budget, and {figures}"
+
+
 def only_on_nvidia(part: Callable[[Setting], Result], setting: Setting) -> Result:
     if device().type != "cuda":
         raise Skipped("needs an NVIDIA GPU")
@@ -190,15 +206,27 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     "tuned-layers": partial(against_plain, "--no_tuned_layers", 0.1, both="--mixed_precision bf16"),
     "checkpointing": partial(against_plain, "--gradient_checkpointing", 0.02),
     "offload": partial(against_plain, f"--offload --no_cache_latents {SAMPLED}", 0.02),
+    "splits": partial(
+        against_plain, "--batch_splits 2 --gradient_checkpointing --gradient_checkpointing_share 0.5", 0.02
+    ),
+    "swap": partial(against_plain, SWAPPED, 0.02),
+    "prefetch": partial(against_plain, f"{SWAPPED} --swap_prefetch", 0.02),
+    "fit": fitted,
     "resume": resumed,
     "4bit": partial(against_plain, f"--quantize 4bit --offload {SAMPLED}", 0.7, needs="bitsandbytes"),
+    "4bit-swap": partial(against_plain, SWAPPED, 0.02, both="--quantize 4bit", needs="bitsandbytes"),
     "8bit": partial(against_plain, f"--quantize 8bit --offload {SAMPLED}", 0.3, needs="bitsandbytes"),
     "adamw8bit": partial(against_plain, "--use_8bit_adam", 0.1, both="--rank 96", needs="bitsandbytes"),
     "xformers": partial(against_plain, "--enable_xformers_memory_efficient_attention", 0.02, needs="xformers"),
     "sd15": partial(real_shapes, "sd15", "--resolution 512"),
     "sdxl": partial(real_shapes, "sdxl", "--resolution 1024"),
     "flux": partial(real_shapes, "flux", "--resolution 1024 --gradient_checkpointing"),
+    "flux-swap": partial(real_shapes, "flux", "--resolution 1024 --gpu_memory_gb 7"),
+    "flux-prefetch": partial(
+        only_on_nvidia, partial(real_shapes, "flux", "--resolution 1024 --gpu_memory_gb 7 --swap_prefetch")
+    ),
     "compile": partial(only_on_nvidia, partial(against_plain, "--compile", 0.02)),
+    "graphs": partial(only_on_nvidia, partial(against_plain, GRAPHS, 0.02, both="--gradient_accumulation_steps 2")),
 }
 
 

@@ -31,14 +31,8 @@ LAYERS = {  # attention and feed-forward
 def counted(command: list[Any], base: Path, photos: Path, flags: str) -> dict[str, Any]:
     """The figures of tools/counts.py for one run, and what the run printed."""
     with tempfile.TemporaryDirectory() as output:
-        paths: list[Any] = [
-            "--pretrained_model_name_or_path",
-            base,
-            "--instance_data_dir",
-            photos,
-            "--output_dir",
-            output,
-        ]
+        paths: list[Any] = ["--pretrained_model_name_or_path", base, "--instance_data_dir", photos]
+        paths += ["--output_dir", output]
         result = subprocess.run([*command, *paths, *JOB.split(), *flags.split()], capture_output=True, text=True)
     if result.returncode:
         return {"error": result.stderr.strip().splitlines()[-1]}
@@ -93,10 +87,6 @@ def print_memory(models: list[str], photos: Path, budgets: list[float], variants
                 continue
             (savings,) = re.findall(r"fitted into .* with: (.*)", figures["printed"])
             swapped = re.search(r"(\S+) GiB of weights wait in main memory", figures["printed"])
-            sizes = (
-                figures["peak GiB"],
-                figures["copied GiB"],
-                float(swapped[1]) if swapped else 0,
-                figures["private GiB"],
-            )
+            waiting = float(swapped[1]) if swapped else 0
+            sizes = figures["peak GiB"], figures["copied GiB"], waiting, figures["private GiB"]
             row(f"{name} {more}".strip(), f"{budget:g}", *(f"{size:.1f}" for size in sizes), f"`{savings}`")
