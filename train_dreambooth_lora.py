@@ -468,6 +468,8 @@ UNSUPPORTED = {
 }
 _EQUIVALENTS = {  # other trainers' flags, mostly sd-scripts', and what does the same here
     "ae": "--pretrained_vae_model_name_or_path",
+    "cache_latents_to_disk": "--disk_cache_dir",
+    "cache_text_encoder_outputs_to_disk": "--disk_cache_dir",
     "caption_dropout_rate": "--caption_dropout",
     "config_file": "--config, with a YAML or JSON file",
     "conditioning_data_dir": "--mask_dir",
@@ -6417,8 +6419,8 @@ class _Swapper:
     def take_over(self, block: nn.Module) -> list[Any]:
         """The tensors that will come and go, now in main memory."""
         tensors: list[Any] = [each for each in (*block.parameters(), *block.buffers()) if not each.requires_grad]
-        layer: Any
-        for layer in (layer for layer in block.modules() if type(layer).__name__ == "Linear4bit"):
+        in_4bit: Any = [each for each in block.modules() if hasattr(each._parameters.get("weight"), "quant_state")]
+        for layer in in_4bit:
             layer.weight.quant_state.to(self.device)  # its tables stay, and its scales travel with the weight
             tensors.append(layer.weight.quant_state.absmax)
             layer.forward = partial(_Lent4bit.apply, layer)
@@ -6472,10 +6474,12 @@ class _Lent4bit(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Any, x: Tensor) -> Tensor:
         ctx.layer = layer
+        ctx.save_for_backward(x.new_empty(0))
         return type(layer).forward(layer, x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        _ = ctx.saved_tensors  # reading one has the block recomputed, and so brought in
         weight, dequantize = ctx.layer.weight, importlib.import_module("bitsandbytes").functional.dequantize_4bit
         return None, grad @ dequantize(weight.data, weight.quant_state).to(grad.dtype)
 

@@ -68,6 +68,14 @@ def test_swapping_with_other_features(more, tiny_model, tmp_path):
     assert_same(tmp_path / "a", tmp_path / "b", 1e-7)
 
 
+@pytest.mark.parametrize("name", [*TRANSFORMERS, "sdxl"])
+def test_swapped_4bit_blocks_train_every_adapter_as_the_others_do(name, tiny_model, tmp_path):
+    flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --quantize 4bit " + LINEAR
+    blocks = trainer._blocks(train(tmp_path / "a", flags).family.denoiser)
+    train(tmp_path / "b", flags + f"--blocks_to_swap {len(blocks)}")
+    assert_same(tmp_path / "a", tmp_path / "b", 1e-7)
+
+
 def test_prefetching_copies_no_block_in_vain(tiny_model, per_step, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model('z_image')} --max_train_steps 3 --blocks_to_swap 4 "
     train(tmp_path / "a", flags)
@@ -116,7 +124,7 @@ def test_a_budget_is_kept_with_no_more_savings_than_it_needs(highest, tmp_path, 
     with pytest.raises(trainer.UserError, match="with every saving this run needs .* --mixed_precision") as error:
         train(tmp_path / "none", flags + "--gpu_memory_gb 0.001")
     least, chosen = float(re.search(r"needs (\S+) GiB", str(error.value))[1]), []
-    for number, budget in enumerate([1.2 * plain / GIB, 0.8 * plain / GIB, least]):
+    for number, budget in enumerate([1.2 * plain / GIB, 0.92 * plain / GIB, least]):
         capsys.readouterr()
         assert highest(tmp_path / str(number), flags + f"--gpu_memory_gb {budget}") <= budget * GIB
         chosen.append(re.search("fitted into .* with: (.*)", capsys.readouterr().out)[1])

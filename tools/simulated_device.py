@@ -60,6 +60,7 @@ class Meter:
     capacity: float = 80 * 2**30  # lower it to run out of memory
     allowed: float = 1.0  # the share of that which the process has limited itself to
     has_values: bool = True
+    refusal: str = ""  # from a backward pass, which raises it at its end
 
     def reset(self) -> None:
         """Start counting afresh, from what is held now."""
@@ -67,9 +68,13 @@ class Meter:
 
     def allocate(self, size: int) -> None:
         if self.held + size > self.allowed * self.capacity:
-            raise torch.OutOfMemoryError(f"{NAME} is out of memory: {self.held} bytes are held, {size} more wanted")
+            problem = f"{NAME} is out of memory: {self.held} bytes are held, {size} more wanted"
+            if internals._current_graph_task_id() < 0:
+                raise torch.OutOfMemoryError(problem)
+            self.refusal = self.refusal or problem
         self.held += size
-        self.peak, self.highest = max(self.peak, self.held), max(self.highest, self.held)
+        if not self.refusal:
+            self.peak, self.highest = max(self.peak, self.held), max(self.highest, self.held)
 
     def free(self, size: int) -> None:
         self.held -= size
@@ -289,6 +294,14 @@ def attention(
     return fused(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
 
 
+def backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Run out of memory only once the pass is over. An error within it would abort the process, in torch's guard."""
+    original(*args, **kwargs)
+    problem, METER.refusal = METER.refusal, ""
+    if problem:
+        raise torch.OutOfMemoryError(problem)
+
+
 def autocast(op: Any, dtype: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
     """Run an operator in `dtype`, or else in autocast's own."""
 
@@ -408,6 +421,7 @@ def install() -> None:
     _setup_privateuseone_for_python_backend(NAME, Backend())
     # The engine would give the device a thread of its own, which has no Python state when the process ends.
     torch.autograd.set_multithreading_enabled(False)
+    torch.autograd.backward = partial(backward, torch.autograd.backward)
     torch.accelerator.empty_cache = lambda: None
     storages: Any = torch.UntypedStorage
     clone = storages.clone

@@ -1,6 +1,7 @@
 """The benchmark's two tables that need no GPU: what a step asks of a device, and what fits a card."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -40,6 +41,7 @@ def counted(command: list[Any], base: Path, photos: Path, flags: str) -> dict[st
 
 
 def hollow_bases(names: list[str]) -> Iterator[tuple[str, Path]]:
+    os.environ["HF_HUB_OFFLINE"] = "1"  # or importing bitsandbytes may fetch a kernel, here and in each script
     from real_shapes import save_hollow
 
     for name in names:
