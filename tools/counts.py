@@ -53,6 +53,19 @@ def watch_main_memory(figures: dict[str, Any]) -> None:
         time.sleep(0.05)
 
 
+def load_transformers_in_bf16() -> None:
+    """diffusers' scripts load one in fp32 and cast it afterwards, which takes 44 GiB of main memory for FLUX."""
+    from diffusers import ModelMixin
+
+    load = ModelMixin.from_pretrained.__func__
+
+    def in_bf16(kind: type, *args: Any, **kwargs: Any) -> Any:
+        is_unsaid = kwargs.get("subfolder") == "transformer" and not (kwargs.get("dtype") or kwargs.get("torch_dtype"))
+        return load(kind, *args, **kwargs | ({"torch_dtype": torch.bfloat16} if is_unsaid else {}))
+
+    ModelMixin.from_pretrained = classmethod(in_bf16)
+
+
 def main() -> None:
     is_whole, work, figures = sys.argv[1:2] == ["--whole"], Work(), dict[str, Any]()
     sys.argv = sys.argv[2 if is_whole else 1 :]
@@ -81,6 +94,7 @@ def main() -> None:
             work.__enter__()
 
     simulated_device.install()
+    load_transformers_in_bf16()
     METER.has_values, torch.nn.utils.clip_grad_norm_ = False, clip_uncounted
     register_optimizer_step_pre_hook(end)
     register_optimizer_step_post_hook(begin)

@@ -18,6 +18,7 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 Make = Callable[..., Any]  # calls a model's class, on the wanted device and in the wanted precision
+SHARD_BYTES = 5 * 10**9
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 UNCHECKED = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 CHAT = "{% for m in messages %}<u>{{ m.content }}</u>{% endfor %}{% if not enable_thinking %}<n>{% endif %}"
@@ -181,11 +182,10 @@ def random_pipeline(name: str, device: torch.device | str, dtype: torch.dtype, *
     return PIPELINES[name](make, **options)
 
 
-def save_zeros(model: torch.nn.Module, path: Path) -> None:
+def save_hole(weights: dict[str, torch.Tensor], path: Path) -> None:
     """A safetensors file of bf16 zeros that is a header and a hole."""
     entries, end = {}, 0
-    buffers = {name: value for name, value in model.named_buffers() if name in model.state_dict()}
-    for name, weight in (dict(model.named_parameters()) | buffers).items():
+    for name, weight in weights.items():
         entries[name] = {
             "dtype": "BF16",
             "shape": weight.shape,
@@ -196,6 +196,22 @@ def save_zeros(model: torch.nn.Module, path: Path) -> None:
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + end)
+
+
+def save_zeros(model: torch.nn.Module, path: Path) -> None:
+    """A model's weights as bf16 zeros, in shards as on the Hub: a system refuses to map a file over its memory."""
+    buffers = {name: value for name, value in model.named_buffers() if name in model.state_dict()}
+    shards: dict[int, dict[str, torch.Tensor]] = {}
+    size = 0
+    for name, weight in (dict(model.named_parameters()) | buffers).items():
+        shards.setdefault(size // SHARD_BYTES, {})[name] = weight
+        size += 2 * weight.numel()
+    files = {}
+    for number, weights in shards.items():
+        save_hole(weights, shard := path.with_stem(f"{path.stem}-{number}") if len(shards) > 1 else path)
+        files |= dict.fromkeys(weights, shard.name)
+    if len(shards) > 1:
+        Path(f"{path}.index.json").write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}))
 
 
 def save_hollow(name: str, folder: Path) -> Path:
