@@ -113,17 +113,26 @@ def test_a_mistake_ends_in_one_line(flags, message, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_installed_command_trains(tmp_path):
+def test_the_installed_commands_train_and_compare(tmp_path):
     source = tmp_path / "source"
     source.mkdir()
     for name in ("pyproject.toml", "requirements.txt", "README.md", SCRIPT.name):
         shutil.copy(ROOT / name, source)
+    shutil.copytree(ROOT / "dreambooth_tools", source / "dreambooth_tools")
     pip = [*PYTHON, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index"]
     subprocess.run([*pip, "--target", tmp_path / "site", source], check=True)
     command = tmp_path / "site" / "bin" / "train-dreambooth-lora"
     result = launch("out", "", [sys.executable], command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "site"})
     assert result.returncode == 0, result.stderr
     assert step_of(Path(tmp_path, "out")) == 2
+    for name, flags, printed in [
+        ("compare", "out --validation_inference_steps 1", "out-comparison.png"),
+        ("caption", "--help", "--instance_data_dir"),
+        ("evaluate", "--help", "--identifier"),
+    ]:
+        words = [sys.executable, command.with_name(f"dreambooth-{name}"), *flags.split()]
+        result = subprocess.run(words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "site"}, capture_output=True)
+        assert result.returncode == 0 and printed in result.stdout.decode(), result.stderr
 
 
 def test_the_base_is_small():

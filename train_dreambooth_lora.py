@@ -13,6 +13,7 @@ the run. That is why a resume is exact, why sampling cannot disturb training, an
     the loss                           compute_loss                           The algorithm
     what trains, or more in the loop   the hooks                              The algorithm
     a flag, or any of its rules        build_parser                           Options
+    what --preset sets                 _subject_preset, Family._preset        The preset, Models
     an optimizer, schedule or sampler  OPTIMIZERS, SCHEDULES, SAMPLERS        Options
     how a file is read                 decode, to_srgb, folder_photos         Data
     what a step sees                   DreamBoothDataset.example, View.load   Data
@@ -117,16 +118,27 @@ def compute_loss(model: nn.Module, objective: Objective, batch: Batch) -> Tensor
     return weight * error.mean(dim=(1, 2, 3))
 
 
+def _preservation_loss(model: nn.Module, objective: Objective, batch: Batch) -> Tensor:
+    """How far the LoRA moves the prediction for the class. The batch is the photos', under their class's prompt."""
+    noisy, _, _ = objective.add_noise(batch.latents, batch.noise, batch.time)
+    with torch.no_grad(), lora_strength(model, 0):
+        before = model(noisy, batch.time, batch.text, batch.examples)
+    prediction = model(noisy, batch.time, batch.text, batch.examples)
+    batch.metrics["preservation_loss"] = losses = ((prediction - before) ** 2).mean(dim=(1, 2, 3))
+    return losses
+
+
 def accumulate_gradients(run: Run, model: nn.Module, batches: Iterator[Any]) -> Tensor:
     """One step's forward and backward passes. Returns its total, instance and prior loss, still on the device."""
     args, accelerator = run.args, run.accelerator
-    tallies, photos_per_pass = [], args.train_batch_size / args.batch_splits
-    for examples, images in itertools.islice(batches, args.gradient_accumulation_steps * args.batch_splits):
+    tallies, photos_per_pass = [], args.train_batch_size / _passes_per_batch(args)
+    for examples, images in itertools.islice(batches, args.gradient_accumulation_steps * _passes_per_batch(args)):
         batch = collate_fn(examples, images, run.cache, run.objective)  # draws each example's time and noise
         torch.manual_seed(hash_of(examples[0].seed, "dropout"))
+        loss_function = _preservation_loss if examples[0].preserves_class else compute_loss
         with accelerator.accumulate(model):  # the processes share their gradients on the last pass only
-            losses = compute_loss(model, run.objective, batch) / photos_per_pass
-            loss = (losses * batch.weight).sum()  # the photos' mean + --prior_loss_weight x the class images' mean
+            losses = loss_function(model, run.objective, batch) / photos_per_pass
+            loss = (losses * batch.weight).sum()  # the photos' mean, plus the weighted mean of each other kind
             accelerator.backward(loss)
         tallies.append(_tally(run, batch, losses.detach()))
     return torch.stack(tallies).mean(dim=0)
@@ -161,6 +173,7 @@ def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
     _check_nothing_was_unfrozen(run)
     with progress_bar("Steps", initial=first - 1, total=last, mininterval=0, miniters=1) as bar:
         for step in range(first, last + 1):
+            _export_step(run, validation)
             log_validation(run, validation)  # samples and scores of the weights so far, when they are due
             started = time.perf_counter()
             metrics = train_step(run, model, batches, signals)
@@ -169,6 +182,7 @@ def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
             if step % run.args.checkpointing_steps == 0:
                 _on_main_process(save_checkpoint, run)
     _on_main_process(_save_and_export, run)  # before the last samples, which may run out of memory
+    _export_step(run, validation)
     log_validation(run, validation)
 
 
@@ -468,6 +482,7 @@ UNSUPPORTED = {
 }
 _EQUIVALENTS = {  # other trainers' flags, mostly sd-scripts', and what does the same here
     "ae": "--pretrained_vae_model_name_or_path",
+    "assistant_lora_path": "--training_adapter",
     "cache_latents_to_disk": "--disk_cache_dir",
     "cache_text_encoder_outputs_to_disk": "--disk_cache_dir",
     "caption_dropout_rate": "--caption_dropout",
@@ -551,8 +566,15 @@ def count_or_auto(text: str) -> int | str:
     return "auto" if text.lower() == "auto" else COUNT(text)
 
 
-def _gib_or_auto(text: str) -> float | str:
-    return "auto" if text.lower() == "auto" else number(float, "a number of GiB, or auto", lambda x: x > 0)(text)
+def _or_auto(kind: type, wanted: str) -> Callable[[str], Any]:
+    """A flag type that takes a number above 0, or the word auto."""
+    convert = number(kind, f"{wanted}, or auto", lambda x: x > 0)
+    return lambda text: "auto" if text.lower() == "auto" else convert(text)
+
+
+def _sides(text: str) -> str:
+    """One word of --resolutions, which may hold several."""
+    return ",".join(str(_SIDE(side)) for side in text.strip(", ").split(","))
 
 
 def path_text(text: str) -> str:
@@ -626,6 +648,12 @@ def _is_single_file(args: Args) -> bool:
 def _lists_subjects(args: Args) -> bool:
     """Whether the subjects bring their own prompts."""
     return bool(args.concepts_list or args.train_data_dir)
+
+
+def _resolutions(args: Args) -> list[int]:
+    """The sides that the run trains at, the largest first."""
+    listed = split_commas([str(word) for word in args.resolutions or []])
+    return sorted(set(map(int, listed)), reverse=True) or [args.resolution]
 
 
 def _uses_graphs(args: Args) -> bool:
@@ -735,6 +763,8 @@ def build_parser() -> Parser:
     add = parser.section("Model")
     add("--config", path_text, None, "YAML or JSON file keyed by flag name. The command line overrides it.",
         resume="unrecorded")
+    add("--preset", ["subject"], None, "Set what you leave out as practitioners would for this base, and say what.",
+        excludes=["full_finetune"], resume="unrecorded")
     add("--pretrained_model_name_or_path", path_text, None, "Hub id, folder, or .safetensors path or Hub address.",
         refused=_missing("pretrained_model_name_or_path"))
     add("--revision", str, None, "Branch, tag or commit of a Hub model.",
@@ -745,6 +775,8 @@ def build_parser() -> Parser:
     add("--single_file_config", path_text, None, "Folder or Hub id with the configs and parts that a file lacks.",
         idle={"unless the base is a .safetensors file": lambda args: not _is_single_file(args)})
     add("--pretrained_vae_model_name_or_path", path_text, None, "Another VAE: Hub id, folder or file.")
+    add("--training_adapter", list, None, "A frozen LoRA that is on only in training: a file, or a Hub id and a file.",
+        type=path_text, metavar="PATH")
     add("--tokenizer_name", path_text, None, "A tokenizer to use in place of the model's first.")
     add("--prediction_type", ["epsilon", "v_prediction"], None, "What the model predicts. Default: as it says.")
     add("--clip_skip", WHOLE, None, "CLIP layers to skip, as diffusers counts: 1 here is 2 in A1111.")
@@ -774,6 +806,8 @@ def build_parser() -> Parser:
     add("--caption_column", str, None, "Column of the captions, in the data set or the metadata file.")
     add("--mask_dir", path_text, None, "Folder of masks named like the photos: white is learnt, black is not.")
     add("--resolution", _SIDE, None, "Side of the training crops. Default: 1024 for SDXL, otherwise 512.")
+    add("--resolutions", list, None, "Several of those, such as 512,768,1024. Samples take the largest.", type=_sides,
+        excludes=["resolution", "aspect_ratio_buckets"])
     add("--center_crop", bool, False, "Crop at the centre, not at random.")
     add("--crop_variants", _up_to(1000), 8, "Random crops that each photo is seen in.", idle=_beside("center_crop"))
     add("--random_flip", bool, False, "Mirror half of the examples.")
@@ -790,9 +824,11 @@ def build_parser() -> Parser:
     add("--aspect_ratio_buckets", str, None, "Your own buckets, as 'height,width;height,width'. Turns them on.")
     add("--image_interpolation_mode", [mode.name.lower() for mode in Image.Resampling], "lanczos", "Resize filter.")
 
-    add = parser.section("Prior preservation")
+    add = parser.section("Keeping the class")
     no_prior = _without("with_prior_preservation") | _beside("reg_data_dir")
     listed = "concepts_list or reg_data_dir"
+    add("--output_preservation_weight", AMOUNT, 0.0, "Hold the class to the base's prediction, with no images. Try 1.",
+        needs=[f"class_prompt or {listed}"], excludes=["full_finetune"])
     add("--with_prior_preservation", bool, False, "Train on class images too, so that the class stays as it was.",
         needs=[f"class_data_dir or {listed}", f"class_prompt or {listed}"])
     add("--class_data_dir", path_text, None, "Folder of class images. Those that are missing are generated.",
@@ -800,8 +836,8 @@ def build_parser() -> Parser:
     add("--reg_data_dir", path_text, None, "Folder of classes as sd-scripts has them: '1_dog'. Nothing is generated.",
         excludes=["class_data_dir"])
     add("--class_prompt", str, None, "Names the class, such as 'a photo of dog'.",
-        idle={"without --with_prior_preservation or --prompt_score_model":
-              lambda args: not (_draws_classes(args) or args.prompt_score_model)})
+        idle={"without --with_prior_preservation, --output_preservation_weight or --prompt_score_model":
+              lambda args: not (_draws_classes(args) or args.output_preservation_weight or args.prompt_score_model)})
     add("--num_class_images", _up_to(100_000), 100, "Class images to train on, for each class.", idle=no_prior)
     add("--prior_loss_weight", AMOUNT, 1.0, "Weight of the loss on class images.",
         idle={"without --with_prior_preservation or --reg_data_dir":
@@ -854,7 +890,8 @@ def build_parser() -> Parser:
     add("--logit_std", POSITIVE, 1.0, "Deviation of logit_normal.", idle=_unless("weighting_scheme", "logit_normal"))
     add("--mode_scale", REAL, 1.29, "Scale of the mode scheme.", idle=_unless("weighting_scheme", "mode"))
     add("--precondition_outputs", bool, None, "Take the flow loss on the clean image. Default: on for SD3.")
-    add("--timestep_shift", POSITIVE, None, "Above 1 favours noisy times. Default: the model's static shift, or 1.")
+    add("--timestep_shift", _or_auto(float, "a number above 0"), None,
+        "Above 1 favours noisy times; auto is what the pipeline takes for each size. Default: the static shift, or 1.")
 
     add = parser.section("Optimizer (what you do not set takes that optimizer's own default)")
     no_prodigy = _unless("optimizer", "prodigy")
@@ -952,6 +989,11 @@ def build_parser() -> Parser:
     add("--upcast_before_saving", bool, False, "Insist on --save_dtype fp32.", excludes=["save_dtype"])
     add("--output_kohya_format", bool, None, "Also write the file for ComfyUI and A1111. Default: for SD and SDXL.",
         idle=no_lora)
+    add("--export_steps", _or_auto(int, "a whole number of 1 or more"), None,
+        "Steps between the LoRAs that are kept in steps/; auto keeps one at each validation.",
+        excludes=["full_finetune"],
+        idle={"with nothing to validate":
+              lambda args: args.export_steps == "auto" and not (args.validation_prompt or args.validation_data_dir)})
     add("--checkpointing_steps", COUNT, 500, "Steps between checkpoints.")
     add("--checkpoints_total_limit", COUNT, None, "Checkpoints to keep. Default: all.")
     add("--resume_from_checkpoint", path_text, None, "A checkpoint's name or path, or latest.", resume="unrecorded")
@@ -978,8 +1020,8 @@ def build_parser() -> Parser:
         refused={"uses CUDA graphs, which need every block in its place. Remove it, or --blocks_to_swap":
                  lambda args: _uses_graphs(args) and args.blocks_to_swap})
     no_gpu: _Conditions = {"without a GPU": lambda args: not has_gpu()}
-    add("--gpu_memory_gb", _gib_or_auto, None, "Fit the run into this many GiB, or auto, by the flags below.",
-        resume="accept")
+    add("--gpu_memory_gb", _or_auto(float, "a number of GiB"), None,
+        "Fit the run into this many GiB, or auto, by the flags below.", resume="accept")
     add("--dry_run", bool, False, "Rehearse, print the memory and the time that the run needs, and write nothing.",
         resume="unrecorded")
     add("--tuned_layers", bool, True, "Use leaner forms of some frozen layers. Turn it off for torch.func.")
@@ -992,7 +1034,7 @@ def build_parser() -> Parser:
     add("--blocks_to_swap", WHOLE, 0, "Blocks of the denoiser that wait in main memory. They are recomputed.",
         excludes=["full_finetune"], idle=no_gpu, resume="accept")
     add("--swap_prefetch", bool, False, "Pin those blocks, and copy the next one in on a second stream.",
-        needs=["blocks_to_swap or gpu_memory_gb"], idle=no_gpu, resume="accept")
+        needs=["blocks_to_swap or gpu_memory_gb or preset"], idle=no_gpu, resume="accept")
     add("--swap_text_encoders", bool, None, "The same for the frozen encoders. Default: when swapping, or to fit.",
         idle=no_gpu, resume="accept")
     add("--cache_latents", bool, True, "Encode each crop and prompt once, then take the encoders off the device.",
@@ -1179,6 +1221,114 @@ def to_yaml(values: dict[str, Any]) -> str:
 
 
 # =====================================================================================================================
+# The preset
+# =====================================================================================================================
+
+_NEW_PLACES = ("in the snow", "on a city street at night", "in a library")
+
+
+def _native_side(args: Args, family: type[Family]) -> int:
+    """The size in pixels that a UNet was made for."""
+    config = _config_of(args, family.denoiser_name)
+    if "vae" not in _index(args):
+        return config["sample_size"]
+    is_misstated = Version(config.get("_diffusers_version", "1")) < Version("0.9")  # the pipeline corrects these too
+    side = max(config["sample_size"], 64) if is_misstated else config["sample_size"]
+    return side * 2 ** (len(_config_of(args, "vae")["block_out_channels"]) - 1)
+
+
+def _best_precision(family: type[Family], device: torch.device) -> str:
+    """bf16, but on the CPU and on cards that only emulate it."""
+    has_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", lambda **_: True)
+    if device.type == "cpu":
+        return "no"
+    return "bf16" if has_bf16(including_emulation=False) or not family.works_in_fp16 else "fp16"
+
+
+def _subject_preset(args: Args, family: type[Family], device: torch.device) -> dict[str, Any]:
+    """The values of --preset subject. Some follow what the user has given."""
+    denoiser: Any = _hollow(args, family.denoiser_name)
+    rank, values = args.rank if "rank" in _given(args) else 16, dict[str, Any]()
+    if not args.init_lora:
+        layers = [
+            ending for ending in family.targets + family._more_targets if _matching(_adaptable(denoiser), ending)
+        ]
+        values |= {"rank": rank, "lora_alpha": float(rank), "lora_layers": [",".join(layers)]}
+    if "adamw" in args.optimizer and "lr" not in parse_optimizer_args(args.optimizer_args, "--optimizer_args"):
+        values["learning_rate"] = 1e-4
+    values |= {
+        "max_train_steps": 2000,
+        "train_batch_size": 1,
+        "use_aspect_ratio_buckets": not args.aspect_ratio_buckets,
+    }
+    if family.flow_matching:
+        values |= {"resolutions": ["512,768,1024"], "weighting_scheme": "logit_normal", "timestep_shift": "auto"}
+    else:
+        values["resolution"] = _native_side(args, family)
+    if denoiser.config.get("guidance_embeds"):
+        values["guidance_scale"] = 1.0
+    if all(subject.class_prompt and not subject.classes for subject in _subjects(args)):
+        values["output_preservation_weight"] = 1.0
+    values["mixed_precision"] = _best_precision(family, device)
+    if _can_limit(device):
+        values["gpu_memory_gb"] = "auto"
+    return values | family._preset | _preset_validation(args, family)
+
+
+def _preset_validation(args: Args, family: type[Family]) -> dict[str, Any]:
+    """Eight looks at the subject in places that its photos are unlikely to show, each scored and kept."""
+    values: dict[str, Any] = {}
+    if "validation_images" not in family.flags or args.validation_images:
+        values["validation_prompt"] = [f"a photo of [trigger] {place}" for place in _NEW_PLACES]
+    values |= {"num_validation_images": 2, "subject_score_model": "facebook/dinov2-small"}
+    if distilled := family._distillation(args):
+        values |= {"validation_inference_steps": distilled.steps, "validation_guidance_scale": distilled.guidance}
+    if args.num_train_epochs and not args.max_train_steps:
+        values["validation_epochs"] = math.ceil(args.num_train_epochs / 8)
+    elif "validation_epochs" not in _given(args):
+        values["validation_steps"] = math.ceil((args.max_train_steps or 2000) / 8)
+    return values | {"export_steps": args.validation_steps or values.get("validation_steps", "auto")}
+
+
+def _gets_in_the_way(name: str, args: Args, before: Args) -> bool:
+    """Whether a flag that has just been set is idle, is refused, or idles one that the user gave."""
+    flags = build_parser()._flags
+
+    def is_idle(name: str, args: Args) -> bool:
+        return any(applies(args) for applies in flags[name].idle.values())
+
+    try:
+        check_args(args)
+    except UserError:
+        return True
+    return is_idle(name, args) or any(is_idle(own, args) and not is_idle(own, before) for own in changed_flags(before))
+
+
+def _can_score(name: str, args: Args) -> bool:
+    try:
+        Embedder(name, torch.device("cpu"), **hub_options(args))
+    except Exception:  # the Hub's client and transformers have many kinds for it
+        warn(f"Cannot load {name} from the Hub, so the samples go unscored. --subject_score_model takes a folder too.")
+        return False
+    return True
+
+
+def _with_preset(given: Args, family: type[Family], checkpoint: Checkpoint | None, device: torch.device) -> Args:
+    """The options with the preset laid under them. A resumed run keeps the values that it began with."""
+    stored = checkpoint.options.get("preset_values") if checkpoint else None
+    args, chosen = given, {}
+    for name, value in (stored or _subject_preset(given, family, device)).items():
+        trial = _options(vars(args) | {name: value}, {*_given(args), name})
+        if name in _given(given) or _gets_in_the_way(name, trial, args):
+            continue
+        if name != "subject_score_model" or _can_score(value, args):
+            args, chosen[name] = trial, value
+    say(f"--preset {given.preset} sets:\n{textwrap.indent(to_yaml(chosen), '  ').rstrip()}")
+    args.preset_values = stored or chosen  # for the checkpoints
+    return args
+
+
+# =====================================================================================================================
 # Data
 # =====================================================================================================================
 
@@ -1269,6 +1419,23 @@ class Subject:
         doubled = rf"(?: {rest}\b)?" if rest else ""
         return re.sub(rf"(?i)\[trigger\]{doubled}", lambda _: self.trigger, text)
 
+    def _as_its_class(self, text: str) -> str:
+        """The text with the class in the subject's place."""
+        kind = Subject(self.class_prompt or "")
+        bare = "" if _mentions(text, kind.trigger) else kind.trigger  # "sks red dog" becomes "red dog"
+        whole = kind.trigger if text != self.prompt == self.trigger else kind.prompt  # no "a a dog" of "a sks dog"
+        for own, general in ((self.prompt, whole), (self.trigger, kind.trigger), (self._identifier, bare)):
+            pieces = re.split(rf"(?i)(?<![a-z0-9]){re.escape(own)}(?![a-z0-9])", text) if own else [text]
+            text = general.join(pieces)
+        return " ".join(text.split()).strip(", ")
+
+
+def _without_subjects(text: str, subjects: Sequence[Subject]) -> str:
+    """The text with each subject's class in its place. Those that it names in full go first: they may share a word."""
+    for subject in sorted(subjects, key=lambda subject: not _mentions(text, subject.trigger)):
+        text = subject._as_its_class(text)
+    return text
+
 
 def _concepts(args: Args) -> list[Subject]:
     """The subjects of --concepts_list. The class flags serve those that name no class of their own."""
@@ -1354,8 +1521,12 @@ def _check_subjects(args: Args) -> None:
             raise UserError(f"{kind.flag} {kind.folder} is the folder of {shown}. Give it a folder of its own.")
     if often := [subject.folder for subject in subjects if subject.repeats * args.repeats > 10_000]:
         raise UserError(f"With --repeats, {often[0]} is repeated over 10,000 times. Lower either.")
+    for subject in subjects if args.output_preservation_weight else []:
+        if (subject.class_prompt or "").strip().casefold() in ("", subject.prompt.strip().casefold()):
+            remedy = "Give it a class_prompt without the trigger, such as 'a photo of dog'."
+            raise UserError(f"--output_preservation_weight needs the class of {subject.prompt!r}. {remedy}")
     bare = [repr(subject.prompt) for subject in subjects if not subject.classes]
-    if bare and (args.reg_data_dir or args.with_prior_preservation):
+    if bare and (args.reg_data_dir or args.with_prior_preservation) and not args.output_preservation_weight:
         warn(f"There is no folder of class images for {some(bare)}, so nothing preserves that class.")
     if args.concepts_list and not _draws_classes(args) and any(subject.classes for subject in _concepts(args)):
         case = "with --reg_data_dir" if args.reg_data_dir else "without --with_prior_preservation"
@@ -1782,8 +1953,9 @@ def find_photos(args: Args) -> list[Photo]:
         if getattr(args, name) and not any(photo.caption for photo in photos):
             warn(f"--{name} has no effect on photos without captions.")
     photos = measure(photos)
-    if small := [photo.name for photo in photos if min(photo.size) < args.resolution]:
-        warn(f"Smaller than --resolution {args.resolution}, and may train blurred: {some(small)}.")
+    lowest = min(_resolutions(args))
+    if small := [photo.name for photo in photos if min(photo.size) < lowest]:
+        warn(f"Smaller than --resolution {lowest}, and may train blurred: {some(small)}.")
     if args.mask_dir:
         return with_masks(photos, args)
     return [_masked(photo, photo.mask) if photo.mask else photo for photo in photos]
@@ -1826,7 +1998,7 @@ def _warn_of_other_class_prompts(photos: Sequence[Photo], args: Args) -> None:
 
 
 def make_buckets(args: Args, multiple: int) -> list[Size]:
-    """The sizes that photos are cropped to: the user's, shapes from 1:2 to 2:1 of one area, or just the square."""
+    """The sizes that photos are cropped to: the user's, or each resolution's square or shapes from 1:2 to 2:1."""
     if args.aspect_ratio_buckets:
         with blame("Cannot read --aspect_ratio_buckets", "Write it as 'height,width;height,width'."):
             pairs = [pair.split(",") for pair in args.aspect_ratio_buckets.strip("; ").split(";")]
@@ -1836,10 +2008,11 @@ def make_buckets(args: Args, multiple: int) -> list[Size]:
         return buckets
     ratios = [1, 4 / 5, 5 / 4, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 1 / 2, 2]
 
-    def side(ratio: float) -> int:
-        return max(1, round(args.resolution * math.sqrt(ratio) / multiple)) * multiple
+    def side(resolution: int, ratio: float) -> int:
+        return max(1, round(resolution * math.sqrt(ratio) / multiple)) * multiple
 
-    return [(side(ratio), side(1 / ratio)) for ratio in (ratios if args.use_aspect_ratio_buckets else [1])]
+    shapes = itertools.product(_resolutions(args), ratios if args.use_aspect_ratio_buckets else [1])
+    return [(side(resolution, ratio), side(resolution, 1 / ratio)) for resolution, ratio in shapes]
 
 
 def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
@@ -1851,6 +2024,14 @@ def covering_size(size: Size, bucket: Size) -> Size:
     """The least size, in a photo's own shape, that covers a bucket."""
     scale = max(bucket[0] / size[0], bucket[1] / size[1])
     return round(size[0] * scale), round(size[1] * scale)
+
+
+def _sizes_of(photo: Photo, buckets: Sequence[Size], args: Args) -> list[Size]:
+    """A photo's bucket at each resolution. In place of one that it is too small for, it gets the next lower."""
+    count = len(buckets) // len(_resolutions(args))
+    sizes = [nearest_bucket(photo.size, buckets[start : start + count]) for start in range(0, len(buckets), count)]
+    filled = [size for size in sizes if covering_size(photo.size, size)[0] <= 1.1 * photo.size[0]] or sizes[-1:]
+    return [size if size in filled else filled[0] for size in sizes]
 
 
 @dataclass(frozen=True)
@@ -1898,6 +2079,7 @@ class Example:
     seed: int  # of its timestep and noise
     weight: float = 1.0
     is_class: bool = False
+    preserves_class: bool = False  # then it repeats a photo's example under the class's prompt
 
 
 @dataclass(frozen=True)
@@ -1926,9 +2108,11 @@ class DreamBoothDataset:
         self.members: dict[Size, list[int]] = {}
         for index, photo in enumerate(photos):
             repeats = args.repeats * _subject_of(photo, args).repeats
-            self.members.setdefault(nearest_bucket(photo.size, buckets), []).extend([index] * repeats)
+            for size in _sizes_of(photo, buckets, args):
+                self.members.setdefault(size, []).extend([index] * repeats)
         self.turns = [(size, turn) for size, members in self.members.items() for turn in range(len(members))]
-        self._class_members: dict[Subject, list[int]] = {subject: [] for subject in _subjects_of(photos, args)}
+        self._subjects = _subjects_of(photos, args)
+        self._class_members: dict[Subject, list[int]] = {subject: [] for subject in self._subjects}
         for subject, members in self._class_members.items():
             for index, photo in enumerate(class_photos):
                 if photo.subject is None or photo.subject in subject.classes or not subject.folder:
@@ -1968,6 +2152,17 @@ class DreamBoothDataset:
             free.sort(key=lambda n: hash_of(*key, n, "order"))
         return ", ".join([*tags[:fixed], *(tags[n] for n in free)])
 
+    def _class_prompt(self, photo: Photo, prompt: str) -> str:
+        """What output preservation asks for. A prompt that names no subject is being trained, so it will not do."""
+        subject = _subject_of(photo, self.args)
+        general = _without_subjects(prompt, [subject, *self._subjects])
+        return general if general != prompt.strip(", ") else subject.class_prompt or ""
+
+    def _twin(self, example: Example) -> Example:
+        """The same crop, time and noise, for output preservation."""
+        prompt, weight = self._class_prompt(example.view.photo, example.prompt), self.args.output_preservation_weight
+        return replace(example, prompt=prompt, weight=weight, preserves_class=True)
+
     def batch(self, position: int) -> list[Example]:
         """The batch that starts at a position: photos from one bucket, each with an image of its class."""
         batch_size = self.args.train_batch_size
@@ -1984,6 +2179,8 @@ class DreamBoothDataset:
             if of_its_class := self._class_members[_subject_of(self.photos[index], self.args)]:
                 index = of_its_class[self.pick(len(of_its_class), position + offset, "class")]
                 examples.append(self.example(index, size, position + offset, is_class=True))
+        if self.args.output_preservation_weight:
+            examples += [self._twin(example) for example in examples if not example.is_class]
         return examples
 
     def batches(self, position: int, steps: int, process: int, processes: int) -> Iterator[list[Example]]:
@@ -1994,8 +2191,12 @@ class DreamBoothDataset:
     def _every_prompt(self) -> set[str]:
         """All that `example` can give, however long the run."""
         photos = [(n, False) for n in range(len(self.photos))] + [(n, True) for n in range(len(self.class_photos))]
-        prompts = {self._prompt(*photo, variant) for photo in photos for variant in range(self.args.caption_variants)}
-        return prompts | ({""} if self.args.caption_dropout else set())
+        prompts = {""} if self.args.caption_dropout else set()
+        for (index, is_class), variant in itertools.product(photos, range(self.args.caption_variants)):
+            prompts.add(prompt := self._prompt(index, is_class, variant))
+            if self.args.output_preservation_weight and not is_class:
+                prompts |= {self._class_prompt(self.photos[index], text) for text in (prompt, "")}
+        return prompts
 
     def _unseen(self, steps: int, processes: int) -> list[Photo]:
         """The photos that a run of this length never comes to."""
@@ -2013,7 +2214,9 @@ class DreamBoothDataset:
 # =====================================================================================================================
 
 QKVO = ("to_q", "to_k", "to_v", "to_out.0")
-JOINT_ATTENTION = tuple(f"attn.{name}" for name in (*QKVO, "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"))
+_TEXT_STREAM = ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+JOINT_ATTENTION = tuple(f"attn.{name}" for name in (*QKVO, *_TEXT_STREAM))
+_FEED_FORWARD = ("net.0.proj", "net.2")
 DDPM_FLAGS = {"snr_gamma", "prediction_type"}
 FLOW_FLAGS = {"weighting_scheme", "logit_mean", "logit_std", "mode_scale", "precondition_outputs", "timestep_shift"}
 FLOW_FLAGS |= {"max_sequence_length", "pretrained_vae_model_name_or_path"}
@@ -2034,6 +2237,15 @@ class Sample:
     height: int
     width: int
     seed: int | None = None  # of the first, if it is not the flags'
+
+
+@dataclass(frozen=True)
+class _Distilled:
+    """A base that samples in a few steps, which plain training undoes."""
+
+    remedy: str
+    steps: int
+    guidance: float
 
 
 def _move(model: nn.Module, device: torch.device | str, trained_too: bool = False) -> None:
@@ -2087,6 +2299,8 @@ class Family:
     kohya_prefixes: ClassVar[dict[str, str]] = {}
     left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
     works_in_fp16: ClassVar[bool] = True
+    _more_targets: ClassVar[tuple[str, ...]] = ()  # the rest of the attention and feed-forward layers, for --preset
+    _preset: ClassVar[dict[str, Any]] = {}  # where it departs from the other families
     _is_host_bound: ClassVar[bool] = False  # whether one picture leaves a GPU idle, so that a batch comes cheap
     _has_windows: ClassVar[bool] = False  # whether a long prompt is encoded in pieces
     _text_input: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
@@ -2103,6 +2317,7 @@ class Family:
         self._weight_bytes = sum(weight.nbytes for name in models for weight in getattr(pipe, name).parameters())
         self._unloaded = {name for name in models if getattr(getattr(pipe, name), "_is_hollow", False)}
         self._swappers: dict[str, _Swapper] = {}
+        self._is_sampling = False  # which switches --training_adapter off
         self._peaks: dict[str, dict[str, int]] = {}  # by phase and kind of memory, if the run is rehearsed
         for name in models:
             self._adopt(name)
@@ -2139,6 +2354,8 @@ class Family:
         for name in ("resolution", "validation_height", "validation_width"):
             if (getattr(args, name) or 0) % cls.multiple:
                 raise UserError(f"--{name} must be a multiple of {cls.multiple} for a {cls.pipeline}. Round it.")
+        if args.resolutions and any(side % cls.multiple for side in _resolutions(args)):
+            raise UserError(f"--resolutions must be multiples of {cls.multiple} for a {cls.pipeline}. Round them.")
         if cls._has_windows and (args.tokenizer_max_length or 0) > 225:
             raise UserError(f"--tokenizer_max_length is over the limit of 225 for a {cls.pipeline}. Lower it.")
         if args.train_text_encoder and not cls.clip_names:
@@ -2146,8 +2363,16 @@ class Family:
         for name in ("mixed_precision", "prior_generation_precision"):
             if getattr(args, name) == "fp16" and not cls.works_in_fp16:
                 warn(f"A {cls.pipeline} is known to give NaN in fp16. Use --{name} bf16.")
+        if not args.training_adapter and (distilled := cls._distillation(args)):
+            warn(f"This base is distilled, and trained bare it loses its few-step sampling. {distilled.remedy}.")
         if cls.fork_alpha not in (None, args.rank) and args.lora_alpha is None:
-            warn(f"Alpha is the rank here. Give --lora_alpha {cls.fork_alpha} for the scale of diffusers' script.")
+            case = "Only if this command was tuned for diffusers' script for this family"
+            say(f"Note: alpha is the rank, as is usual. {case}, --lora_alpha {cls.fork_alpha} keeps its scale.")
+
+    @classmethod
+    def _distillation(cls, args: Args) -> _Distilled | None:
+        """What is known of the base, if it is known to be distilled."""
+        return None
 
     def check_base(self) -> None:
         """Refuse what only the loaded base can rule out."""
@@ -2211,6 +2436,12 @@ class Family:
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
         """The denoiser's output, shaped like `noisy`. Under flow matching, time is the share of noise."""
         raise NotImplementedError
+
+    def _mu(self, height: int, width: int) -> float:
+        """The shift that the pipeline asks its scheduler for, at this size of the latents."""
+        keys = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
+        pipeline = importlib.import_module(getattr(diffusers, self.pipeline).__module__)
+        return pipeline.calculate_shift(height * width // 4, *(self.scheduler.config[key] for key in keys))
 
     def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
         """The pipeline's arguments for a batch of pictures, other than size, steps and generators."""
@@ -2333,6 +2564,7 @@ class StableDiffusion(Family):
     adamw_for_text = {}
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te"}
     left_out = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    _more_targets = _FEED_FORWARD
     _is_host_bound = True
     _has_windows = True
     _text_input = "cross_attention_dim"
@@ -2440,6 +2672,7 @@ class StableDiffusionXL(Family):
     defaults = StableDiffusion.defaults | {"resolution": 1024}
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
     left_out = {"add_watermarker": False}
+    _more_targets = _FEED_FORWARD
     _is_host_bound = True
     _has_windows = True
     _cells_per_input = 1
@@ -2535,6 +2768,7 @@ class StableDiffusion3(Family):
     targets = JOINT_ATTENTION
     flags = Family.flags | {"clip_skip"}
     defaults = {"weighting_scheme": "logit_normal", "precondition_outputs": True, "max_sequence_length": 256}
+    _more_targets = (*(f"attn2.{name}" for name in QKVO), *_FEED_FORWARD)
     _text_input = "joint_attention_dim"
     _cells_per_input = 1
 
@@ -2584,8 +2818,15 @@ class Flux(Family):
     clip_names = ("text_encoder",)
     targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
     flags = FLOW_FLAGS | {"guidance_scale"}
+    _more_targets = ("proj_mlp", "proj_out")
     _text_input = "joint_attention_dim"
     _cells_per_input = 4
+
+    @classmethod
+    def _distillation(cls, args: Args) -> _Distilled | None:
+        if re.search(r"(?i)flux[^/\\]*schnell", args.pretrained_model_name_or_path):
+            return _Distilled("Add --training_adapter ostris/FLUX.1-schnell-training-adapter", steps=4, guidance=0.0)
+        return None
 
     def _text_widths(self) -> dict[str, int]:
         return super()._text_widths() | {"pooled_projection_dim": self.pipe.text_encoder.config.hidden_size}
@@ -2634,8 +2875,17 @@ class ZImage(Family):
     blocks = "layers"
     guidance = 5.0
     works_in_fp16 = False
+    _more_targets = ("w1", "w2", "w3")
+    _preset = {"timestep_shift": 2.0}
     _text_input = "cap_feat_dim"
     _cells_per_input = 1
+
+    @classmethod
+    def _distillation(cls, args: Args) -> _Distilled | None:
+        if re.search(r"(?i)z.?image.?turbo", args.pretrained_model_name_or_path):
+            adapter = "ostris/zimage_turbo_training_adapter zimage_turbo_training_adapter_v2.safetensors"
+            return _Distilled(f"Add --training_adapter {adapter}", steps=9, guidance=0.0)
+        return None
 
     def encode_prompt(self, prompt: str) -> Tensors:
         length = self.args.max_sequence_length
@@ -2667,6 +2917,7 @@ class QwenImage(Family):
 
     pipeline = "QwenImagePipeline"
     guidance_name = "true_cfg_scale"
+    _more_targets = (*_TEXT_STREAM, *_FEED_FORWARD)
     _text_input = "joint_attention_dim"
     _cells_per_input = 4
 
@@ -2711,8 +2962,15 @@ class Flux2Klein(Family):
     targets = (*QKVO, "to_qkv_mlp_proj", "attn.to_out")
     flags = Family.flags | {"guidance_scale", "text_encoder_out_layers"}
     defaults = {"text_encoder_out_layers": [9, 18, 27]}
+    _more_targets = (*_TEXT_STREAM, "linear_in", "linear_out")
+    _preset = {"timestep_shift": 2.3}
     _text_input = "joint_attention_dim"
     _cells_per_input = 4
+
+    @classmethod
+    def _distillation(cls, args: Args) -> _Distilled | None:
+        remedy = "Train on the klein of its size that has 'base' in its name, whose LoRAs load here too"
+        return _Distilled(remedy, steps=4, guidance=1.0) if _index(args).get("is_distilled") else None
 
     def _text_widths(self) -> dict[str, int]:
         return {key: width * len(self.args.text_encoder_out_layers) for key, width in super()._text_widths().items()}
@@ -2747,6 +3005,10 @@ class Flux2Klein(Family):
             img_ids=grid_ids(1, *noisy.shape[2:], 1, device=self.device),
         ).sample
         return tokens.transpose(1, 2).reshape(noisy.shape)
+
+    def _mu(self, height: int, width: int) -> float:
+        pipeline = importlib.import_module(diffusers.Flux2KleinPipeline.__module__)
+        return pipeline.compute_empirical_mu(height * width, 50)  # at its default number of steps
 
     def spare_tokens(self, prompt: str) -> int:
         return self.args.max_sequence_length - chat_tokens(self.pipe.tokenizer, prompt, thinking=False)
@@ -2902,6 +3164,13 @@ def _class_and_config(args: Args, name: str) -> tuple[Any, str]:
         return getattr(transformers if library == "transformers" else diffusers, kind), str(config.parent)
 
 
+def _config_of(args: Args, name: str) -> dict[str, Any]:
+    """The config of one of diffusers' components."""
+    kind, folder = _class_and_config(args, name)
+    with blame_model(args):
+        return kind.load_config(folder)
+
+
 def _hollow(args: Args, name: str, dtype: torch.dtype = torch.float32) -> nn.Module:
     """A component of the right shapes that takes no memory: each weight is a view of one zero."""
     kind, folder = _class_and_config(args, name)
@@ -2935,6 +3204,8 @@ def _with_defaults(args: Args, family: type[Family]) -> Args:
         "validation_guidance_scale": family.guidance,
         "class_guidance_scale": family.guidance,
     } | family.defaults
+    if args.resolutions:
+        defaults["resolution"] = _resolutions(args)[0]
     foreign = _foreign_flags(family)
     values = vars(args) | {name: value for name, value in build_parser().defaults.items() if name in foreign}
     return Args(**values | {name: value for name, value in defaults.items() if values[name] is None})
@@ -3256,12 +3527,17 @@ class DDPM:
         return noisy, target, weight
 
 
+def _shifted(time: float, shift: float) -> float:
+    return shift * time / (1 + (shift - 1) * time)
+
+
 class FlowMatching:
     """noisy = (1 - s) x + s noise, and the target is noise - x (Esser et al. 2024)."""
 
     def __init__(self, args: Args, config: Any, device: torch.device) -> None:
         self.args = args
-        self.shift = args.timestep_shift or (1.0 if config.get("use_dynamic_shifting") else config.get("shift", 1.0))
+        static = 1.0 if config.get("use_dynamic_shifting") else config.get("shift", 1.0)
+        self.shift = static if args.timestep_shift in (None, "auto") else args.timestep_shift
 
     def time_at(self, quantile: float) -> float:
         """The share of noise that a uniform number in [0, 1) stands for."""
@@ -3271,8 +3547,7 @@ class FlowMatching:
             unshifted = (1 + math.tanh(logit / 2)) / 2
         elif args.weighting_scheme == "mode":
             unshifted = quantile + args.mode_scale * (math.cos(math.pi * quantile / 2) ** 2 - 1 + quantile)
-        unshifted = min(max(unshifted, 1e-3), 1.0)
-        return self.shift * unshifted / (1 + (self.shift - 1) * unshifted)
+        return _shifted(min(max(unshifted, 1e-3), 1.0), self.shift)
 
     def add_noise(self, clean: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The noisy input, the target, and each example's weight."""
@@ -3293,6 +3568,15 @@ Objective = DDPM | FlowMatching
 def make_objective(args: Args, family: Family) -> Objective:
     """The objective that the base was trained with."""
     return (FlowMatching if family.flow_matching else DDPM)(args, family.scheduler.config, family.device)
+
+
+def _time_for(quantile: float, shape: Sequence[int], objective: Objective, family: Family) -> float:
+    """The objective's time. Under --timestep_shift auto, larger latents get noisier ones, as they do in sampling."""
+    time = objective.time_at(quantile)
+    if family.args.timestep_shift == "auto" and family.scheduler.config.get("use_dynamic_shifting"):
+        mu = family._mu(*shape[-2:])
+        return _shifted(time, mu if family.scheduler.config.get("time_shift_type") == "linear" else math.exp(mu))
+    return time
 
 
 @dataclass
@@ -3317,6 +3601,7 @@ def collate_fn(examples: list[Example], images: dict[View, Any], cache: Cache, o
     encoded, text = cache._gather(examples, images)
     shape = encoded["mean"].shape[1:]  # (channels, height, width)
     generators = [torch.Generator().manual_seed(example.seed) for example in examples]
+    times = [_time_for(uniform(example.seed, "time"), shape, objective, cache.family) for example in examples]
 
     def normal(*shape: int) -> Tensor:
         return move(torch.stack([torch.randn(shape, generator=generator) for generator in generators]))
@@ -3325,7 +3610,7 @@ def collate_fn(examples: list[Example], images: dict[View, Any], cache: Cache, o
         examples=examples,
         latents=encoded["mean"] + encoded["std"] * normal(*shape),
         noise=normal(*shape) + cache.args.noise_offset * normal(shape[0], 1, 1),
-        time=move(torch.tensor([objective.time_at(uniform(example.seed, "time")) for example in examples])),
+        time=move(torch.tensor(times)),
         mask=encoded["mask"],
         weight=move(torch.tensor([example.weight for example in examples])),
         is_class=move(torch.tensor([example.is_class for example in examples])),
@@ -3842,6 +4127,45 @@ def load_init_lora(model: TrainedModel, tensors: Tensors, args: Args) -> None:
         target.copy_(value.float() / export_scale(key, args))
 
 
+def _training_adapter_file(args: Args) -> Path:
+    """The file that --training_adapter means. A folder or a Hub id alone stands for its file of the usual name."""
+    name = _local_file("/".join(args.training_adapter), "--training_adapter", args)
+    path = Path(name) if _names_a_file(name) else Path(name, "pytorch_lora_weights.safetensors")
+    with blame(f"Cannot find --training_adapter {name}", "Give a LoRA's file, or a Hub id and the file's name."):
+        if path.exists() or path.is_absolute() or len(path.parts) < 3:
+            path.stat()
+            return path
+        owner, repository, *rest = path.parts
+        return Path(huggingface_hub.hf_hub_download(f"{owner}/{repository}", "/".join(rest), **hub_options(args)))
+
+
+def _read_training_adapter(args: Args, family: type[Family]) -> Tensors:
+    """Its tensors, by their names within the denoiser."""
+    tensors = _read_lora(file := _training_adapter_file(args), "--training_adapter", args, family)
+    if others := [key for key in tensors if "magnitude" in key or not key.startswith(family.denoiser_name)]:
+        raise UserError(f"--training_adapter {file} has {others[0]}. Give a plain LoRA of the denoiser alone.")
+    return {key.partition(".")[2]: value for key, value in tensors.items()}
+
+
+def _add_training_adapter(family: Family, tensors: Tensors) -> None:
+    """Add that LoRA to the layers' outputs. As buffers that peft knows nothing of, it neither trains nor is saved."""
+
+    def add(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        if family._is_sampling:
+            return output
+        x, base = inputs[0].to(family.dtype), getattr(layer, "base_layer", layer)
+        if isinstance(base, nn.Conv2d):
+            return output + F.conv2d(F.conv2d(x, layer._helper_A, None, base.stride, base.padding), layer._helper_B)
+        return output + F.linear(F.linear(x, layer._helper_A), layer._helper_B)
+
+    for key, value in tensors.items():
+        name, half = key.removesuffix(".weight").split(".lora_")
+        layer = family.denoiser.get_submodule(name)
+        layer.register_buffer(f"_helper_{half}", value.to(family.dtype), persistent=False)
+        if half == "A":
+            layer.register_forward_hook(add)
+
+
 def serialize(tensors: Tensors, header: dict[str, str], args: Args) -> bytes:
     """A safetensors file in --save_dtype. Copies are cast, never the live weights."""
     if not tensors:
@@ -3856,6 +4180,14 @@ def serialize(tensors: Tensors, header: dict[str, str], args: Args) -> bytes:
 def _trigger_header(prompts: Sequence[str]) -> dict[str, str]:
     tags = json.dumps({"subject": dict.fromkeys(prompts, 1)})  # where A1111 looks for triggers
     return {"modelspec.trigger_phrase": ", ".join(prompts), "ss_tag_frequency": tags}
+
+
+def _base_header(args: Args) -> dict[str, str]:
+    """The base's Hub id or, so that a shared file shows no path of the user's, its bare name."""
+    base = args.pretrained_model_name_or_path
+    name = Path(os.path.abspath(base)).name
+    hub_id = (_on_the_hub(base) or {}).get("repo_id", base)
+    return {"base_model": name if Path(base).exists() else hub_id, "ss_sd_model_name": name}
 
 
 def kohya_file(weights: Tensors, family: Family, header: dict[str, str], args: Args) -> bytes:
@@ -3876,16 +4208,14 @@ def kohya_file(weights: Tensors, family: Family, header: dict[str, str], args: A
         "ss_network_dim": str(args.rank),
         "ss_network_alpha": str(args.lora_alpha),
         "ss_output_name": title,
-        "ss_sd_model_name": Path(args.pretrained_model_name_or_path).name,
         "modelspec.sai_model_spec": "1.0.1",
         "modelspec.implementation": "diffusers",
         "modelspec.title": title,
         "modelspec.resolution": f"{args.resolution}x{args.resolution}",
         "modelspec.prediction_type": "v" if velocity else "epsilon",
     }
-    return serialize(
-        tensors, _trigger_header([args.instance_prompt or ""]) | header | about | family.kohya_header(), args
-    )
+    header = _trigger_header([args.instance_prompt or ""]) | _base_header(args) | header
+    return serialize(tensors, header | about | family.kohya_header(), args)
 
 
 def export_names(args: Args) -> list[str]:
@@ -3901,7 +4231,7 @@ def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, 
         if not any(name.startswith(f"{component}.") for name in lora):
             raise UserError(f"The {component} has no LoRA to export. For another adapter, change `export_files` too.")
     lora_name, kohya_name, extra_name, config_name = export_names(args)
-    header = {"training_info": json.dumps({"step": step})} | _trigger_header(model._prompts)
+    header = {"training_info": json.dumps({"step": step})} | _trigger_header(model._prompts) | _base_header(args)
     configs = model.lora_configs()
     for_inference = {"lora_alpha": args.rank, "lora_dropout": 0.0}  # diffusers would leave dropout switched on
     metadata = {f"{name}.{key}": value for name in configs for key, value in (configs[name] | for_inference).items()}
@@ -4253,6 +4583,7 @@ class Progress:
     metrics: list[dict[str, Any]] = field(default_factory=list)
     validations: list[dict[str, Any]] = field(default_factory=list)  # each: step, scores, samples, memorised
     best: dict[str, Any] | None = None  # one of those
+    losses: list[float] = field(default_factory=list)  # of every step up to `step`; an old checkpoint lacks its own
 
 
 class Weights:
@@ -4699,7 +5030,7 @@ def generate(family: Family, sample: Sample, texts: Sequence[Tensors], seeds: li
         text, negative = (repeated(part, len(numbers)) for part in family._of_one_length(texts))
         settings = family.sample_kwargs(text, negative, sample, numbers)
         generators = [torch.Generator().manual_seed(seeds[number]) for number in numbers]
-        with blame(problem, remedy):
+        with blame(problem, remedy), mock.patch.object(family, "_is_sampling", True):
             size = {"height": sample.height, "width": sample.width}
             images = family.pipe(**size, num_inference_steps=sample.steps, generator=generators, **settings).images
         yield from images
@@ -4770,6 +5101,18 @@ def lora_strength(model: nn.Module, scale: float) -> Iterator[None]:
             layer._disable_adapters = True  # `enable_adapters` would freeze them, and frozen tensors get moved
             stack.callback(setattr, layer, "_disable_adapters", False)
         yield
+
+
+def _draw(model: TrainedModel, cache: Cache, sample: Sample, seeds: list[int]) -> Iterator[Image.Image]:
+    """One prompt's pictures, from the model that trains."""
+    family, prompts = model.family, (sample.prompt, sample.negative_prompt)
+    # A pipeline takes a model's precision from its first weight, which may be one that trains in fp32.
+    is_mixed = family.dtype != torch.float32 and model._trains_bare_weights()
+    casting = torch.autocast(family.device.type, family.dtype) if is_mixed else nullcontext()
+    with casting, lora_strength(model, sample.lora_scale):
+        with family.using(cache._encoders_for(prompts)):
+            texts = [model.encode([prompt], cache._text_on_device(prompt)) for prompt in prompts]
+        yield from generate(family, sample, texts, seeds)
 
 
 # =====================================================================================================================
@@ -4891,10 +5234,8 @@ class Scorer:
 
     def _as_its_class(self, prompt: str) -> str:
         """CLIP does not know an identifier, so it is asked about the class."""
-        for subject in self._subjects:
-            kind = Subject(subject.class_prompt or self.args.class_prompt)
-            prompt = prompt.replace(subject.prompt, kind.prompt).replace(subject.trigger, kind.trigger)
-        return prompt
+        subjects = [replace(each, class_prompt=each.class_prompt or self.args.class_prompt) for each in self._subjects]
+        return _without_subjects(prompt, subjects)
 
     def __call__(self, prompts: list[str], images: list[Image.Image]) -> dict[str, float]:
         scores = self._likeness(prompts, self.subject.images(images)) if self.subject else {}
@@ -4924,7 +5265,7 @@ def _held_out(args: Args, subjects: list[Subject], buckets: list[Size]) -> list[
             raise UserError(
                 f"Nothing tells which subject {photo.name} shows. {remedy}: {Path(subjects[0].folder).name}."
             )
-        view = View.at(replace(photo, mask=None), nearest_bucket(photo.size, buckets))
+        view = View.at(replace(photo, mask=None), _sizes_of(photo, buckets, args)[0])
         examples.append(Example(view, prompts.pop(), seed=index))
     return examples
 
@@ -4976,21 +5317,10 @@ class Validation:
                 generator = torch.Generator().manual_seed(example.seed)
                 for quantile in HELD_OUT_QUANTILES:
                     noise = torch.randn(batch.noise.shape, generator=generator).to(batch.noise)
-                    time = batch.time.new_full([1], run.objective.time_at(quantile))
+                    time = batch.time.new_full([1], _time_for(quantile, noise.shape, run.objective, run.family))
                     noisy, target, _ = run.objective.add_noise(batch.latents, noise, time)
                     errors.append(F.mse_loss(run.model(noisy, time, batch.text, batch.examples), target))
         return torch.stack(errors).mean().item()
-
-    def _draw(self, run: Run, sample: Sample, seeds: list[int]) -> Iterator[Image.Image]:
-        """One prompt's pictures."""
-        family, prompts = run.family, (sample.prompt, sample.negative_prompt)
-        # A pipeline takes a model's precision from its first weight, which may be one that trains in fp32.
-        is_mixed = family.dtype != torch.float32 and run.model._trains_bare_weights()
-        casting = torch.autocast(family.device.type, family.dtype) if is_mixed else nullcontext()
-        with casting, lora_strength(run.model, sample.lora_scale):
-            with family.using(run.cache._encoders_for(prompts)):
-                texts = [run.model.encode([prompt], run.cache._text_on_device(prompt)) for prompt in prompts]
-            yield from generate(family, sample, texts, seeds)
 
     def _rehearse(self, run: Run) -> None:
         """Go through one batch of samples of each size and length, so that what cannot work costs no training."""
@@ -5000,7 +5330,7 @@ class Validation:
         kinds = {(each.height, each.width, each.steps, each.guidance_scale): each for each in self.samples}
         for sample in kinds.values():
             with torch.no_grad(), torch.compiler.set_stance("force_eager"), _answering_once(run.family.denoiser):
-                images = list(self._draw(run, sample, seeds))
+                images = list(_draw(run.model, run.cache, sample, seeds))
             if self.scorer and self.args.gpu_memory_gb:  # its model needs room too
                 self.scorer([sample.prompt] * len(images), images)
 
@@ -5014,7 +5344,7 @@ class Validation:
                 start = first + index * count if args.validation_seed_walk else first
                 start = start if sample.seed is None else sample.seed
                 seeds = list(range(start, start + count))
-                for number, image in enumerate(self._draw(run, sample, seeds)):
+                for number, image in enumerate(_draw(run.model, run.cache, sample, seeds)):
                     drawn.append(Drawn(f"samples/step-{step:06d}-prompt-{index}-{number}.png", sample, image))
                     with _side_job("Saving a sample"):
                         save_png(run.folder / drawn[-1].file, image, sample, seeds[number])
@@ -5182,15 +5512,27 @@ def plot_samples(figure: Any, records: list[dict[str, Any]], run: Run) -> None:
         axes.set_ylabel(textwrap.fill(label, 20, max_lines=5), rotation=0, ha="right", va="center", parse_math=False)
 
 
+def _plot_loss(axes: Any, progress: Progress) -> None:
+    """A running mean, since one step's loss says more of the time that it drew than of the weights."""
+    losses = {line["step"]: line["loss"] for line in progress.metrics if "loss" in line}
+    losses |= dict(enumerate(progress.losses, progress.step + 1 - len(progress.losses)))
+    steps, width = sorted(losses), max(1, len(losses) // 8)
+    means: Any = np.convolve([losses[step] for step in steps], np.ones(width) / width, "valid") if steps else []
+    middles = steps[width // 2 :][: len(means)]
+    axes.plot(middles, means, "-" if len(means) > 1 else "o", label=f"loss, mean of {width}" if width > 1 else "loss")
+
+
 def plot_curves(figure: Any, progress: Progress, yardstick: float | None) -> None:
     """The loss, the held-out loss and the scores, with the best step marked."""
     lines = metric_lines(progress)
     panels = [["loss"], ["val_loss"], ["subject_score", "copy_score"], ["prompt_score"]]
     panels = [names for names in panels if names == ["loss"] or any(names[0] in line for line in lines)]
     for axes, names in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        for name in names:
+        if names == ["loss"]:
+            _plot_loss(axes, progress)
+        for name in (name for name in names if name != "loss"):
             steps, values = np.array([(line["step"], line[name]) for line in lines if name in line]).reshape(-1, 2).T
-            axes.plot(steps, values, "-" if name == "loss" and len(steps) > 1 else "o-", label=name, markersize=4)
+            axes.plot(steps, values, "o-", label=name, markersize=4)
         if "subject_score" in names and yardstick:
             axes.axhline(yardstick, color="grey", linestyle=":", label="photos")
         if progress.best:
@@ -5227,6 +5569,25 @@ def _export_best(run: Run) -> None:
     if run.progress.best and run.weights.best:
         with _side_job("Exporting the best step"):
             export_lora(run.folder / "best", run.model, run.weights.best, run.progress.best["step"])
+
+
+def _exported_steps(folder: Path) -> dict[Path, int]:
+    """The files of --export_steps in an output folder, each with its step."""
+    matches = {path: re.fullmatch(r"[^.].*-(\d{6,})\.\w+", path.name) for path in sorted(folder.glob("steps/*"))}
+    return {path: int(match[1]) for path, match in matches.items() if match}
+
+
+def _export_step(run: Run, validation: Validation) -> None:
+    """Keep this step's LoRA in steps/, if --export_steps says so. The last step always counts."""
+    step, every = run.progress.step, run.args.export_steps
+    if not (step and every and run.accelerator.is_main_process):
+        return
+    if step == run.plan.steps or (validation.is_due(step) if every == "auto" else step % every == 0):
+        with run.lock, _side_job("Exporting to steps/"):
+            for name, content in export_files(run.model, run.weights.exported(), step).items():
+                path = run.folder / "steps" / f"{Path(name).stem}-{step:06d}.safetensors"
+                if name.endswith(".safetensors") and not path.exists():
+                    write_file(path, content)
 
 
 def log_validation(run: Run, validation: Validation) -> None:
@@ -5415,6 +5776,8 @@ def summarise(run: Run) -> None:
         say(textwrap.indent(usage_snippet(run, str(run.folder)), "    ") + "\n")
     for note in closing_notes(run):
         say(note)
+    if run.args.export_steps:
+        say(f"The LoRAs of earlier steps: {run.folder / 'steps'}")
     sampled = sum(bool(record["samples"]) for record in run.progress.validations) > 1
     say(f"{'Before and after' if sampled else 'The loss curve'}: {run.folder / 'progress.png'}")
 
@@ -5494,6 +5857,7 @@ def _inputs(args: Args, resumes: bool = False) -> dict[Path, str]:
     inputs = {Path(folder).resolve(): "concepts_list" for folder in _concept_folders(args)}
     for name, flag in build_parser()._flags.items():
         if flag.is_path and name not in left_out and (value := getattr(args, name)):
+            value = "/".join(value) if name == "training_adapter" else value
             for path in map(Path, value if isinstance(value, list) else [value]):
                 inputs[path.resolve()] = name
     if args.init_lora and not resumes:
@@ -5534,6 +5898,11 @@ def _is_continued(checkpoint: Checkpoint | None, args: Args) -> bool:
     return checkpoint is not None and checkpoint.folder.resolve().parent == Path(args.output_dir).resolve()
 
 
+def _is_named_as(path: Path, args: Args) -> bool:
+    """Whether a file in steps/ has a name that this run gives."""
+    return f"{path.stem.rpartition('-')[0]}{path.suffix}" in export_names(args)
+
+
 def _check_folder(args: Args, names: Sequence[str], checkpoint: Checkpoint | None, plan: Plan) -> None:
     """Refuse a folder in which the run would have to move or replace an input, or a file that is not the script's."""
     folder, inputs = Path(args.output_dir), _inputs(args, resumes=checkpoint is not None)
@@ -5541,6 +5910,8 @@ def _check_folder(args: Args, names: Sequence[str], checkpoint: Checkpoint | Non
     paths = [folder / name for name in (*names, "metrics.jsonl", "progress.png")]
     paths += [card_path(folder), _config_path(args)]
     paths += [path for step, path in _states_in(folder) if step > start and (step <= plan.steps or _is_ours(path))]
+    if args.export_steps:
+        paths += [path for path, step in _exported_steps(folder).items() if step > start and _is_named_as(path, args)]
     if _draws_samples(args):
         paths += folder.glob("samples/step-*.png")
         if flag := _input_within(folder / "samples", inputs):
@@ -5568,6 +5939,7 @@ def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
     kept = {folder / sample["file"] for record in progress.validations for sample in record["samples"] if continued}
     paths = [path for step, path in _states_in(folder) if not continued or step > progress.step]
     paths += [path for path in folder.glob("samples/step-*.png") if path not in kept]
+    paths += [path for path, step in _exported_steps(folder).items() if not continued or step > progress.step]
     paths += [folder / name for name in sorted({*result_names(run), *export_names(args)})]
     metrics, config = folder / "metrics.jsonl", _config_path(args)
     is_ahead = metrics.exists() and not metrics_text(progress).encode().startswith(metrics.read_bytes())
@@ -5742,8 +6114,20 @@ def _prepare(run: Run) -> nn.Module:
     # A layer may get no gradient: SDXL never reads its first encoder's last layer, for one.
     unusual = run.model.encoder_names or run.args.lora_layers or run.model._trains_bare_weights()
     run.accelerator.ddp_handler.find_unused_parameters = bool(unusual)
-    run.accelerator.gradient_accumulation_steps = run.args.gradient_accumulation_steps * run.args.batch_splits
+    run.accelerator.gradient_accumulation_steps = run.args.gradient_accumulation_steps * _passes_per_batch(run.args)
     return run.accelerator.prepare(run.model.train(), device_placement=[False])
+
+
+def _passes_per_batch(args: Args) -> int:
+    """Output preservation has passes of its own, so that it takes no more memory."""
+    preserving = min(args.batch_splits, args.train_batch_size) if args.output_preservation_weight else 0
+    return args.batch_splits + preserving
+
+
+def _in_passes(batch: list[Example], args: Args) -> Iterator[list[Example]]:
+    for preserves in (False, True):
+        examples = [example for example in batch if example.preserves_class == preserves]
+        yield from filter(None, (examples[first :: args.batch_splits] for first in range(args.batch_splits)))
 
 
 def _batches_ahead(run: Run) -> Iterator[tuple[list[Example], dict[View, Any]]]:
@@ -5751,8 +6135,7 @@ def _batches_ahead(run: Run) -> Iterator[tuple[list[Example], dict[View, Any]]]:
     accelerator, progress = run.accelerator, run.progress
     steps = run.plan.steps - progress.step
     examples = run.dataset.batches(progress.position, steps, accelerator.process_index, accelerator.num_processes)
-    splits = run.args.batch_splits
-    passes = (batch[first::splits] for batch in examples for first in range(splits))
+    passes = (part for batch in examples for part in _in_passes(batch, run.args))
     return prefetched(run.cache.load_missing, passes, run.args.dataloader_num_workers)
 
 
@@ -5767,6 +6150,8 @@ def _tally(run: Run, batch: Batch, losses: Tensor) -> Tensor:
     for name, value in batch.metrics.items():
         run._terms.setdefault(name, []).append(torch.as_tensor(value, device=losses.device).detach().float().mean())
     total = (losses * batch.weight).sum()
+    if batch.examples[0].preserves_class:
+        losses = torch.zeros_like(losses)
     instance = torch.where(batch.is_class, 0, losses).sum()
     prior = torch.where(batch.is_class, losses, 0).sum()
     return torch.stack([total, instance, prior])
@@ -5776,7 +6161,9 @@ def _read_metrics(run: Run, losses: Tensor, norm: Tensor, signals: SaveOnSignal)
     """The step's one read from the device. It also tells every process of a signal that any of them got."""
     values = dict(zip(("loss", "instance_loss", "prior_loss"), losses, strict=True))
     if not run.dataset.class_photos:
-        values = {"loss": values["loss"]}
+        del values["prior_loss"]
+    if not (run.dataset.class_photos or run.args.output_preservation_weight):
+        del values["instance_loss"]
     values |= {"grad_norm": norm, "signal": torch.full_like(norm, signals.received)}
     values |= {name: torch.stack(run._terms.pop(name)).mean() for name in sorted(run._terms)}
     numbers = run.accelerator.reduce(torch.stack(list(values.values())), "mean").tolist()
@@ -5810,6 +6197,7 @@ def _as_one_change(run: Run, metrics: dict[str, Any], is_logged: bool) -> Iterat
     with run.lock:
         run.sound = False
         yield
+        run.progress.losses.append(float(f"{metrics['loss']:.5g}"))
         run.sound = True
         if is_logged and run.accelerator.is_main_process:
             run.progress.metrics.append(metrics)
@@ -5960,11 +6348,14 @@ def load_base(args: Args, kind: type[Family], accelerator: Any) -> Family:
     return family
 
 
-def build_model(args: Args, family: Family, init_lora: Tensors, photos: Sequence[Photo] = ()) -> TrainedModel:
+def build_model(
+    args: Args, family: Family, init_lora: Tensors, photos: Sequence[Photo] = (), helper: Tensors | None = None
+) -> TrainedModel:
     """The model with its adapters, whose weights are fp32 under every precision."""
     model = TrainedModel(args, family)
     model._prompts = _prompts_of(_subjects_of(photos, args) or _subjects(args))
     add_adapters(model, args)
+    _add_training_adapter(family, helper or {})
     add_trainable_parameters(model)
     model._take_in_what_trains()
     load_init_lora(model, init_lora, args)
@@ -6045,8 +6436,9 @@ class Job:
     validation: Validation
     checkpoint: Checkpoint | None
     init_lora: Tensors
-    accelerator: Any = None  # a new one, if `before_load` has changed the options
+    accelerator: Any = None  # a new one, if the preset or `before_load` has changed the options
     _class_photos: list[Photo] = field(default_factory=list)  # before any are drawn
+    _training_adapter: Tensors = field(default_factory=dict)
 
 
 def _with_seed(given: Args, checkpoint: Checkpoint | None, drawn: int) -> Args:
@@ -6084,6 +6476,9 @@ def _check_data(args: Args, family: type[Family], processes: int) -> tuple[list[
 def check_job(given: Args, accelerator: Any) -> Job:
     """Settle the options, and find every mistake that can be found without the model. Nothing is written yet."""
     checkpoint, family = find_checkpoint(given), find_family(given)
+    if given.preset:
+        given = _with_preset(given, family, checkpoint, accelerator.device)
+        accelerator = start_accelerator(given)  # in the preset's precision
     (drawn,) = accelerate.utils.broadcast_object_list([secrets.randbits(32)])
     changes = _changes_by_hook(_with_seed(given, checkpoint, drawn), family)
     if changes:  # go on as if the user had given them
@@ -6109,9 +6504,10 @@ def check_job(given: Args, accelerator: Any) -> Job:
         _check_folder(args, _names_known_early(args), checkpoint, plan)
     flags = build_parser().defaults  # config.yaml must parse, so it leaves out a program's own values
     config = {name: value for name, value in recorded_options(given).items() if name in flags}
-    return Job(
-        args, config, family, photos, plan, recipes, validation, checkpoint, init_lora, accelerator, class_photos
-    )
+    job = Job(args, config, family, photos, plan, recipes, validation, checkpoint, init_lora, accelerator)
+    job._class_photos = class_photos
+    job._training_adapter = _read_training_adapter(args, family) if args.training_adapter else {}
+    return job
 
 
 def build_run(job: Job, accelerator: Any) -> Run:
@@ -6120,7 +6516,7 @@ def build_run(job: Job, accelerator: Any) -> Run:
     family = load_base(args, job.family, accelerator)
     objective = make_objective(args, family)
     _describe_prediction(family)
-    model = build_model(args, family, job.init_lora, job.photos)
+    model = build_model(args, family, job.init_lora, job.photos, job._training_adapter)
     is_complete = [Path(photo.name) for photo in job._class_photos] == class_image_paths(args)
     class_photos = job._class_photos if is_complete else find_class_photos(args)
     if args.dry_run:  # it has drawn none, so a photo stands in
@@ -6182,7 +6578,7 @@ def describe(job: Job, accelerator: Any) -> None:
     say(f"Training {method} for {prompts}, with seed {args.seed}")
     say(f"  base: {args.pretrained_model_name_or_path} ({job.family.pipeline})")
     photos = f"{len(job.photos)} photos ({sum(bool(photo.caption) for photo in job.photos)} with captions)"
-    say(f"  data: {photos}{classes}, at {args.aspect_ratio_buckets or args.resolution} px")
+    say(f"  data: {photos}{classes}, at {args.aspect_ratio_buckets or some(_resolutions(args))} px")
     _describe_folders(job.photos, args)
     say(f"  steps: {plan.steps}, {plan.steps_per_epoch} to an epoch; {batch} x processes {accelerator.num_processes}")
     say(f"  device: {accelerator.device.type}, mixed precision: {accelerator.mixed_precision}")
@@ -6539,11 +6935,14 @@ def _free_at_start(device: torch.device) -> int:
     return backend.mem_get_info(device)[0] + backend.memory_reserved(device)
 
 
+def _can_limit(device: torch.device) -> bool:
+    backend = torch.get_device_module(device)
+    return hasattr(backend, "mem_get_info") and hasattr(backend, "set_per_process_memory_fraction")
+
+
 def _budget(args: Args, device: torch.device) -> float:
     """The bytes that --gpu_memory_gb allows, or 0. A little of the card is left to the libraries' own workspaces."""
-    backend = torch.get_device_module(device)
-    can_limit = hasattr(backend, "mem_get_info") and hasattr(backend, "set_per_process_memory_fraction")
-    if not (args.gpu_memory_gb and can_limit):
+    if not (args.gpu_memory_gb and _can_limit(device)):
         return 0
     return min(0.97 * _free_at_start(device), math.inf if args.gpu_memory_gb == "auto" else args.gpu_memory_gb * GIB)
 
@@ -6695,6 +7094,8 @@ def _rehearse_step(run: Run) -> None:
         with mock.patch.object(model, "forward", run.accelerator.autocast()(model.train().forward)):
             batch = collate_fn(*run.cache.load_missing(examples[:: args.batch_splits]), run.cache, run.objective)
             compute_loss(model, run.objective, batch).sum().backward()
+            if args.output_preservation_weight:
+                _preservation_loss(model, run.objective, batch).sum().backward()
     finally:
         model.eval().zero_grad()
 

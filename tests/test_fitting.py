@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import real_shapes
 import simulated_tables
@@ -10,6 +11,8 @@ import torch
 from counts import Work
 from runs import DATA, LINEAR, SAMPLES, assert_same, lora, metrics, prior, snapshot, train, trainer
 from simulated_device import METER, without_values
+
+from dreambooth_tools import compare
 
 pytestmark = [
     pytest.mark.skipif("not config.getoption('--simulated')", reason="needs pytest --simulated"),
@@ -189,6 +192,41 @@ def test_the_tuned_paths_give_the_plain_gradients_in_fewer_kernels(name, tiny_mo
     for more in ("", "--no_tuned_layers"):
         train(tmp_path, flags + f"--max_train_steps 1 --lora_alpha 2 {more}")
     assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm() and kernels[0] < 0.9 * kernels[1]
+
+
+@pytest.mark.parametrize("name", tiny.PIPELINES)
+def test_the_preset_runs_on_every_family(name, tiny_model, per_step, tmp_path, capsys):
+    flags = f"--pretrained_model_name_or_path {tiny_model(name)} --preset subject --class_prompt ball --resolution 16 "
+    flags += f"--subject_score_model {tiny_model('dino')} --validation_inference_steps 2 --validation_steps 9 "
+    run = train(tmp_path, flags + (f"--validation_images {DATA / 'subject/0.png'}" if name == "deepfloyd2" else ""))
+    output = capsys.readouterr().out
+    assert "fitted into" in output and "has no effect" not in output
+    assert run.family.denoiser.dtype == torch.bfloat16 and len(run.progress.best["samples"]) == 6
+    assert metrics(tmp_path)[-1]["preservation_loss"] > 0 and (per_step("reads") == [1] or name == "flux")
+
+
+def test_preservation_and_a_training_adapter_swap_and_fit_like_the_rest(highest, tiny_model, tmp_path):
+    flags = f"--pretrained_model_name_or_path {tiny_model('z_image')} --mixed_precision bf16 --learning_rate 1e-2 "
+    plain = highest(tmp_path / "helper", flags + "--gradient_checkpointing")
+    flags += f"--class_prompt ball --output_preservation_weight 1 --training_adapter {tmp_path / 'helper'} "
+    assert highest(tmp_path / "a", flags + "--gradient_checkpointing") < 1.1 * plain
+    train(tmp_path / "b", flags + "--blocks_to_swap 4 --swap_prefetch")
+    assert_same(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_comparison_fits_a_card_that_the_base_does_not(tiny_model, tmp_path):
+    flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --resolution 16 --learning_rate 1e-2 " + SAMPLES
+    train(tmp_path / "run", flags + f"--train_text_encoder --subject_score_model {tiny_model('dino')}")
+    peaks, pictures = [], []
+    for _ in range(2):
+        trainer.release_memory()
+        METER.held = METER.highest = 0
+        budget = 0.9 * peaks[0] / GIB if peaks else 1
+        options = compare.parse_args([str(tmp_path / "run"), "--gpu_memory_gb", str(budget)])
+        cells = trainer._repeatable(compare.main)(options)
+        peaks.append(METER.highest)
+        pictures.append(np.stack([np.asarray(image, float) for cell in cells for image in cell.images]))
+    assert peaks[1] <= 0.9 * peaks[0] and np.abs(pictures[0] - pictures[1]).max() <= 1
 
 
 def test_qwen_masks_only_a_batch_that_has_padding(tiny_model, tmp_path):

@@ -38,6 +38,7 @@ SAVINGS = "--blocks_to_swap 3 --swap_text_encoders --batch_splits 3"
 def test_two_processes_equal_one_and_resume_as_one(name, savings, tiny_model, tmp_path):
     flags = LINEAR + prior(tmp_path / "class", 5) + f"--pretrained_model_name_or_path {tiny_model(name)} "
     flags += "--train_text_encoder --text_encoder_lr 1e-2 --gradient_accumulation_steps 2 --max_train_steps 3 "
+    flags += "--output_preservation_weight 1 --export_steps 1 "
     flags += "--checkpointing_steps 2 --lr_scheduler linear --lr_warmup_steps 0 --validation_steps 2" + SAMPLES
     unseeded = words(tmp_path / "two", flags + f"--train_batch_size 2 --logging_steps 1 {savings}")
     del unseeded[unseeded.index("--seed") : unseeded.index("--seed") + 2]

@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,7 @@ def main() -> None:
     common = [f"--subject_score_model={args.scorer}", "--validation_steps=50", "--num_validation_images=4"]
     common += ["--max_train_steps=400", "--ema_decay=0"]  # long enough to overfit, and plain unless a variant says
     common += [f"--validation_prompt={PROMPT}", f"--validation_prompt={PROMPT} {NEW_PLACES[0]}"]
-    print("| Flags | Step | Subject | Leak | New place |\n| --- | --- | --- | --- | --- |")
+    print("| Flags | Step | Subject | Leak | New place | s |\n| --- | --- | --- | --- | --- | --- |")
     for flags in args.variant:
         results: dict[str, list[list[float]]] = {"last": [], "best": []}
         for seed in args.seeds:
@@ -50,10 +51,12 @@ def main() -> None:
                     *common,
                     *shlex.split(flags),
                 ]
+                started = time.perf_counter()
                 if (result := subprocess.run(command, cwd=ROOT, capture_output=True, text=True)).returncode:
                     sys.exit(result.stderr[-2000:])
-                results["last"].append(judge(Path(folder)))
-                results["best"].append(judge(Path(folder, "best")))
+                seconds = time.perf_counter() - started
+                results["last"].append([*judge(Path(folder)), seconds])
+                results["best"].append([*judge(Path(folder, "best")), seconds])
                 best = [line for line in result.stdout.splitlines() if "best step" in line]
                 print(flags, seed, *best, *agreement(Path(folder)), file=sys.stderr, flush=True)
         for step, rows in results.items():

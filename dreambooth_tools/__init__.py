@@ -1,0 +1,1 @@
+"""The jobs before and after training. Each module is a command, and imports the trainer."""

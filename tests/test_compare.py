@@ -1,0 +1,91 @@
+"""The command that draws a sheet of steps by strengths."""
+
+import shlex
+import shutil
+
+import diffusers
+import numpy as np
+import pytest
+import tiny
+import torch
+from PIL import Image
+from runs import DATA, PROMPT, SAMPLES, metrics, snapshot, train, trainer
+
+from dreambooth_tools import compare
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+def sheet(folder, flags=""):
+    cells = compare.main(compare.parse_args([str(folder), *shlex.split(flags)]))
+    return {(cell.step, cell.sample.lora_scale, cell.sample.prompt): cell for cell in cells}
+
+
+def distance(first, second):
+    return np.abs(np.asarray(first, float) - np.asarray(second, float)).max()
+
+
+@pytest.fixture
+def run(baseline, tiny_model, tmp_path):
+    flags = (
+        SAMPLES + "--max_train_steps 4 --export_steps 2 --checkpointing_steps 3 --validation_steps 2 --lora_alpha 2 "
+    )
+    flags += f"--learning_rate 2e-2 --train_text_encoder --subject_score_model {tiny_model('dino')}"
+    return shutil.copytree(baseline(flags), tmp_path / "run")
+
+
+@pytest.mark.oldest
+def test_the_cells_are_the_runs_samples_and_scores_and_the_run_stays_as_it_is(run, tmp_path):
+    before, cells = snapshot(run), sheet(run)
+    assert list(cells) == [(0, 0, PROMPT), *((step, scale, PROMPT) for step in (2, 3, 4) for scale in (0.7, 1))]
+    for line in (line for line in metrics(run) if "subject_score" in line):
+        cell = cells[line["step"], 1 if line["step"] else 0, PROMPT]
+        assert distance(cell.images[1], Image.open(run / f"samples/step-{line['step']:06d}-prompt-0-1.png")) <= 1
+        assert cell.scores["subject_score"] == pytest.approx(line["subject_score"], abs=1e-4)
+    assert snapshot(run) == before and Image.open(tmp_path / "run-comparison.png").width > 4 * 200
+
+
+def test_a_strength_is_that_of_the_stock_pipeline(run):
+    flags = "--prompt '[trigger] at night --d 5' --steps 2 --strengths 0.4 1 --validation_sampler model"
+    cells = sheet(run, flags + " --validation_inference_steps 3")
+    pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
+    pipe.load_lora_weights(run / "steps", weight_name="pytorch_lora_weights-000002.safetensors", adapter_name="mine")
+    pipe.set_adapters("mine", 0.4)
+    (expected,) = pipe("sks ball at night", 32, 32, 3, generator=torch.Generator().manual_seed(5)).images
+    weak, full = (cells[2, scale, "sks ball at night"].images[0] for scale in (0.4, 1))
+    assert distance(weak, expected) <= 1 < distance(full, expected)
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.PIPELINES if name != "sd"])
+def test_each_family_is_drawn_as_its_run_drew_it(name, tiny_model, photos, tmp_path, capsys):
+    flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --learning_rate 0.05 " + SAMPLES
+    flags += f"--validation_images {photos / '0.png'} --cache_dir {tmp_path / 'empty'} --num_validation_images 1"
+    train(tmp_path / "run", flags)
+    cells = sheet(tmp_path / "run", "--strengths 1")
+    sample = Image.open(tmp_path / "run/samples/step-000002-prompt-0-0.png")
+    assert distance(cells[2, 1, PROMPT].images[0], sample) <= 1 < distance(cells[0, 0, PROMPT].images[0], sample)
+    assert "The sheet goes unscored" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--steps 1", "--steps 1 was not kept. Choose from 0 2 3 4."),
+        ("--learning_rate 1", "--learning_rate has no part"),
+        ("--prompt 'a --m 0.5'", "--strengths"),
+        ("--prompt 'a --w 20'", "multiples of 8"),
+        ("--output {run}/samples/step-000002-prompt-0-0.png", "Choose another --output"),
+        ("--output sheet.jpg", "Choose another --output"),
+        ("--subject_score_model someone/absent", "Cannot load --subject_score_model"),
+    ],
+)
+def test_a_mistake_is_found_before_the_base_loads(flags, message, run, request):
+    request.getfixturevalue("no_model")
+    with pytest.raises(trainer.UserError, match=message):
+        sheet(run, flags.format(run=run))
+
+
+def test_a_folder_that_is_no_run_ends_the_command_in_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["dreambooth-compare", str(tmp_path)])
+    with pytest.raises(SystemExit, match="^Error: .* holds no config.yaml"):
+        compare.cli()
