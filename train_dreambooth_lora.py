@@ -5547,7 +5547,7 @@ def draw_progress(run: Run, validation: Validation) -> None:
 
     progress = run.progress
     sampled = [record for record in progress.validations if record["samples"]]
-    shown = evenly(sampled, 8)
+    shown = evenly(sampled, 9)
     records = [record for record in sampled if record in shown or record == progress.best]
     heights = [1.6, *([0.7 + 1.3 * min(6, len(records[-1]["samples"]))] if records else []), 2.6]
     figure = Figure(figsize=(max(9, 2 + 1.35 * len(records)), sum(heights) + 0.4), layout="constrained")

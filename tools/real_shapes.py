@@ -206,7 +206,7 @@ def save_zeros(model: torch.nn.Module, path: Path) -> None:
     for name, weight in (dict(model.named_parameters()) | buffers).items():
         shards.setdefault(size // SHARD_BYTES, {})[name] = weight
         size += 2 * weight.numel()
-    files = {}
+    files: dict[str, str] = {}
     for number, weights in shards.items():
         save_hole(weights, shard := path.with_stem(f"{path.stem}-{number}") if len(shards) > 1 else path)
         files |= dict.fromkeys(weights, shard.name)
