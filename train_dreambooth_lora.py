@@ -783,7 +783,8 @@ def build_parser() -> Parser:
     add("--tokenizer_max_length", _up_to(8192), None, "Prompt length in tokens; SD and SDXL take 225. Default: 77.")
     add("--text_encoder_use_attention_mask", bool, False, "Hide padding from the text encoder (SD; IF always does).")
     add("--max_sequence_length", _up_to(8192), None, "Prompt length in tokens (flow models). Default: the pipeline's.")
-    add("--text_encoder_out_layers", list, None, "Layers that FLUX.2 klein reads. Default: 9 18 27.", type=WHOLE)
+    add("--text_encoder_out_layers", list, None, "Layers that FLUX.2 reads. Default: 10 20 30; klein 9 18 27.",
+        type=WHOLE)
     add("--guidance_scale", AMOUNT, 3.5, "Guidance that a distilled FLUX is told of while it trains.")
     add("--class_labels_conditioning", ["timesteps"], None, "What IF stage II gets as labels; always the timesteps.")
 
@@ -850,7 +851,7 @@ def build_parser() -> Parser:
     add = parser.section("What trains")
     no_lora, no_encoder = _beside("full_finetune"), _without("train_text_encoder")
     no_denoiser: _Conditions = {"with --no_train_unet": lambda args: not args.train_unet}
-    add("--rank", _up_to(4096), 4, "Rank of the LoRA.", idle=no_lora, resume="refuse")
+    add("--rank", _up_to(4096), 4, "Rank of the LoRA; for Krea 2 the default is 32.", idle=no_lora, resume="refuse")
     add("--lora_alpha", POSITIVE, None, "The LoRA is scaled by alpha / rank. Default: the rank.",
         idle=no_lora, resume="refuse")
     add("--lora_dropout", FRACTION, 0.0, "Dropout on the LoRA's input.", idle=no_lora)
@@ -900,7 +901,7 @@ def build_parser() -> Parser:
         refused={"contradicts --optimizer. Remove one":
                  lambda args: args.use_8bit_adam and "adamw" not in args.optimizer})
     add("--optimizer_args", list, None, "More arguments for the optimizer.", metavar="KEY=VALUE")
-    add("--learning_rate", POSITIVE, None, "AdamW's default: 5e-4 for SD and IF, otherwise 1e-4.")
+    add("--learning_rate", POSITIVE, None, "AdamW's default: 5e-4 for SD and IF, 3e-4 for Krea 2, otherwise 1e-4.")
     add("--scale_lr", bool, False, "Multiply the rates by batch size, accumulation and processes.")
     add("--adam_beta1", FRACTION, None, "First beta. AdamW's default: 0.9.")
     add("--adam_beta2", FRACTION, None, "Second beta. AdamW's default: 0.999.")
@@ -1014,6 +1015,8 @@ def build_parser() -> Parser:
         idle={"without an NVIDIA GPU": lambda args: not torch.cuda.is_available()})
     add("--do_fp8_training", bool, False, "Accepted, so that diffusers' commands run.",
         idle={"here: the arithmetic stays in the run's precision. --quantize saves memory": lambda args: True})
+    add("--remote_text_encoder", bool, False, "Accepted, so that diffusers' commands run.",
+        idle={"here: no prompt leaves the machine. --gpu_memory_gb auto fits the encoder": lambda args: True})
     add("--compile", bool, False, "Compile the denoiser's blocks with torch.compile.")
     modes = ["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
     add("--compile_mode", modes, "default", "torch's mode. The second and third use CUDA graphs.", needs=["compile"],
@@ -1063,6 +1066,12 @@ def build_parser() -> Parser:
     for name, feature in UNSUPPORTED.items():
         add(f"--{name}", bool, False, f"{feature} is not supported.",
             refused={"is not supported. Remove it": operator.attrgetter(name)})
+    add("--validation_model_path", str, None, "A run samples on its own base; dreambooth-compare takes another.",
+        refused={"is not supported. Remove it, add --export_steps auto, and afterwards run: dreambooth-compare "
+                 "OUTPUT_DIR --pretrained_model_name_or_path THAT_MODEL": lambda args: args.validation_model_path})
+    add("--validation_num_inference_steps", COUNT, None, "The steps on that other base.",
+        refused={"is not supported. For the run's own base, give --validation_inference_steps":
+                 lambda args: args.validation_num_inference_steps})
     # fmt: on
 
     add_flags(parser)
@@ -2299,10 +2308,12 @@ class Family:
     kohya_prefixes: ClassVar[dict[str, str]] = {}
     left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
     works_in_fp16: ClassVar[bool] = True
+    _rank: ClassVar[int | None] = None  # the default in diffusers' script for this family, if not the flag's
     _more_targets: ClassVar[tuple[str, ...]] = ()  # the rest of the attention and feed-forward layers, for --preset
     _preset: ClassVar[dict[str, Any]] = {}  # where it departs from the other families
     _is_host_bound: ClassVar[bool] = False  # whether one picture leaves a GPU idle, so that a batch comes cheap
     _has_windows: ClassVar[bool] = False  # whether a long prompt is encoded in pieces
+    _has_processor: ClassVar[bool] = False  # for pictures; transformers loads none without torchvision
     _text_input: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
     _cells_per_input: ClassVar[int | None] = None  # latent pixels that the denoiser takes side by side
 
@@ -2351,6 +2362,8 @@ class Family:
         if cls.pipeline not in dir(diffusers):
             problem = f"diffusers {diffusers.__version__} is too old for a {cls.pipeline}"
             raise UserError(f"{problem}. Run: pip install --upgrade diffusers")
+        if cls._has_processor:
+            require("torchvision", "torchvision", f"A {cls.pipeline}")
         for name in ("resolution", "validation_height", "validation_width"):
             if (getattr(args, name) or 0) % cls.multiple:
                 raise UserError(f"--{name} must be a multiple of {cls.multiple} for a {cls.pipeline}. Round it.")
@@ -2378,6 +2391,7 @@ class Family:
         """Refuse what only the loaded base can rule out."""
         args, encoder = self.args, self.pipe.text_encoder.config
         for name, part in self.pipe.components.items():
+            part = getattr(part, "tokenizer", part)  # a processor holds one
             if name.startswith("tokenizer") and part is not None and len(part) <= len(part.all_special_tokens):
                 remedy = "Restore its files in the base, or check --tokenizer_name."
                 raise UserError(f"The {name} has no vocabulary. {remedy}")
@@ -2394,8 +2408,6 @@ class Family:
             raise UserError(f"--clip_skip must be below the encoder's {encoder.num_hidden_layers} layers. Lower it.")
         if "guidance_scale" in changed_flags(args) and not self.denoiser.config.get("guidance_embeds"):
             warn("--guidance_scale has no effect on a base without a guidance embedding.")
-        if self.pipe.config.get("is_distilled"):
-            warn("A distilled base samples without guidance: guidance scales and negative prompts have no effect.")
 
     def _text_widths(self) -> dict[str, int]:
         """What the encoders give, by the key of the denoiser's config that must equal it."""
@@ -2856,6 +2868,47 @@ class Flux(Family):
         return self.args.max_sequence_length - len(self.pipe.tokenizer_2(prompt, verbose=False).input_ids)
 
 
+class Chroma(Family):
+    """Chroma: FLUX.1 with T5 alone, true guidance, and a mask over the text."""
+
+    pipeline = "ChromaPipeline"
+    guidance = 5.0
+    fork_alpha = None
+    targets = (*Flux.targets, "proj_mlp")
+    _more_targets = ("proj_out",)
+    _preset = {"timestep_shift": 1.0}
+    _text_input = "joint_attention_dim"
+    _cells_per_input = 4
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        options = {"do_classifier_free_guidance": False, "max_sequence_length": self.args.max_sequence_length}
+        embeds, _, mask, *_ = self.pipe.encode_prompt(prompt, device=self.device, **options)
+        return {"prompt_embeds": embeds, "prompt_attention_mask": mask}
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        rows, columns = noisy.shape[2] // 2, noisy.shape[3] // 2
+        # A float, as in the pipeline, so attention adds it: the padding is weighed down, and not hidden.
+        mask = F.pad(text["prompt_attention_mask"], (0, rows * columns), value=1)
+        recompute = self.denoiser._gradient_checkpointing_func
+
+        def with_mask(block: nn.Module, *inputs: Any) -> Any:  # diffusers drops it for a recomputed single block
+            return recompute(block, *inputs, mask) if len(inputs) == 3 else recompute(block, *inputs)
+
+        with mock.patch.object(self.denoiser, "_gradient_checkpointing_func", with_mask):
+            patches = self.denoiser(
+                hidden_states=pack(noisy),
+                timestep=time,
+                encoder_hidden_states=text["prompt_embeds"],
+                attention_mask=mask,
+                txt_ids=time.new_zeros(text["prompt_embeds"].shape[1], 3),
+                img_ids=grid_ids(1, rows, columns, device=self.device),
+            ).sample
+        return unpack(patches, noisy)
+
+    def spare_tokens(self, prompt: str) -> int:
+        return self.args.max_sequence_length - len(self.pipe.tokenizer(prompt, verbose=False).input_ids)
+
+
 def grid_ids(*sides: int, device: torch.device) -> Tensor:
     """The coordinates of each cell of a grid, as (cells, axes), for rotary embeddings."""
     return torch.cartesian_prod(*(torch.arange(side, device=device) for side in sides))
@@ -2917,7 +2970,7 @@ class QwenImage(Family):
 
     pipeline = "QwenImagePipeline"
     guidance_name = "true_cfg_scale"
-    _more_targets = (*_TEXT_STREAM, *_FEED_FORWARD)
+    _more_targets: ClassVar[tuple[str, ...]] = (*_TEXT_STREAM, *_FEED_FORWARD)
     _text_input = "joint_attention_dim"
     _cells_per_input = 4
 
@@ -2955,6 +3008,66 @@ class QwenImage(Family):
         return self.args.max_sequence_length + self.pipe.prompt_template_encode_start_idx - len(tokens)
 
 
+class Krea2(QwenImage):
+    """Krea 2, which has Qwen-Image's latents and reads twelve layers of its encoder. Its guidance counts from 0."""
+
+    pipeline = "Krea2Pipeline"
+    guidance = 4.5
+    guidance_name = "guidance_scale"
+    fork_alpha = _rank = 32
+    adamw = Family.adamw | {"lr": 3e-4}
+    targets = (
+        *QKVO,
+        "to_gate",
+        "up",
+        "down",
+        "img_in",
+        "projector",
+        "linear_1",
+        "linear_2",
+        "time_mod_proj",
+        "linear",
+    )
+    _more_targets = ("ff.gate",)
+    _text_input = "text_hidden_dim"
+
+    @classmethod
+    def _distillation(cls, args: Args) -> _Distilled | None:
+        remedy = "Train on Krea 2 Raw, whose LoRAs load here, or add --training_adapter "
+        remedy += "ostris/krea2_turbo_training_adapter and the name of its file"
+        return _Distilled(remedy, steps=8, guidance=0.0) if _index(args).get("is_distilled") else None
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        embeds, mask = self.pipe.encode_prompt(prompt, self.device, max_sequence_length=self.args.max_sequence_length)
+        # Text has no positions here, so the padding, which lies in the middle, can go. It is most of the 512 tokens.
+        return {"prompt_embeds": embeds[:, mask[0]], "prompt_embeds_mask": mask[:, mask[0]]}
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        ids = grid_ids(1, noisy.shape[2] // 2, noisy.shape[3] // 2, device=self.device)
+        patches = self.denoiser(
+            hidden_states=pack(noisy),
+            timestep=time,
+            encoder_hidden_states=text["prompt_embeds"],
+            encoder_attention_mask=text.get("prompt_embeds_mask"),
+            position_ids=F.pad(ids, (0, 0, text["prompt_embeds"].shape[1], 0)),  # a row of zeros for each word
+        ).sample
+        return unpack(patches, noisy)
+
+    def _of_one_length(self, texts: Sequence[Tensors]) -> Sequence[Tensors]:
+        """Padded alike, since the pipeline gives the negative prompt the other's table of positions."""
+        batch = stack_text(texts)
+        return [{name: value[row, None] for name, value in batch.items()} for row in range(len(texts))]
+
+    def _mu(self, height: int, width: int) -> float:
+        return 1.15 if self.pipe.config.is_distilled else super()._mu(height, width)
+
+    def spare_tokens(self, prompt: str) -> int:
+        pipe = self.pipe
+        added = pipe.prompt_template_encode_start_idx - pipe.prompt_template_encode_num_suffix_tokens
+        tokens = pipe.tokenizer(pipe.prompt_template_encode_prefix + prompt, verbose=False).input_ids
+        return self.args.max_sequence_length + added - len(tokens)
+
+
 class Flux2Klein(Family):
     """FLUX.2 klein, whose latents are normalised after they are cut into patches."""
 
@@ -2977,8 +3090,11 @@ class Flux2Klein(Family):
 
     def check_base(self) -> None:
         super().check_base()
-        if max(self.args.text_encoder_out_layers) > (depth := self.pipe.text_encoder.config.num_hidden_layers):
+        depth = self.pipe.text_encoder.config.get_text_config().num_hidden_layers
+        if max(self.args.text_encoder_out_layers) > depth:
             raise UserError(f"--text_encoder_out_layers goes past this encoder's {depth} layers. Choose lower ones.")
+        if self.pipe.config.get("is_distilled"):
+            warn("A distilled base samples without guidance: guidance scales and negative prompts have no effect.")
 
     def encode_prompt(self, prompt: str) -> Tensors:
         length, layers = self.args.max_sequence_length, self.args.text_encoder_out_layers
@@ -3014,6 +3130,22 @@ class Flux2Klein(Family):
         return self.args.max_sequence_length - chat_tokens(self.pipe.tokenizer, prompt, thinking=False)
 
 
+class Flux2(Flux2Klein):
+    """FLUX.2 dev: klein with Mistral for an encoder, and embedded guidance in place of a negative prompt."""
+
+    pipeline = "Flux2Pipeline"
+    flags = Flux2Klein.flags - CFG_FLAGS
+    defaults = {"text_encoder_out_layers": [10, 20, 30]}
+    _has_processor = True
+
+    def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
+        return super().sample_kwargs(text, {}, sample, numbers)
+
+    def spare_tokens(self, prompt: str) -> int:
+        chats = importlib.import_module(diffusers.Flux2Pipeline.__module__).format_input([prompt])
+        return self.args.max_sequence_length - len(self.pipe.tokenizer.apply_chat_template(chats, tokenize=True)[0])
+
+
 FAMILIES: list[type[Family]] = [
     StableDiffusion,
     DeepFloydIF,
@@ -3024,6 +3156,9 @@ FAMILIES: list[type[Family]] = [
     ZImage,
     QwenImage,
     Flux2Klein,
+    Flux2,
+    Chroma,
+    Krea2,
 ]
 
 
@@ -6479,6 +6614,8 @@ def check_job(given: Args, accelerator: Any) -> Job:
     if given.preset:
         given = _with_preset(given, family, checkpoint, accelerator.device)
         accelerator = start_accelerator(given)  # in the preset's precision
+    if family._rank and not (given.init_lora or given.full_finetune or "rank" in _given(given)):
+        given = _options(vars(given) | {"rank": family._rank}, _given(given))
     (drawn,) = accelerate.utils.broadcast_object_list([secrets.randbits(32)])
     changes = _changes_by_hook(_with_seed(given, checkpoint, drawn), family)
     if changes:  # go on as if the user had given them

@@ -18,6 +18,7 @@ families = pytest.mark.parametrize("name", tiny.PIPELINES)
 HEIGHT, WIDTH = 32, 48
 VIEW = trainer.View(trainer.Photo("", size=(HEIGHT, WIDTH)), (HEIGHT, WIDTH), 0, 0, False)
 SMALL_PICTURE = DATA / "subject" / "0.png"
+PACKED = ("flux", "qwen_image", "chroma", "krea2")
 
 
 def flags_for(name, folder, text_encoder=True):
@@ -53,7 +54,7 @@ def test_predict_equals_what_the_stock_pipeline_hands_its_scheduler(name, tiny_m
         pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config)
     step = pipe.scheduler.step
     pipe.scheduler.step = lambda *given, **more: seen.append(given) or step(*given, **more)
-    unguided = {"flux": {}, "qwen_image": {"true_cfg_scale": 1}}.get(name, {"guidance_scale": 0})
+    unguided = {"qwen_image": {"true_cfg_scale": 1}}.get(name, {"guidance_scale": 3.5 if "flux" in name else 0})
     if name == "deepfloyd2":  # training shows it the noisy input twice, labelled with the timestep
         pipe.unet.register_forward_pre_hook(
             lambda _, x, more: ((x[0][:, :3].repeat(1, 2, 1, 1), x[1]), more | {"class_labels": x[1][None]}),
@@ -61,9 +62,9 @@ def test_predict_equals_what_the_stock_pipeline_hands_its_scheduler(name, tiny_m
         )
     stock_picture(pipe, name, (HEIGHT, WIDTH), **unguided)
     expected, time, noisy = seen[-1 if family.flow_matching else 0]
-    if name in ("flux", "qwen_image"):
+    if name in PACKED:
         expected, noisy = (diffusers.FluxPipeline._unpack_latents(x, HEIGHT, WIDTH, 4) for x in (expected, noisy))
-    elif name == "klein":
+    elif name in ("klein", "flux2"):
         expected, noisy = (x.transpose(1, 2).reshape(1, -1, HEIGHT // 8, WIDTH // 8) for x in (expected, noisy))
     # A longer prompt in the same batch must not change the answer.
     text = trainer.stack_text([family.encode_prompt(prompt) for prompt in (PROMPT, PROMPT + " on the grass")])
@@ -78,17 +79,17 @@ def test_the_stock_pipeline_turns_our_latents_back_into_the_vaes(name, tiny_mode
     pipe, family, decoded = stock(tiny_model(name)), load(tiny_model(name)), []
     pixels = torch.rand(1, 3, HEIGHT, WIDTH, generator=torch.manual_seed(0)) * 2 - 1
     mean, std = family.encode_image(pixels)
-    posterior = pipe.vae.encode(pixels[:, :, None] if name == "qwen_image" else pixels).latent_dist
+    posterior = pipe.vae.encode(pixels[:, :, None] if name in ("qwen_image", "krea2") else pixels).latent_dist
     latents = mean + std
-    if name in ("flux", "qwen_image"):
+    if name in PACKED:
         latents = diffusers.FluxPipeline._pack_latents(latents, *latents.shape)
-    elif name == "klein":
+    elif name in ("klein", "flux2"):
         latents = pipe._pack_latents(latents)
     decode = pipe.vae.decode
     pipe.vae.decode = lambda z, **more: decoded.append(z) or decode(z, **more)
     pipe.scheduler.step = lambda *_, **__: (latents,)
     stock_picture(pipe, name, (HEIGHT, WIDTH))
-    expected = posterior.mean if name in ("z_image", "klein") else posterior.mean + posterior.std
+    expected = posterior.mean if name in ("z_image", "klein", "flux2") else posterior.mean + posterior.std
     torch.testing.assert_close(decoded[0], expected, atol=1e-5, rtol=1e-4)
 
 
@@ -144,7 +145,9 @@ def test_t5_leaves_while_clip_trains(name, tiny_model, tmp_path):
 @families
 def test_the_stock_loader_takes_the_components_that_we_train(name, tiny_model):
     family = load(tiny_model(name))
-    loadable = set(family.pipe._lora_loadable_modules) - ({"text_encoder"} if "deepfloyd" in name else set())
+    loadable = set(family.pipe._lora_loadable_modules) - (
+        {"text_encoder"} if "deepfloyd" in name or name == "chroma" else set()
+    )
     assert {family.denoiser_name, *family.clip_names} == loadable
     assert family.spare_tokens(PROMPT) > 0 > family.spare_tokens("xq " * 300)
 
@@ -174,6 +177,8 @@ def test_clip_skip_equals_an_encoder_cut_short(tiny_model):
         ("sd3", "--clip_skip 1 --max_sequence_length 20", {"clip_skip": 1, "max_sequence_length": 20}),
         ("flux", "--guidance_scale 1.5 --max_sequence_length 20", {"guidance_scale": 1.5, "max_sequence_length": 20}),
         ("klein", "--text_encoder_out_layers 1 2 3", {"text_encoder_out_layers": (1, 2, 3)}),
+        ("flux2", "--text_encoder_out_layers 1 2 3 --guidance_scale 1", {"text_encoder_out_layers": (1, 2, 3)}),
+        ("chroma", "--max_sequence_length 20", {"max_sequence_length": 20}),
         ("qwen_image", "--max_sequence_length 5", {"max_sequence_length": 5, "true_cfg_scale": 1}),
     ],
 )
@@ -214,6 +219,9 @@ KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24,
         (trainer.QwenImage, "QwenImageTransformer2DModel", {}, 60 * 4),
         (trainer.Flux2Klein, "Flux2Transformer2DModel", KLEIN_4B, 5 * 4 + 20 * 2),
         (trainer.Flux2Klein, "Flux2Transformer2DModel", {"num_layers": 8, "num_single_layers": 24}, 8 * 4 + 24 * 2),
+        (trainer.Flux2, "Flux2Transformer2DModel", {}, 8 * 4 + 48 * 2),
+        (trainer.Chroma, "ChromaTransformer2DModel", {}, 19 * 12 + 38 * 4),
+        (trainer.Krea2, "Krea2Transformer2DModel", {}, (28 + 4) * 7 + 8),
     ],
 )
 def test_default_targets_at_real_size(family, model, shape, layers):

@@ -3,7 +3,7 @@
 import diffusers as d
 import torch
 import transformers as t
-from real_shapes import BETAS, UNCHECKED, clip_tokenizer, qwen_tokenizer, t5_tokenizer
+from real_shapes import BETAS, UNCHECKED, clip_tokenizer, mistral_processor, qwen_tokenizer, t5_tokenizer
 
 LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
 
@@ -144,11 +144,8 @@ def z_image():
     return d.ZImagePipeline(scheduler, vae(shift_factor=0.1), t.Qwen3Model(qwen3_config()), qwen_tokenizer(), denoiser)
 
 
-def qwen_image():
-    denoiser = d.QwenImageTransformer2DModel(
-        out_channels=4, joint_attention_dim=16, axes_dims_rope=(8, 4, 4), **FLUX_SHAPE
-    )
-    video_vae = d.AutoencoderKLQwenImage(
+def video_vae():
+    return d.AutoencoderKLQwenImage(
         base_dim=8,
         z_dim=4,
         dim_mult=[1, 1, 2],
@@ -157,6 +154,12 @@ def qwen_image():
         latents_mean=[0.1, -0.2, 0.3, 0.0],
         latents_std=[1.5, 0.7, 1.1, 2.0],
     )
+
+
+def qwen_image(**options):
+    denoiser = d.QwenImageTransformer2DModel(
+        out_channels=4, joint_attention_dim=16, axes_dims_rope=(8, 4, 4), **FLUX_SHAPE | options
+    )
     rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e4}
     config = t.Qwen2_5_VLConfig(
         text_config=LAYERS | {"vocab_size": 300, "num_key_value_heads": 2, "rope_parameters": rope},
@@ -164,16 +167,16 @@ def qwen_image():
     )
     scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
     encoder = t.Qwen2_5_VLForConditionalGeneration(config)
-    return d.QwenImagePipeline(scheduler, video_vae, encoder, qwen_tokenizer(), denoiser)
+    return d.QwenImagePipeline(scheduler, video_vae(), encoder, qwen_tokenizer(), denoiser)
 
 
-def klein():
+def klein(guidance_embeds=False):
     denoiser = d.Flux2Transformer2DModel(
         num_single_layers=2,
         joint_attention_dim=48,
         timestep_guidance_channels=32,
         axes_dims_rope=(4, 4, 4, 4),
-        guidance_embeds=False,
+        guidance_embeds=guidance_embeds,
         **FLUX_SHAPE,
     )
     autoencoder = vae(d.AutoencoderKLFlux2)
@@ -182,6 +185,43 @@ def klein():
     encoder = t.Qwen3ForCausalLM(qwen3_config(num_hidden_layers=28))
     scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
     return d.Flux2KleinPipeline(scheduler, autoencoder, encoder, qwen_tokenizer(), denoiser)
+
+
+def flux2():
+    language = LAYERS | {"model_type": "mistral", "num_hidden_layers": 30, "num_key_value_heads": 2, "vocab_size": 300}
+    vision = LAYERS | {"model_type": "pixtral", "num_hidden_layers": 1, "image_size": 32}
+    encoder = t.Mistral3ForConditionalGeneration(t.Mistral3Config(text_config=language, vision_config=vision))
+    text = {"text_encoder": encoder, "tokenizer": mistral_processor()}
+    return d.Flux2Pipeline(**klein(guidance_embeds=True).components | text)
+
+
+def chroma():
+    approximator = {"approximator_num_channels": 8, "approximator_hidden_dim": 16, "approximator_layers": 1}
+    denoiser = d.ChromaTransformer2DModel(
+        num_single_layers=2, joint_attention_dim=32, axes_dims_rope=(4, 4, 8), **approximator, **FLUX_SHAPE
+    )
+    scheduler = d.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    return d.ChromaPipeline(scheduler, vae(shift_factor=0.1), t5(), t5_tokenizer(), denoiser)
+
+
+def krea2():
+    text = {"text_hidden_dim": 16, "num_text_layers": 3, "text_intermediate_size": 24}
+    text |= {"text_num_attention_heads": 2, "text_num_key_value_heads": 1}
+    denoiser = d.Krea2Transformer2DModel(
+        num_key_value_heads=1,
+        intermediate_size=48,
+        timestep_embed_dim=16,
+        axes_dims_rope=(4, 6, 6),
+        **text,
+        **FLUX_SHAPE,
+    )
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e4}
+    config = t.Qwen3VLConfig(
+        text_config=LAYERS | {"vocab_size": 300, "num_key_value_heads": 2, "head_dim": 8, "rope_parameters": rope},
+        vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16},
+    )
+    scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=6400)
+    return d.Krea2Pipeline(scheduler, video_vae(), t.Qwen3VLModel(config), qwen_tokenizer(), denoiser, (1, 2, 3))
 
 
 def sana():
@@ -207,7 +247,8 @@ def sana():
 
 
 PIPELINES = {
-    build.__name__: build for build in (sd, deepfloyd, deepfloyd2, sdxl, sd3, flux, z_image, qwen_image, klein)
+    build.__name__: build
+    for build in (sd, deepfloyd, deepfloyd2, sdxl, sd3, flux, z_image, qwen_image, klein, flux2, chroma, krea2)
 }
 WITH_CLIP = ("sd", "sdxl", "sd3", "flux")
 

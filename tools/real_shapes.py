@@ -22,6 +22,7 @@ SHARD_BYTES = 5 * 10**9
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
 UNCHECKED = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 CHAT = "{% for m in messages %}<u>{{ m.content }}</u>{% endfor %}{% if not enable_thinking %}<n>{% endif %}"
+PARTS_CHAT = "{% for m in messages %}<u>{{ m.content[0].text }}</u>{% endfor %}"
 SDXL_UNET = {
     "sample_size": 128,
     "block_out_channels": (320, 640, 1280),
@@ -62,9 +63,14 @@ def t5_tokenizer() -> Any:
     return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
 
 
-def qwen_tokenizer() -> Any:
+def qwen_tokenizer(*special: str) -> Any:
     vocab = {token: index for index, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
-    return transformers.Qwen2Tokenizer(vocab=vocab, merges=[], chat_template=CHAT)
+    return transformers.Qwen2Tokenizer(vocab=vocab, merges=[], chat_template=CHAT, extra_special_tokens=list(special))
+
+
+def mistral_processor() -> Any:
+    parts = transformers.PixtralImageProcessor(), qwen_tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+    return transformers.PixtralProcessor(*parts, chat_template=PARTS_CHAT)
 
 
 def clip_l(make: Make, kind: Any = transformers.CLIPTextModel) -> Any:
@@ -157,6 +163,33 @@ def qwen_image(make: Make) -> Any:
     return diffusers.QwenImagePipeline(scheduler, make(diffusers.AutoencoderKLQwenImage), *text, transformer)
 
 
+def flux2(make: Make) -> Any:
+    language = {"model_type": "mistral", "hidden_size": 5120, "intermediate_size": 32768, "num_hidden_layers": 40}
+    config = transformers.Mistral3Config(text_config=language | {"head_dim": 128, "vocab_size": 131072})
+    text = make(transformers.Mistral3ForConditionalGeneration, config), mistral_processor()
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    transformer = make(diffusers.Flux2Transformer2DModel)
+    return diffusers.Flux2Pipeline(scheduler, make(diffusers.AutoencoderKLFlux2), *text, transformer)
+
+
+def chroma(make: Make) -> Any:
+    autoencoder = vae(make, latent_channels=16, shift_factor=0.1159, scaling_factor=0.3611)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    transformer = make(diffusers.ChromaTransformer2DModel)
+    return diffusers.ChromaPipeline(scheduler, autoencoder, t5_xxl(make), t5_tokenizer(), transformer)
+
+
+def krea2(make: Make) -> Any:
+    language = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
+    text = make(transformers.Qwen3VLModel, transformers.Qwen3VLConfig(text_config=language, vision_config=vision))
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=6400)
+    transformer = make(diffusers.Krea2Transformer2DModel)
+    return diffusers.Krea2Pipeline(
+        scheduler, make(diffusers.AutoencoderKLQwenImage), text, qwen_tokenizer(), transformer
+    )
+
+
 def deepfloyd(make: Make) -> Any:
     scheduler = diffusers.DDPMScheduler(beta_schedule="squaredcos_cap_v2", variance_type="learned_range")
     unet = make(diffusers.UNet2DConditionModel, **IF_UNET)
@@ -164,7 +197,8 @@ def deepfloyd(make: Make) -> Any:
 
 
 PIPELINES: dict[str, Callable[..., Any]] = {
-    build.__name__: build for build in (sd15, sdxl, sd35, flux, z_image, klein, qwen_image, deepfloyd)
+    build.__name__: build
+    for build in (sd15, sdxl, sd35, flux, z_image, klein, qwen_image, flux2, chroma, krea2, deepfloyd)
 }
 
 
