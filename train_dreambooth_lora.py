@@ -18,6 +18,7 @@ the run. That is why a resume is exact, why sampling cannot disturb training, an
     how a file is read                 decode, to_srgb, folder_photos         Data
     what a step sees                   DreamBoothDataset.example, View.load   Data
     a model family                     a subclass of Family, FAMILIES         Models
+    how a reference picture enters     View.reference, _with_reference        Data, Models
     where its parts come from          load_pipeline                          Loading a base
     the time, the noise or its weight  DDPM, FlowMatching, collate_fn         Objectives
     the adapter, or its layers         add_adapters, Family.targets           Adapter
@@ -650,6 +651,11 @@ def _lists_subjects(args: Args) -> bool:
     return bool(args.concepts_list or args.train_data_dir)
 
 
+def _has_pairs(args: Args) -> bool:
+    """Whether each photo is the result of editing a reference."""
+    return bool(args.reference_dir or args.cond_image_column)
+
+
 def _resolutions(args: Args) -> list[int]:
     """The sides that the run trains at, the largest first."""
     listed = split_commas([str(word) for word in args.resolutions or []])
@@ -786,6 +792,7 @@ def build_parser() -> Parser:
     add("--text_encoder_out_layers", list, None, "Layers that FLUX.2 reads. Default: 10 20 30; klein 9 18 27.",
         type=WHOLE)
     add("--guidance_scale", AMOUNT, 3.5, "Guidance that a distilled FLUX is told of while it trains.")
+    add("--vae_encode_mode", ["mode", "sample"], "mode", "Whether Kontext's targets are the VAE's mode or a sample.")
     add("--class_labels_conditioning", ["timesteps"], None, "What IF stage II gets as labels; always the timesteps.")
 
     add = parser.section("Photos and captions")
@@ -793,9 +800,9 @@ def build_parser() -> Parser:
     add("--instance_data_dir", path_text, None, "Folder of the subject's photos.", excludes=sources[1:],
         refused={"is required, or else --dataset_name, --concepts_list or --train_data_dir. Give one":
                  lambda args: not any(getattr(args, name) for name in sources)})
-    add("--instance_prompt", str, None, "Names the subject, and captions the photos that have no caption.",
+    add("--instance_prompt", str, None, "Names the subject or the edit, and captions the photos that have none.",
         refused={"is required. Give it on the command line or in --config":
-                 lambda args: not ((args.instance_prompt or "").strip() or _lists_subjects(args))},
+                 lambda args: not ((args.instance_prompt or "").strip() or _lists_subjects(args) or _has_pairs(args))},
         idle=_beside("concepts_list") | _beside("train_data_dir"))
     add("--concepts_list", path_text, None, "JSON or YAML list of subjects, each with its folder, prompt and class.",
         excludes=["dataset_name", "train_data_dir"])
@@ -824,6 +831,21 @@ def build_parser() -> Parser:
     add("--use_aspect_ratio_buckets", bool, False, "Keep the photos' shapes, at the area of --resolution.")
     add("--aspect_ratio_buckets", str, None, "Your own buckets, as 'height,width;height,width'. Turns them on.")
     add("--image_interpolation_mode", [mode.name.lower() for mode in Image.Resampling], "lanczos", "Resize filter.")
+
+    add = parser.section("Editing (FLUX.1 Kontext, FLUX.2, Qwen-Image-Edit)")
+    classes = ["with_prior_preservation", "reg_data_dir"]
+    add("--reference_dir", path_text, None, "Folder of the pictures before the edit, named like the photos.",
+        excludes=["cond_image_column", *classes])
+    add("--cond_image_column", str, None, "Column of those references in a data set.",
+        needs=["dataset_name"], excludes=classes)
+    add("--validation_image", list, None, "Pictures that each --validation_prompt is to edit.", type=path_text,
+        metavar="PATH", idle={"without --validation_prompt": lambda args: not _draws_samples(args)}, resume="rescore",
+        refused={"is required to sample an edit. Give it a picture to edit":
+                 lambda args: _has_pairs(args) and _draws_samples(args) and not args.validation_image})
+    add("--validation_reference_dir", path_text, None, "Folder of the references of --validation_data_dir.",
+        needs=["validation_data_dir"], resume="rescore",
+        refused={"is required for held-out pairs. Give it their references, named like them":
+                 lambda args: _has_pairs(args) and args.validation_data_dir and not args.validation_reference_dir})
 
     add = parser.section("Keeping the class")
     no_prior = _without("with_prior_preservation") | _beside("reg_data_dir")
@@ -975,9 +997,12 @@ def build_parser() -> Parser:
     add("--validation_images", list, None, "Small pictures for IF stage II to enlarge.", type=path_text,
         idle=no_samples)
     add("--validation_data_dir", path_text, None, "Folder of held-out photos, for val_loss.", resume="rescore")
+    no_edits = "means nothing for an edit. For a best step, hold pairs out with --validation_data_dir"
     add("--subject_score_model", path_text, None, "Scores samples against the photos: facebook/dinov2-small.",
+        refused={no_edits: lambda args: args.subject_score_model and _has_pairs(args)},
         idle=no_samples, resume="rescore")
     add("--prompt_score_model", path_text, None, "A CLIP model that scores samples against their prompts.",
+        refused={no_edits: lambda args: args.prompt_score_model and _has_pairs(args)},
         needs=[f"class_prompt or {listed}"], idle=no_samples)
 
     add = parser.section("Output", resume="accept")
@@ -1287,7 +1312,10 @@ def _subject_preset(args: Args, family: type[Family], device: torch.device) -> d
 def _preset_validation(args: Args, family: type[Family]) -> dict[str, Any]:
     """Eight looks at the subject in places that its photos are unlikely to show, each scored and kept."""
     values: dict[str, Any] = {}
-    if "validation_images" not in family.flags or args.validation_images:
+    if _has_pairs(args):  # then at the edit itself
+        if instructions := [subject.prompt for subject in _subjects(args) if subject.prompt]:
+            values["validation_prompt"] = instructions
+    elif "validation_images" not in family.flags or args.validation_images:
         values["validation_prompt"] = [f"a photo of [trigger] {place}" for place in _NEW_PLACES]
     values |= {"num_validation_images": 2, "subject_score_model": "facebook/dinov2-small"}
     if distilled := family._distillation(args):
@@ -1505,7 +1533,7 @@ def _subjects(args: Args) -> list[Subject]:
         subjects = _concepts(args)
     else:
         flag = "--dataset_name" if args.dataset_name else "--instance_data_dir"
-        only = Subject(args.instance_prompt, args.dataset_name or args.instance_data_dir, flag)
+        only = Subject(args.instance_prompt or "", args.dataset_name or args.instance_data_dir, flag)
         subjects = _counted_folders(args.train_data_dir, "--train_data_dir") if args.train_data_dir else [only]
         classes = (Subject(args.class_prompt, args.class_data_dir, "--class_data_dir"),)
         subjects = [replace(subject, class_prompt=args.class_prompt, classes=classes) for subject in subjects]
@@ -1558,18 +1586,21 @@ class Photo:
     mask: Photo | None = None
     _digest: str = ""  # of its bytes
     subject: Subject | None = None  # None stands for the one that the flags name
+    reference: Photo | None = None  # the picture that it is an edit of
 
 
 def _subject_of(photo: Photo, args: Args, is_class: bool = False) -> Subject:
-    return photo.subject or Subject(args.class_prompt if is_class else args.instance_prompt)
+    return photo.subject or Subject(args.class_prompt if is_class else args.instance_prompt or "")
 
 
 def _subjects_of(photos: Iterable[Photo], args: Args) -> list[Subject]:
     return list(dict.fromkeys(_subject_of(photo, args) for photo in photos))
 
 
-def _prompts_of(subjects: Iterable[Subject]) -> list[str]:
-    return list(dict.fromkeys(subject.prompt for subject in subjects))
+def _prompts_of(photos: Sequence[Photo], args: Args) -> list[str]:
+    """What calls the LoRA up: each subject's prompt or, for pairs that have none, the first one's instruction."""
+    prompts = dict.fromkeys(subject.prompt for subject in _subjects_of(photos, args) or _subjects(args))
+    return [prompt for prompt in prompts if prompt] or [photos[0].caption if photos else ""]
 
 
 def decode(photo: Photo, side: int) -> tuple[Image.Image, Size]:
@@ -1667,8 +1698,8 @@ def list_files(folder: Path, flag: str, args: Args | None = None) -> list[Path]:
         raise UserError(f"Cannot list {error.filename} ({error.strerror}). Check its permissions.")
 
     flags = ["instance_data_dir", "class_data_dir", "reg_data_dir", "validation_data_dir", "mask_dir"]
-    flags += ["output_dir", "disk_cache_dir"]
-    others = [*(getattr(args, name) for name in flags), *_concept_folders(args)] if args else []
+    flags += ["reference_dir", "validation_reference_dir", "output_dir", "disk_cache_dir"]
+    others = [*(getattr(args, name, None) for name in flags), *_concept_folders(args)] if args else []
     seen = {Path(other).resolve() for other in (folder, *others) if other}
     files = []
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
@@ -1888,55 +1919,99 @@ def dataset_photos(args: Args) -> list[Photo]:
     local = Path(args.dataset_name)
     files = list_files(local, "--dataset_name", args) if local.is_dir() else []
     has_tables = any(path.suffix in (".parquet", ".arrow", ".tar") for path in files)
-    if images_in(files) and not has_tables and not args.dataset_config_name:
+    if images_in(files) and not (has_tables or args.dataset_config_name or args.cond_image_column):
         return folder_photos(local, "--dataset_name", args)  # `datasets` would drop some by their names or formats
     rows = _dataset_rows(args, files)
-    for flag in ("image_column", "caption_column"):
+    for flag in ("image_column", "caption_column", "cond_image_column"):
         if getattr(args, flag) not in (None, *rows.column_names):
             raise UserError(f"--{flag} {getattr(args, flag)} is not in the data set. Choose from {rows.column_names}.")
     if not args.caption_column and set(rows.column_names) & set(CAPTION_COLUMNS):
         warn("The data set's captions are not used without --caption_column.")
-    with blame(f"--image_column {args.image_column} holds no images", "Name another column."):
-        rows = rows.cast_column(args.image_column, importlib.import_module("datasets").Image(decode=False))
-
-    def open_row(index: int) -> IO[bytes] | str:
-        cell = rows[index][args.image_column]
-        return io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]
-
     captions = list(rows[args.caption_column]) if args.caption_column else [""] * len(rows)
     if not captions or not all(isinstance(caption, str | None) for caption in captions):
         raise UserError("--dataset_name is empty, or its --caption_column is not plain text. Choose another.")
+    photos = _column_photos(rows, "image_column", "row", args)
+    if args.cond_image_column:
+        references = _column_photos(rows, "cond_image_column", "the reference in row", args)
+        photos = [replace(photo, reference=other) for photo, other in zip(photos, references, strict=True)]
     return [
-        Photo(f"row {index} of {args.dataset_name}", " ".join((caption or "").split()), partial(open_row, index))
-        for index, caption in enumerate(captions)
+        replace(photo, caption=" ".join((text or "").split())) for photo, text in zip(photos, captions, strict=True)
     ]
+
+
+def _column_photos(rows: Any, flag: str, label: str, args: Args) -> list[Photo]:
+    """The images in the column that a flag names."""
+    column = getattr(args, flag)
+    with blame(f"--{flag} {column} holds no images", "Name another column."):
+        rows = rows.select_columns(column).cast_column(column, importlib.import_module("datasets").Image(decode=False))
+
+    def open_row(index: int) -> IO[bytes] | str:
+        if not (cell := rows[index][column]):
+            raise UserError(f"Row {index} of {args.dataset_name} has no image in --{flag} {column}. Fill or drop it.")
+        return io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]
+
+    return [Photo(f"{label} {n} of {args.dataset_name}", opener=partial(open_row, n)) for n in range(len(rows))]
+
+
+def _has_shape(size: Size, other: Size) -> bool:
+    return math.isclose(size[0] / size[1], other[0] / other[1], rel_tol=0.02)
 
 
 def _masked(photo: Photo, mask: Photo) -> Photo:
     """The photo with its mask, once that is checked."""
-    image, (height, width) = decode(mask, 64)
-    if not math.isclose(height / width, photo.size[0] / photo.size[1], rel_tol=0.02):
+    image, size = decode(mask, 64)
+    if not _has_shape(size, photo.size):
         raise UserError(f"{mask.name} has another shape than {photo.name}. Draw the mask over the whole photo.")
     if not to_mask(image).getbbox():
         raise UserError(f"{mask.name} is all black, so nothing would be learnt. Paint the subject white.")
     return replace(photo, mask=replace(mask, _digest=sha256(Path(mask.name))))
 
 
-def with_masks(photos: Sequence[Photo], args: Args) -> list[Photo]:
-    """Give each photo the image in --mask_dir that has its name, whatever the suffix."""
-    folder = Path(args.mask_dir)
-    masks = {loose(path.with_suffix("")): path for path in images_in(list_files(folder, "--mask_dir", args))}
-    if beside := [photo.mask.name for photo in photos if photo.mask]:
-        warn(f"--mask_dir is used in place of {some(beside)}.")
-    masked = []
+def _namesakes(photos: Sequence[Photo], flag: str, noun: str, args: Args) -> list[Photo]:
+    """For each photo, the image in a flag's folder that has its name. Another suffix will do."""
+    folder, by_stem, found = Path(getattr(args, flag)), dict[str, list[Path]](), []
+    for path in images_in(list_files(folder, f"--{flag}", args)):
+        by_stem.setdefault(loose(path.with_suffix("")), []).append(path)
     for index, photo in enumerate(photos):
         source = Path(_subject_of(photo, args).folder or args.instance_data_dir or args.dataset_name)
-        source = source.parent if _lists_subjects(args) else source  # then each subject has a folder of masks
+        if flag == "validation_reference_dir":
+            source = Path(args.validation_data_dir)
+        elif _lists_subjects(args):  # then each subject has a folder of them
+            source = source.parent
         stem = folder / (str(index) if photo.opener else Path(photo.name).relative_to(source).with_suffix(""))
-        if loose(stem) not in masks:
-            raise UserError(f"--mask_dir has no mask for {photo.name}. Add {stem}.png.")
-        masked.append(_masked(photo, Photo(str(masks[loose(stem)]))))
-    return masked
+        if not (paths := by_stem.get(loose(stem))):
+            raise UserError(f"--{flag} has no {noun} for {photo.name}. Add {stem}.png.")
+        paths = [path for path in paths if path.suffix == Path(photo.name).suffix] or paths
+        if len(paths) > 1:
+            warn(f"Of {some(paths)}, the last is taken as the {noun} of {photo.name}. Remove the others.")
+        found.append(Photo(str(paths[-1])))
+    return found
+
+
+def with_masks(photos: Sequence[Photo], args: Args) -> list[Photo]:
+    """Give each photo the image in --mask_dir that has its name, whatever the suffix."""
+    if beside := [photo.mask.name for photo in photos if photo.mask]:
+        warn(f"--mask_dir is used in place of {some(beside)}.")
+    return list(map(_masked, photos, _namesakes(photos, "mask_dir", "mask", args)))
+
+
+def _paired(photos: Sequence[Photo], flag: str, args: Args) -> list[Photo]:
+    """The photos with their references, checked: those in a flag's folder, or else those of their data set."""
+    found = [photo.reference for photo in photos if photo.reference] or _namesakes(photos, flag, "reference", args)
+    pairs = list(zip(photos, measure(found), strict=True))
+    if all(photo._digest == reference._digest for photo, reference in pairs):
+        source = flag if getattr(args, flag) else "cond_image_column"
+        raise UserError(f"--{source} gives each photo as its own reference. Give the pictures from before the edit.")
+    if unlike := [other.name for photo, other in pairs if not _has_shape(other.size, photo.size)]:
+        warn(f"Of another shape than its photo, and cropped to match, so the two may not line up: {some(unlike)}.")
+    bare = [photo.name for photo in photos if not (photo.caption or _subject_of(photo, args).prompt.strip())]
+    if bare and not _lists_subjects(args):
+        remedy = "Give --instance_prompt, --caption_column, or a .txt file beside each"
+        raise UserError(f"There is no instruction for {some(bare)}. {remedy}.")
+    texts = [path for path in (Path(other.name).with_suffix(".txt") for other in found) if path.is_file()]
+    if texts and not any(photo.caption for photo in photos):
+        warn(f"Captions beside the references are not read: {some(texts)}. Move them beside the edited photos.")
+    return [replace(photo, reference=reference) for photo, reference in pairs]
 
 
 def _as_photo_of(subject: Subject, photo: Photo, prepends: bool) -> Photo:
@@ -1948,12 +2023,13 @@ def _as_photo_of(subject: Subject, photo: Photo, prepends: bool) -> Photo:
 
 
 def find_photos(args: Args) -> list[Photo]:
-    """The subjects' photos, checked, each with its caption and mask."""
+    """The subjects' photos, checked, each with its caption, mask and reference."""
     photos = []
     for subject in _subjects(args):
         found = dataset_photos(args) if args.dataset_name else folder_photos(Path(subject.folder), subject.flag, args)
         found = [_as_photo_of(subject, photo, args.prepend_trigger) for photo in found]
-        if lacking := [photo.name for photo in found if photo.caption and not subject._is_named_in(photo.caption)]:
+        lacking = [photo.name for photo in found if photo.caption and not subject._is_named_in(photo.caption)]
+        if lacking and not _has_pairs(args):  # an instruction needs no trigger
             source = repr(subject.prompt) if _lists_subjects(args) else "--instance_prompt"
             problem = f"The trigger {subject._identifier!r} of {source} is not in the caption of {some(lacking)}"
             warn(f"{problem}. --prepend_trigger adds it.")
@@ -1961,7 +2037,7 @@ def find_photos(args: Args) -> list[Photo]:
     for name in ("prepend_trigger", "shuffle_caption", "caption_tag_dropout_rate"):
         if getattr(args, name) and not any(photo.caption for photo in photos):
             warn(f"--{name} has no effect on photos without captions.")
-    photos = measure(photos)
+    photos = _paired(measure(photos), "reference_dir", args) if _has_pairs(args) else measure(photos)
     lowest = min(_resolutions(args))
     if small := [photo.name for photo in photos if min(photo.size) < lowest]:
         warn(f"Smaller than --resolution {lowest}, and may train blurred: {some(small)}.")
@@ -2059,6 +2135,15 @@ class View:
         height, width = covering_size(photo.size, size)
         return cls(photo, size, int(share * (height - size[0] + 1)), int(share * (width - size[1] + 1)), flip)
 
+    @property
+    def reference(self) -> View | None:
+        """The same crop and flip of the photo's reference. One of another shape is cropped as far along."""
+        if not (other := self.photo.reference):
+            return None
+        own, its = (np.subtract(covering_size(each.size, self.size), self.size) for each in (self.photo, other))
+        shares = [start / room if room else 0.5 for start, room in zip((self.top, self.left), own, strict=True)]
+        return replace(self, photo=other, top=round(shares[0] * its[0]), left=round(shares[1] * its[1]))
+
     def crop(self, image: Image.Image, resampling: Image.Resampling) -> Tensor:
         """This view of the photo or its mask, as (channels, height, width) in [0, 1]."""
         (height, width), (full_height, full_width) = self.size, covering_size(self.photo.size, self.size)
@@ -2077,6 +2162,17 @@ class View:
         if not self.photo.mask:
             return pixels, None
         return pixels, self.crop(load_image(self.photo.mask, max(self.size), to_mask), Image.Resampling.BILINEAR)
+
+
+@dataclass(frozen=True)
+class _Instruction:
+    """A prompt for an encoder that looks at the reference too. It takes the prompt's place as a key of the cache."""
+
+    reference: View
+    prompt: str
+
+
+_Text = str | _Instruction
 
 
 @dataclass(frozen=True)
@@ -2231,6 +2327,7 @@ FLOW_FLAGS = {"weighting_scheme", "logit_mean", "logit_std", "mode_scale", "prec
 FLOW_FLAGS |= {"max_sequence_length", "pretrained_vae_model_name_or_path"}
 CFG_FLAGS = {"validation_negative_prompt"}
 SD_FLAGS = {"clip_skip", "pretrained_vae_model_name_or_path", "output_kohya_format", "validation_sampler"}
+_EDITING_FLAGS = {"reference_dir", "cond_image_column", "validation_image", "validation_reference_dir"}
 
 
 @dataclass(frozen=True)
@@ -2246,6 +2343,12 @@ class Sample:
     height: int
     width: int
     seed: int | None = None  # of the first, if it is not the flags'
+    reference: View | None = None  # the picture that it edits
+
+    def _record(self) -> dict[str, Any]:
+        """As JSON would hold it."""
+        settings = {name: value for name, value in vars(self).items() if name != "reference"}
+        return settings | ({"reference": self.reference.photo.name} if self.reference else {})
 
 
 @dataclass(frozen=True)
@@ -2289,6 +2392,7 @@ class Family:
 
     A subclass states its facts, and overrides `encode_prompt`, `predict` and, if need be, `encode_image` and
     `sample_kwargs`. Text is a dict of tensors with a batch axis, named as the pipeline's `__call__` names them.
+    In editing, the text that `predict` gets also holds the reference's latents: see `_with_reference`.
     """
 
     pipeline: ClassVar[str]  # the class named in model_index.json
@@ -2313,6 +2417,8 @@ class Family:
     _preset: ClassVar[dict[str, Any]] = {}  # where it departs from the other families
     _is_host_bound: ClassVar[bool] = False  # whether one picture leaves a GPU idle, so that a batch comes cheap
     _has_windows: ClassVar[bool] = False  # whether a long prompt is encoded in pieces
+    _references: ClassVar[Literal["none", "optional", "required"]] = "none"  # pictures that it edits
+    _draws_singly: ClassVar[bool] = False  # whether its pipeline refuses a batch
     _has_processor: ClassVar[bool] = False  # for pictures; transformers loads none without torchvision
     _text_input: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
     _cells_per_input: ClassVar[int | None] = None  # latent pixels that the denoiser takes side by side
@@ -2362,6 +2468,13 @@ class Family:
         if cls.pipeline not in dir(diffusers):
             problem = f"diffusers {diffusers.__version__} is too old for a {cls.pipeline}"
             raise UserError(f"{problem}. Run: pip install --upgrade diffusers")
+        if cls._references == "none" and (editing := sorted(changed_flags(args) & _EDITING_FLAGS)):
+            remedy = "Remove it, or train on FLUX.1 Kontext, FLUX.2 or Qwen-Image-Edit."
+            raise UserError(f"--{editing[0]} is for editing, which a {cls.pipeline} cannot do. {remedy}")
+        if cls._references == "required" and not _has_pairs(args):
+            raise UserError(
+                f"A {cls.pipeline} only edits. Give it pairs, with --reference_dir or --cond_image_column."
+            )
         if cls._has_processor:
             require("torchvision", "torchvision", f"A {cls.pipeline}")
         for name in ("resolution", "validation_height", "validation_width"):
@@ -2371,6 +2484,8 @@ class Family:
             raise UserError(f"--resolutions must be multiples of {cls.multiple} for a {cls.pipeline}. Round them.")
         if cls._has_windows and (args.tokenizer_max_length or 0) > 225:
             raise UserError(f"--tokenizer_max_length is over the limit of 225 for a {cls.pipeline}. Lower it.")
+        if "sample_batch_size" in changed_flags(args) and args.sample_batch_size > 1 and cls._draws_singly:
+            warn(f"--sample_batch_size has no effect on a {cls.pipeline}, which draws one picture at a time.")
         if args.train_text_encoder and not cls.clip_names:
             raise UserError(f"A {cls.pipeline} cannot load a text encoder's LoRA. Remove --train_text_encoder.")
         for name in ("mixed_precision", "prior_generation_precision"):
@@ -2418,6 +2533,14 @@ class Family:
         """One prompt, as inference would encode it."""
         raise NotImplementedError
 
+    def _text_for(self, prompt: str, reference: View | None) -> _Text:
+        """All that the encoding of a prompt depends on."""
+        return prompt
+
+    def _encode(self, text: Any) -> Tensors:
+        """Encode what `_text_for` has given."""
+        return self.encode_prompt(text)
+
     def encode_with_trained_clip(self, prompts: list[str], frozen: Tensors) -> Tensors:
         """A batch of prompts, with gradients. `frozen` is their cached encoding, if some encoder does not train."""
         return self._join([self.encode_prompt(prompt) for prompt in prompts])
@@ -2449,16 +2572,29 @@ class Family:
         """The denoiser's output, shaped like `noisy`. Under flow matching, time is the share of noise."""
         raise NotImplementedError
 
+    def _module(self) -> Any:
+        """The pipeline's module, for its helper functions."""
+        return importlib.import_module(getattr(diffusers, self.pipeline).__module__)
+
     def _mu(self, height: int, width: int) -> float:
         """The shift that the pipeline asks its scheduler for, at this size of the latents."""
         keys = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
-        pipeline = importlib.import_module(getattr(diffusers, self.pipeline).__module__)
-        return pipeline.calculate_shift(height * width // 4, *(self.scheduler.config[key] for key in keys))
+        return self._module().calculate_shift(height * width // 4, *(self.scheduler.config[key] for key in keys))
 
     def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
         """The pipeline's arguments for a batch of pictures, other than size, steps and generators."""
         negatives = {f"negative_{name}": value for name, value in negative.items()}
         return {**text, **negatives, self.guidance_name: sample.guidance_scale}
+
+    def _call_options(self, sample: Sample) -> dict[str, Any]:
+        """What a user's own call needs, beside size, steps and guidance, to draw as the run does."""
+        return {}
+
+    @contextmanager
+    def _editing(self, reference: Tensor, sample: Sample) -> Iterator[dict[str, Any]]:
+        """Hand the pipeline a reference's latents, as training has them. It would resize it, and want the VAE."""
+        with mock.patch.object(self.pipe, "_encode_vae_image", lambda **_: reference[:1]):
+            yield {"image": Image.new("RGB", (64, 64))}  # a stand-in, of the least size that FLUX.2 takes
 
     def tokenize(self, prompts: list[str]) -> Any:
         """Padded token ids and their mask, on the device."""
@@ -2558,6 +2694,13 @@ def pack(latents: Tensor) -> Tensor:
 def unpack(patches: Tensor, like: Tensor) -> Tensor:
     """The inverse of `pack`."""
     return F.pixel_shuffle(patches.transpose(1, 2).unflatten(2, (like.shape[2] // 2, -1)), 2)
+
+
+def _with_reference(noisy: Tensor, text: Tensors, tokenize: Callable[[Tensor], Tensor]) -> tuple[Tensor, int]:
+    """The picture's tokens, then those of its reference, which is as large and has no noise; and how many pictures."""
+    if "reference" not in text:
+        return tokenize(noisy), 1
+    return torch.cat([tokenize(noisy), tokenize(text["reference"].to(noisy.dtype))], dim=1), 2
 
 
 class StableDiffusion(Family):
@@ -2828,9 +2971,9 @@ class Flux(Family):
     pipeline = "FluxPipeline"
     guidance = 3.5
     clip_names = ("text_encoder",)
-    targets = (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
+    targets = (*JOINT_ATTENTION, *(f"{part}.{layer}" for part in ("ff", "ff_context") for layer in _FEED_FORWARD))
     flags = FLOW_FLAGS | {"guidance_scale"}
-    _more_targets = ("proj_mlp", "proj_out")
+    _more_targets: ClassVar[tuple[str, ...]] = ("proj_mlp", "proj_out")
     _text_input = "joint_attention_dim"
     _cells_per_input = 4
 
@@ -2853,19 +2996,40 @@ class Flux(Family):
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
         rows, columns = noisy.shape[2] // 2, noisy.shape[3] // 2
+        tokens, pictures = _with_reference(noisy, text, pack)
         patches = self.denoiser(
-            hidden_states=pack(noisy),
+            hidden_states=tokens,
             timestep=time,
             guidance=torch.full_like(time, self.args.guidance_scale) if self.denoiser.config.guidance_embeds else None,
             encoder_hidden_states=text["prompt_embeds"],
             pooled_projections=text["pooled_prompt_embeds"],
             txt_ids=time.new_zeros(text["prompt_embeds"].shape[1], 3),
-            img_ids=grid_ids(1, rows, columns, device=self.device),
+            img_ids=grid_ids(pictures, rows, columns, device=self.device),
         ).sample
-        return unpack(patches, noisy)
+        return unpack(patches[:, : rows * columns], noisy)
 
     def spare_tokens(self, prompt: str) -> int:
         return self.args.max_sequence_length - len(self.pipe.tokenizer_2(prompt, verbose=False).input_ids)
+
+
+class FluxKontext(Flux):
+    """FLUX.1 Kontext, which is FLUX.1 that has learnt to edit."""
+
+    pipeline = "FluxKontextPipeline"
+    targets = (*Flux.targets, "proj_mlp")
+    flags = Flux.flags | {"vae_encode_mode"}
+    _more_targets = ("proj_out",)
+    _references = "optional"
+
+    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        mean, std = super().encode_image(pixels)
+        return mean, std if self.args.vae_encode_mode == "sample" else torch.zeros_like(std)
+
+    def _call_options(self, sample: Sample) -> dict[str, Any]:
+        return {"max_area": sample.height * sample.width, "_auto_resize": False}  # or it works at 1024 px
+
+    def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
+        return super().sample_kwargs(text, negative, sample, numbers) | self._call_options(sample)
 
 
 class Chroma(Family):
@@ -2990,14 +3154,19 @@ class QwenImage(Family):
         return (posterior.mean.squeeze(2) - shift) / spread, posterior.std.squeeze(2) / spread
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        rows, columns = noisy.shape[2] // 2, noisy.shape[3] // 2
+        tokens, pictures = _with_reference(noisy, text, pack)
         patches = self.denoiser(
-            hidden_states=pack(noisy),
+            hidden_states=tokens,
             timestep=time,
             encoder_hidden_states=text["prompt_embeds"],
             encoder_hidden_states_mask=text.get("prompt_embeds_mask"),
-            img_shapes=[[(1, noisy.shape[2] // 2, noisy.shape[3] // 2)]] * len(noisy),
+            img_shapes=[[(1, rows, columns)] * pictures] * len(noisy),
         ).sample
-        return unpack(patches, noisy)
+        return unpack(patches[:, : rows * columns], noisy)
+
+    def _call_options(self, sample: Sample) -> dict[str, Any]:
+        return {"negative_prompt": sample.negative_prompt}  # without one it draws unguided
 
     def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
         length = {"max_sequence_length": self.args.max_sequence_length}
@@ -3006,6 +3175,64 @@ class QwenImage(Family):
     def spare_tokens(self, prompt: str) -> int:
         tokens = self.pipe.tokenizer(self.pipe.prompt_template_encode.format(prompt), verbose=False).input_ids
         return self.args.max_sequence_length + self.pipe.prompt_template_encode_start_idx - len(tokens)
+
+
+class QwenImageEdit(QwenImage):
+    """Qwen-Image-Edit, whose text encoder looks at the reference too."""
+
+    pipeline = "QwenImageEditPipeline"
+    flags = QwenImage.flags - {"max_sequence_length"}  # its pipeline cuts no prompt
+    defaults = {"resolution": 1024}
+    fork_alpha = None
+    _preset = {"resolutions": ["1024"]}
+    _references = "required"
+    _has_processor = True
+    _area_seen: ClassVar[int] = 1024**2  # of the reference, by the encoder
+
+    def check_base(self) -> None:
+        super().check_base()
+        if self.args.resolution != 1024:
+            warn("This model's pipeline enlarges a reference to about 1024 px, so draw with the LoRA at that size.")
+
+    def _text_for(self, prompt: str, reference: View | None) -> _Text:
+        return _Instruction(reference, prompt) if reference else prompt
+
+    def _encode(self, text: _Instruction) -> Tensors:
+        pixels, _ = text.reference.load(self.args.image_interpolation_mode)
+        picture = Image.fromarray(((pixels + 1) * 127.5).round().byte().permute(1, 2, 0).numpy())
+        return self.encode_prompt(text.prompt, picture)
+
+    def encode_prompt(self, prompt: str, reference: Image.Image | None = None) -> Tensors:
+        if reference:
+            width, height, *_ = self._module().calculate_dimensions(
+                self._area_seen, reference.width / reference.height
+            )
+            reference = self.pipe.image_processor.resize(reference, height, width)
+        embeds, _ = self.pipe.encode_prompt(prompt, image=reference, device=self.device)
+        return {"prompt_embeds": embeds, "prompt_embeds_mask": torch.ones_like(embeds[..., 0], dtype=torch.long)}
+
+    def _call_options(self, sample: Sample) -> dict[str, Any]:
+        return super()._call_options(sample) | {"height": None, "width": None}  # the size that it gives the reference
+
+    @contextmanager
+    def _editing(self, reference: Tensor, sample: Sample) -> Iterator[dict[str, Any]]:
+        size = sample.width, sample.height, *self._module().calculate_dimensions(1, 1)[2:]  # Edit's has a third value
+        with (
+            mock.patch.object(self._module(), "calculate_dimensions", lambda *_: size),
+            super()._editing(reference.unsqueeze(2), sample) as settings,
+        ):
+            yield settings
+
+    def spare_tokens(self, prompt: str) -> int:
+        return self.pipe.tokenizer.model_max_length - len(self.pipe.tokenizer(prompt, verbose=False).input_ids)
+
+
+class QwenImageEditPlus(QwenImageEdit):
+    """Qwen-Image-Edit from 2509 on."""
+
+    pipeline = "QwenImageEditPlusPipeline"
+    _area_seen = 384**2
+    _draws_singly = True
 
 
 class Krea2(QwenImage):
@@ -3077,6 +3304,7 @@ class Flux2Klein(Family):
     defaults = {"text_encoder_out_layers": [9, 18, 27]}
     _more_targets = (*_TEXT_STREAM, "linear_in", "linear_out")
     _preset = {"timestep_shift": 2.3}
+    _references = "optional"
     _text_input = "joint_attention_dim"
     _cells_per_input = 4
 
@@ -3112,19 +3340,22 @@ class Flux2Klein(Family):
         return mean, torch.zeros_like(mean)
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        rows, columns = noisy.shape[2:]
+        tokens, pictures = _with_reference(noisy, text, lambda latents: latents.flatten(2).transpose(1, 2))
+        ids = grid_ids(pictures, rows, columns, 1, device=self.device)
+        ids[:, 0] *= 10  # the reference's mark
         tokens = self.denoiser(
-            hidden_states=noisy.flatten(2).transpose(1, 2),
+            hidden_states=tokens,
             timestep=time,
             guidance=torch.full_like(time, self.args.guidance_scale) if self.denoiser.config.guidance_embeds else None,
             encoder_hidden_states=text["prompt_embeds"],
             txt_ids=grid_ids(1, 1, 1, text["prompt_embeds"].shape[1], device=self.device),
-            img_ids=grid_ids(1, *noisy.shape[2:], 1, device=self.device),
+            img_ids=ids,
         ).sample
-        return tokens.transpose(1, 2).reshape(noisy.shape)
+        return tokens[:, : rows * columns].transpose(1, 2).reshape(noisy.shape)
 
     def _mu(self, height: int, width: int) -> float:
-        pipeline = importlib.import_module(diffusers.Flux2KleinPipeline.__module__)
-        return pipeline.compute_empirical_mu(height * width, 50)  # at its default number of steps
+        return self._module().compute_empirical_mu(height * width, 50)  # at its default number of steps
 
     def spare_tokens(self, prompt: str) -> int:
         return self.args.max_sequence_length - chat_tokens(self.pipe.tokenizer, prompt, thinking=False)
@@ -3142,7 +3373,7 @@ class Flux2(Flux2Klein):
         return super().sample_kwargs(text, {}, sample, numbers)
 
     def spare_tokens(self, prompt: str) -> int:
-        chats = importlib.import_module(diffusers.Flux2Pipeline.__module__).format_input([prompt])
+        chats = self._module().format_input([prompt])
         return self.args.max_sequence_length - len(self.pipe.tokenizer.apply_chat_template(chats, tokenize=True)[0])
 
 
@@ -3159,6 +3390,9 @@ FAMILIES: list[type[Family]] = [
     Flux2,
     Chroma,
     Krea2,
+    FluxKontext,
+    QwenImageEdit,
+    QwenImageEditPlus,
 ]
 
 
@@ -3725,7 +3959,7 @@ class Batch:
     mask: Tensor  # (batch, 1, height, width), with a mean of 1 in each row
     weight: Tensor
     is_class: Tensor
-    text: Tensors  # from the frozen encoders; empty if they all train
+    text: Tensors  # from the frozen encoders, unless they all train; in editing, with the reference's latents
     args: Args = field(default_factory=Args, repr=False)  # the run's options, for a loss that needs them
     metrics: Tensors = field(default_factory=dict)  # the mean of whatever a loss puts here is logged
 
@@ -3799,29 +4033,33 @@ class _DiskCache:
 
         flags = ["clip_skip", "tokenizer_max_length", "text_encoder_use_attention_mask", "max_sequence_length"]
         flags += ["text_encoder_out_layers"]
-        methods = ("encode_prompt", "encode_with_trained_clip", "tokenize", "_windows", "_states")
+        methods = ("encode_prompt", "_encode", "encode_with_trained_clip", "tokenize", "_windows", "_states")
         self.for_text = hash_of(
-            made_by("text_encoder*/* tokenizer*/*", args.tokenizer_name, "tokenizer_config.json"),
+            made_by("text_encoder*/* tokenizer*/* processor/*", args.tokenizer_name, "tokenizer_config.json"),
             [getattr(args, flag) for flag in flags],
             family._live_encoders(),
             _code_of(*(getattr(family, method, None) for method in methods)),
         )
         self.for_views = hash_of(
             made_by("vae/*", args.pretrained_vae_model_name_or_path, "config.json"),
-            (args.image_interpolation_mode, args.tuned_layers),
+            (args.image_interpolation_mode, args.tuned_layers, args.vae_encode_mode),
             _code_of(
                 decode, to_srgb, to_mask, load_image, View.crop, View.load, Cache.encode_view, family.encode_image
             ),
         )
 
-    def path(self, key: str | View) -> Path:
-        facts: object = self.for_text, key
+    def facts(self, key: _Text | View) -> object:
+        if isinstance(key, _Instruction):
+            return self.facts(key.prompt), self.facts(key.reference)
         if isinstance(key, View):  # a photo counts by its bytes, whatever its name or caption
             photos = [photo._digest or sha256(Path(photo.name)) for photo in (key.photo, key.photo.mask) if photo]
-            facts = self.for_views, vars(key) | {"photo": photos}
-        return self.folder / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.entry"
+            return self.for_views, vars(key) | {"photo": photos}
+        return self.for_text, key
 
-    def read(self, key: str | View) -> Tensors:
+    def path(self, key: _Text | View) -> Path:
+        return self.folder / f"{hashlib.sha256(repr(self.facts(key)).encode()).hexdigest()[:32]}.entry"
+
+    def read(self, key: _Text | View) -> Tensors:
         """The entry; nothing if it is missing or damaged."""
         with suppress(OSError):
             data = (path := self.path(key)).read_bytes()
@@ -3829,7 +4067,7 @@ class _DiskCache:
                 return safetensors.torch.load(data[32:])
         return {}
 
-    def write(self, key: str | View, entry: Tensors) -> bool:
+    def write(self, key: _Text | View, entry: Tensors) -> bool:
         """Whether the entry could be stored."""
         data = safetensors.torch.save({name: value.to("cpu", copy=True).contiguous() for name, value in entry.items()})
         with _side_job("Writing to --disk_cache_dir"):
@@ -3846,17 +4084,17 @@ class Cache:
 
     def __init__(self, args: Args, family: Family) -> None:
         self.args, self.family = args, family
-        self.entries: dict[str | View, Tensors] = {}
+        self.entries: dict[_Text | View, Tensors] = {}
         self.room = args.cache_budget_gb * GIB
         self._keeps_text = args.cache_latents or args.pre_compute_text_embeddings
         live = family._live_encoders()
         self.frozen_encoders = [name for name in family.encoder_names if name not in live]
         self._disk = _DiskCache(args, family) if args.disk_cache_dir else None
-        self._on_disk: set[str | View] = set()
+        self._on_disk: set[_Text | View] = set()
         self._resident: list[str] = []  # the encoders that each step needs
         self._largest: Example | None = None  # the one that takes the most memory, for a rehearsal
 
-    def keep(self, key: str | View, entry: Tensors) -> bool:
+    def keep(self, key: _Text | View, entry: Tensors) -> bool:
         """Store an entry. False if it found no room, in main memory or on disk."""
         if self._disk and key not in self._on_disk and self._disk.write(key, entry):
             self._on_disk.add(key)
@@ -3865,10 +4103,10 @@ class Cache:
             self.entries[key] = {name: value.to("cpu", copy=True) for name, value in entry.items()}
         return self._has(key)
 
-    def _has(self, key: str | View) -> bool:
+    def _has(self, key: _Text | View) -> bool:
         return key in self.entries or key in self._on_disk
 
-    def _stored(self, key: str | View) -> Tensors:
+    def _stored(self, key: _Text | View) -> Tensors:
         return self.entries.get(key) or (self._disk.read(key) if self._disk and key in self._on_disk else {})
 
     def _lacking(self, keys: Iterable[Any]) -> list[Any]:
@@ -3882,19 +4120,19 @@ class Cache:
         return [key for key in keys if not self._has(key)]
 
     @torch.no_grad()
-    def text(self, prompt: str) -> Tensors:
+    def text(self, prompt: _Text) -> Tensors:
         """A prompt as the frozen encoders give it."""
         if (stored := self._stored(prompt)) or not self.frozen_encoders:
             return stored
         with self.family.using(self.family.encoder_names):
-            return self.family.encode_prompt(prompt)
+            return self.family._encode(prompt)
 
-    def _text_on_device(self, prompt: str) -> Tensors:
+    def _text_on_device(self, prompt: _Text) -> Tensors:
         """All but the lengths, which the host would have to read back."""
         text, device = self.text(prompt), self.family.device
         return {name: value if name == "lengths" else to_device(value, device) for name, value in text.items()}
 
-    def _encoders_for(self, prompts: Iterable[str]) -> list[str]:
+    def _encoders_for(self, prompts: Iterable[_Text]) -> list[str]:
         """The components that must be on the device to give these prompts: none if they are cached."""
         is_cached = not self.frozen_encoders or all(map(self._has, prompts))
         return [] if is_cached else self.family.encoder_names
@@ -3911,11 +4149,15 @@ class Cache:
         # A mean of 1 keeps the loss on its usual scale; the floor keeps a sliver of subject from shouting.
         return {"mean": mean, "std": std, "mask": weights / weights.mean().clamp(min=0.05)}
 
-    def fill_text(self, prompts: Iterable[str]) -> bool:
+    def _latents(self, view: View) -> Tensor:
+        """One crop's most likely latents."""
+        return (self._stored(view) or self.encode_view(*view.load(self.args.image_interpolation_mode)))["mean"]
+
+    def fill_text(self, prompts: Iterable[_Text]) -> bool:
         """Encode the prompts. True if the frozen encoders are then no longer needed."""
         if not self.frozen_encoders or not self._keeps_text:
             return False
-        if not (prompts := self._lacking(sorted(prompts))):
+        if not (prompts := self._lacking(sorted(prompts, key=str))):
             return True
         with self.family.using(self.family.encoder_names), progress_bar("Encoding prompts", prompts) as bar:
             return all(self.keep(prompt, self.text(prompt)) for prompt in bar)
@@ -3933,7 +4175,8 @@ class Cache:
 
     def load_missing(self, examples: list[Example]) -> tuple[list[Example], dict[View, Any]]:
         """The examples, with what main memory lacks: an entry from disk, or else pixels. Loader threads do this."""
-        missing = {example.view for example in examples if example.view not in self.entries}
+        views = {view for example in examples for view in (example.view, example.view.reference) if view}
+        missing = {view for view in views if view not in self.entries}
         return examples, {
             view: self._stored(view) or view.load(self.args.image_interpolation_mode) for view in missing
         }
@@ -3941,17 +4184,22 @@ class Cache:
     def _gather(self, examples: list[Example], images: dict[View, Any]) -> tuple[Tensors, Tensors]:
         """The examples' encoded crops and their text, on the device. What is not cached is encoded now."""
         family, move = self.family, partial(to_device, device=self.family.device)
-        prompts = {example.prompt for example in examples}
+        prompts = [family._text_for(example.prompt, example.view.reference) for example in examples]
         pixels = {view: image for view, image in images.items() if isinstance(image, tuple)}
         vae, encoders = family.vae_names if pixels else [], self._encoders_for(prompts)
         with family._room_for([*vae, *encoders]):
             with family.using(vae):
                 fresh = images | {view: self.encode_view(*image) for view, image in pixels.items()}
             with family.using(encoders):
-                texts = {prompt: self._text_on_device(prompt) for prompt in prompts}
-        entries = [fresh.get(example.view) or self.entries[example.view] for example in examples]
-        crops = {name: torch.cat([move(entry[name]) for entry in entries]) for name in entries[0]}
-        return crops, family._join([texts[example.prompt] for example in examples])
+                texts = {prompt: self._text_on_device(prompt) for prompt in set(prompts)}
+
+        def joined(views: list[View], name: str) -> Tensor:
+            return torch.cat([move((fresh.get(view) or self.entries[view])[name]) for view in views])
+
+        views, text = [example.view for example in examples], family._join([texts[prompt] for prompt in prompts])
+        if references := [view.reference for view in views if view.reference]:
+            text = text | {"reference": joined(references, "mean")}
+        return {name: joined(views, name) for name in fresh.get(views[0]) or self.entries[views[0]]}, text
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -4035,16 +4283,16 @@ class TrainedModel(nn.Module):
         """Whether anything trains that is not a LoRA."""
         return not all(map(is_lora, self.trainable()))
 
-    def encode(self, prompts: list[str], frozen: Tensors) -> Tensors:
+    def encode(self, prompts: list[Any], frozen: Tensors) -> Tensors:
         """The text that the denoiser gets: the frozen encoding, with the part of the live encoders made anew."""
         if not self.encoder_names:
             return frozen
         if set(self.encoder_names) == set(self.family.clip_names):
-            return self.family.encode_with_trained_clip(prompts, frozen)
-        return self.family._join([self.family.encode_prompt(prompt) for prompt in prompts])
+            return frozen | self.family.encode_with_trained_clip(prompts, frozen)
+        return frozen | self.family._join([self.family._encode(prompt) for prompt in prompts])
 
     def forward(self, noisy: Tensor, time: Tensor, text: Tensors, examples: list[Example]) -> Tensor:
-        text = self.encode([example.prompt for example in examples], text)
+        text = self.encode([self.family._text_for(each.prompt, each.view.reference) for each in examples], text)
         views = [example.view for example in examples]
         return self.family.predict(noisy.to(self.family.dtype), time, text, views).float()
 
@@ -4852,7 +5100,8 @@ def fingerprint(photos: Sequence[Photo]) -> int:
 def _contents(photos: Sequence[Photo], args: Args) -> int:
     """Changes when a photo is replaced by another too, and with what a list of subjects says of it."""
     subjects = [_subject_of(photo, args) for photo in photos] if _lists_subjects(args) else []
-    return hash_of([photo._digest for photo in photos] + [(each.prompt, each.repeats) for each in subjects])
+    pictures = [*photos, *(photo.reference for photo in photos if photo.reference)]
+    return hash_of([photo._digest for photo in pictures] + [(each.prompt, each.repeats) for each in subjects])
 
 
 def check_finite(weights: Tensors, step: int) -> None:
@@ -5148,6 +5397,20 @@ def parse_sample(text: str, args: Args) -> Sample:
     )
 
 
+def _samples_of(texts: Sequence[str], args: Args, family: type[Family]) -> list[Sample]:
+    """How these prompts are drawn. In editing, each is for each --validation_image, in the bucket nearest to that."""
+    paths, samples = [_local_file(path, "--validation_image", args) for path in args.validation_image or []], []
+    for photo in measure([Photo(path) for path in paths if texts]):
+        height, width = _sizes_of(photo, make_buckets(args, family.multiple), args)[0]
+        size = {
+            "validation_height": args.validation_height or height,
+            "validation_width": args.validation_width or width,
+        }
+        for sample in (parse_sample(text, Args(**vars(args) | size)) for text in texts):
+            samples.append(replace(sample, reference=View.at(photo, (sample.height, sample.width))))
+    return samples or [parse_sample(text, args) for text in texts]
+
+
 @torch.no_grad()
 def generate(family: Family, sample: Sample, texts: Sequence[Tensors], seeds: list[int]) -> Iterator[Image.Image]:
     """A picture for each seed. `texts` is the encoded prompt and negative prompt."""
@@ -5160,14 +5423,16 @@ def generate(family: Family, sample: Sample, texts: Sequence[Tensors], seeds: li
         rows = {name: value.to(family.device) for name, value in stack_text([text] * count).items()}
         return {name: value.to(family.dtype) if value.is_floating_point() else value for name, value in rows.items()}
 
-    for start in range(0, len(seeds), family.args.sample_batch_size):
-        numbers = range(len(seeds))[start : start + family.args.sample_batch_size]
+    at_once = 1 if family._draws_singly else family.args.sample_batch_size
+    for start in range(0, len(seeds), at_once):
+        numbers = range(len(seeds))[start : start + at_once]
         text, negative = (repeated(part, len(numbers)) for part in family._of_one_length(texts))
+        editing: Any = family._editing(text.pop("reference"), sample) if sample.reference else nullcontext({})
         settings = family.sample_kwargs(text, negative, sample, numbers)
+        settings |= {"height": sample.height, "width": sample.width, "num_inference_steps": sample.steps}
         generators = [torch.Generator().manual_seed(seeds[number]) for number in numbers]
-        with blame(problem, remedy), mock.patch.object(family, "_is_sampling", True):
-            size = {"height": sample.height, "width": sample.width}
-            images = family.pipe(**size, num_inference_steps=sample.steps, generator=generators, **settings).images
+        with blame(problem, remedy), mock.patch.object(family, "_is_sampling", True), editing as reference:
+            images = family.pipe(generator=generators, **settings, **reference).images
         yield from images
 
 
@@ -5186,8 +5451,10 @@ def _answering_once(denoiser: Any) -> Any:
 def save_png(path: Path, image: Image.Image, sample: Sample, seed: int) -> None:
     """Write a picture with its prompt and settings as text."""
     info = PngImagePlugin.PngInfo()
-    for key, value in (asdict(sample) | {"seed": seed}).items():
-        info.add_text(key, str(value))
+    for key, value in (sample._record() | {"seed": seed}).items():
+        info.add_text(
+            key, Path(str(value)).name if key == "reference" else str(value)
+        )  # a shared picture shows no path
     with written_aside(path) as aside:
         image.save(aside, "PNG", pnginfo=info)
 
@@ -5238,16 +5505,21 @@ def lora_strength(model: nn.Module, scale: float) -> Iterator[None]:
         yield
 
 
+def _texts_of(sample: Sample, family: Family) -> list[_Text]:
+    return [family._text_for(prompt, sample.reference) for prompt in (sample.prompt, sample.negative_prompt)]
+
+
 def _draw(model: TrainedModel, cache: Cache, sample: Sample, seeds: list[int]) -> Iterator[Image.Image]:
     """One prompt's pictures, from the model that trains."""
-    family, prompts = model.family, (sample.prompt, sample.negative_prompt)
+    family, prompts = model.family, _texts_of(sample, model.family)
     # A pipeline takes a model's precision from its first weight, which may be one that trains in fp32.
     is_mixed = family.dtype != torch.float32 and model._trains_bare_weights()
     casting = torch.autocast(family.device.type, family.dtype) if is_mixed else nullcontext()
+    reference = {"reference": cache._latents(sample.reference)} if sample.reference else {}
     with casting, lora_strength(model, sample.lora_scale):
         with family.using(cache._encoders_for(prompts)):
             texts = [model.encode([prompt], cache._text_on_device(prompt)) for prompt in prompts]
-        yield from generate(family, sample, texts, seeds)
+        yield from generate(family, sample, [texts[0] | reference, texts[1]], seeds)
 
 
 # =====================================================================================================================
@@ -5392,6 +5664,8 @@ class Drawn:
 def _held_out(args: Args, subjects: list[Subject], buckets: list[Size]) -> list[Example]:
     """The examples of --validation_data_dir. One that needs its subject lies in a folder named like that one's."""
     photos, examples = measure(folder_photos(Path(args.validation_data_dir), "--validation_data_dir", args)), []
+    if args.validation_reference_dir:
+        photos = _paired(photos, "validation_reference_dir", args)
     for index, photo in enumerate(photos):
         owners = [each for each in subjects if Path(each.folder).name in Path(photo.name).parts] or subjects
         prompts = {each._filled(photo.caption) or each.prompt for each in owners}
@@ -5413,7 +5687,7 @@ class Validation:
         self.interval = args.validation_steps or args.validation_epochs * plan.steps_per_epoch
         texts = args.validation_prompt or ([args.final_validation_prompt] if args.final_validation_prompt else [])
         texts = [filled for text in texts for filled in dict.fromkeys(each._filled(text) for each in subjects)]
-        self.samples = [parse_sample(text, args) for text in texts]
+        self.samples = _samples_of(texts, args, family)
         for sample in self.samples:
             if sample.height % family.multiple or sample.width % family.multiple:
                 raise UserError(
@@ -5503,7 +5777,7 @@ class Validation:
                     raise ValueError("a score is not finite")
                 scores |= scored
         memorised = bool(self.scorer and self.scorer._is_memorised(scores))
-        samples = [{"file": each.file, **asdict(each.sample)} for each in drawn]
+        samples = [{"file": each.file, **each.sample._record()} for each in drawn]
         return {"step": step, "scores": scores, "samples": samples, "memorised": memorised}, drawn
 
 
@@ -5625,10 +5899,11 @@ def show_picture(axes: Any, image: Image.Image | None, frame: str = "") -> None:
 
 
 def plot_samples(figure: Any, records: list[dict[str, Any]], run: Run) -> None:
-    """A column for each validation, headed by its scores, and a row for each sample."""
+    """A column for each validation, headed by its scores, and a row for each sample, after its reference."""
     rows = evenly(range(len(records[-1]["samples"])), 6)
-    grid = figure.subplots(len(rows), len(records), squeeze=False)
-    for column, record in zip(grid.T, records, strict=True):
+    is_edit = "reference" in records[-1]["samples"][0]
+    grid = figure.subplots(len(rows), is_edit + len(records), squeeze=False)
+    for column, record in zip(grid.T[int(is_edit) :], records, strict=True):
         is_best = record == run.progress.best
         title = f"step {record['step']}"
         title += " (best)" if is_best else ""
@@ -5645,6 +5920,10 @@ def plot_samples(figure: Any, records: list[dict[str, Any]], run: Run) -> None:
         sample = records[-1]["samples"][row]
         label = sample["prompt"] + (f" (LoRA x {sample['lora_scale']:g})" if sample["lora_scale"] != 1 else "")
         axes.set_ylabel(textwrap.fill(label, 20, max_lines=5), rotation=0, ha="right", va="center", parse_math=False)
+        if is_edit:
+            image = _if_readable(Photo(sample["reference"]))
+            show_picture(axes, image and ImageOps.fit(image, (sample["width"], sample["height"])))
+            grid[0, 0].set_title("reference", fontsize=9)
 
 
 def _plot_loss(axes: Any, progress: Progress) -> None:
@@ -5689,8 +5968,10 @@ def draw_progress(run: Run, validation: Validation) -> None:
     figure.suptitle(textwrap.fill(verdict(progress) or f"Step {progress.step} of {run.plan.steps}", 100))
     parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     photos = evenly(run.dataset.photos, 6)
+    if is_edit := _has_pairs(run.args):
+        photos = [each for photo in evenly(photos, 4) for each in (photo.reference, photo) if each]
     cells = parts[0].subplots(1, len(photos), squeeze=False)[0]
-    cells[0].set_ylabel("photos", rotation=0, ha="right", va="center")
+    cells[0].set_ylabel("pairs" if is_edit else "photos", rotation=0, ha="right", va="center")
     for axes, photo in zip(cells, photos, strict=True):
         show_picture(axes, _if_readable(photo))
     if records:
@@ -5817,11 +6098,16 @@ def usage_snippet(run: Run, location: str) -> str:
     if family.device.type != "cpu":
         is_big = args.offload or family._weight_bytes > 8 * GIB  # then one component at a time is on the device
         lines.append(f"pipe.{'enable_model_cpu_offload(device=' if is_big else 'to('}{family.device.type!r})")
-    sample = parse_sample("", args)
-    settings = f"height={sample.height}, width={sample.width}, num_inference_steps={sample.steps}"
-    settings += f", {family.guidance_name}={sample.guidance_scale:g}"
+    sample = _samples_of([""], args, type(family))[0]
+    size = {"height": sample.height, "width": sample.width, "num_inference_steps": sample.steps}
+    options = size | {family.guidance_name: sample.guidance_scale} | family._call_options(sample)
+    settings = ", ".join(f"{key}={value!r}".removesuffix(".0") for key, value in options.items() if value is not None)
     if "validation_images" in family.flags:
         settings += f", image=diffusers.utils.load_image({(args.validation_images or ['small.png'])[0]!r})"
+    if _has_pairs(args):
+        picture = f"diffusers.utils.load_image({sample.reference.photo.name if sample.reference else 'before.png'!r})"
+        lines += ["import PIL.ImageOps", f"before = PIL.ImageOps.fit({picture}, {sample.width, sample.height})"]
+        settings += ", image=before"
     lines.append(f"picture = pipe(prompt={run.model._prompts[0]!r}, {settings}).images[0]")
     return "\n".join([*lines, "picture.save('subject.png')"])
 
@@ -5831,11 +6117,12 @@ def model_card(run: Run, location: str) -> str:
     args, base = run.args, run.args.pretrained_model_name_or_path
     base = (_on_the_hub(base) or {}).get("repo_id", base)
     samples, prompts = run.progress.validations[-1]["samples"] if run.progress.validations else [], run.model._prompts
+    task = "image-to-image" if _has_pairs(args) else "text-to-image"
     front = {
         **({} if Path(base).exists() else {"base_model": base}),  # the Hub refuses a local path
         "library_name": "diffusers",
         "instance_prompt": ", ".join(prompts),
-        "tags": ["text-to-image", "diffusers", "dreambooth", *([] if args.full_finetune else ["lora"])],
+        "tags": [task, "diffusers", "dreambooth", *([] if args.full_finetune else ["lora"])],
         "widget": [{"text": sample["prompt"], "output": {"url": sample["file"]}} for sample in samples],
     }
     paragraphs = [
@@ -6488,7 +6775,7 @@ def build_model(
 ) -> TrainedModel:
     """The model with its adapters, whose weights are fp32 under every precision."""
     model = TrainedModel(args, family)
-    model._prompts = _prompts_of(_subjects_of(photos, args) or _subjects(args))
+    model._prompts = _prompts_of(photos, args)
     add_adapters(model, args)
     _add_training_adapter(family, helper or {})
     add_trainable_parameters(model)
@@ -6507,16 +6794,29 @@ def build_model(
     return model
 
 
-def _what_is_used(batches: Iterable[list[Example]]) -> tuple[set[str], dict[View, None], bool]:
-    """The batches' prompts and crops, and whether that is all: a long run is read only until nothing new comes."""
-    prompts, views, since_new = set[str](), dict[View, None](), 0
+def _what_is_used(batches: Iterable[list[Example]], family: Family) -> tuple[list[Example], bool]:
+    """An example of each prompt and crop, and whether that is all: a long run is read only until nothing new comes."""
+    examples, seen, since_new = list[Example](), set[_Text | View](), 0
     for example in itertools.chain.from_iterable(batches):
-        since_new = since_new + 1 if example.view in views and example.prompt in prompts else 0
-        if since_new > 20_000 + 5 * len(views):
-            return prompts, views, False
-        prompts.add(example.prompt)
-        views[example.view] = None
-    return prompts, views, True
+        since_new += 1
+        if new := {example.view, family._text_for(example.prompt, example.view.reference)} - seen:
+            examples.append(example)
+            seen |= new
+            since_new = 0
+        elif since_new > 20_000 + 5 * len(examples):
+            return examples, False
+    return examples, True
+
+
+def _what_to_encode(
+    examples: list[Example], validation: Validation, family: Family
+) -> tuple[set[_Text], dict[View, None]]:
+    """The prompts and the crops of these examples and of the validation, with their references."""
+    examples = examples + validation.held_out
+    texts = {family._text_for(example.prompt, example.view.reference) for example in examples}
+    texts |= {text for sample in validation.samples for text in _texts_of(sample, family)}
+    views = [view for example in examples for view in (example.view, example.view.reference)]
+    return texts, dict.fromkeys(filter(None, views + [sample.reference for sample in validation.samples]))
 
 
 def build_cache(
@@ -6528,18 +6828,21 @@ def build_cache(
 ) -> Cache:
     """Encode what the run will use, and let go of the encoders that it then has no need of."""
     cache = Cache(args, family)
-    prompts, views, has_all_views = _what_is_used(batches)
-    has_all_prompts = has_all_views or every_prompt is not None
-    prompts |= validation.prompts() | (set() if has_all_views else every_prompt or set())
-    views |= dict.fromkeys(example.view for example in validation.held_out)
-    spare = {prompt: family.spare_tokens(prompt) for prompt in prompts}
-    if cut := sorted(prompt for prompt in prompts if spare[prompt] < 0):
+    examples, has_all_views = _what_is_used(batches, family)
+    prompts, views = _what_to_encode(examples, validation, family)
+    is_plain = all(isinstance(prompt, str) for prompt in prompts)  # or else a prompt is encoded anew for each crop
+    has_all_prompts = has_all_views or (every_prompt is not None and is_plain)
+    prompts |= every_prompt if every_prompt and is_plain and not has_all_views else set()
+    words = {prompt if isinstance(prompt, str) else prompt.prompt for prompt in prompts}
+    spare = {prompt: family.spare_tokens(prompt) for prompt in words | validation.prompts()}
+    if cut := sorted(prompt for prompt in spare if spare[prompt] < 0):
         warn(f"The tokenizer cuts these captions short: {some([repr(prompt[:60] + '...') for prompt in cut])}.")
-    if views:
-        largest = max(views, key=lambda view: math.prod(view.size))
-        cache._largest = Example(largest, min(sorted(prompts), key=spare.__getitem__), seed=0)
+    if examples:
+        largest = max(examples, key=lambda example: (math.prod(example.view.size), -spare[example.prompt]))
+        longest = min(sorted(spare), key=spare.__getitem__) if is_plain else largest.prompt
+        cache._largest = Example(largest.view, longest, seed=0)
     with _phase("encoding prompts", args, family.device, family._peaks):
-        lacking = cache._lacking(sorted(prompts)) if cache.frozen_encoders and cache._keeps_text else []
+        lacking = cache._lacking(sorted(prompts, key=str)) if cache.frozen_encoders and cache._keeps_text else []
         with family.using(family.encoder_names if lacking else []):  # so that they are dropped where they are
             if not cache.fill_text(lacking):
                 cache._resident += cache.frozen_encoders
@@ -6711,10 +7014,11 @@ def describe(job: Job, accelerator: Any) -> None:
     class_images = len(job._class_photos) + len(missing_class_images(args))
     classes = f" and {class_images} class images" if class_images else ""
     batch = f"batch {args.train_batch_size} x accumulation {args.gradient_accumulation_steps}"
-    prompts = ", ".join(map(repr, _prompts_of(_subjects_of(job.photos, args))))
+    prompts = ", ".join(map(repr, _prompts_of(job.photos, args)))
     say(f"Training {method} for {prompts}, with seed {args.seed}")
     say(f"  base: {args.pretrained_model_name_or_path} ({job.family.pipeline})")
-    photos = f"{len(job.photos)} photos ({sum(bool(photo.caption) for photo in job.photos)} with captions)"
+    noun = "pairs" if _has_pairs(args) else "photos"
+    photos = f"{len(job.photos)} {noun} ({sum(bool(photo.caption) for photo in job.photos)} with captions)"
     say(f"  data: {photos}{classes}, at {args.aspect_ratio_buckets or some(_resolutions(args))} px")
     _describe_folders(job.photos, args)
     say(f"  steps: {plan.steps}, {plan.steps_per_epoch} to an epoch; {batch} x processes {accelerator.num_processes}")

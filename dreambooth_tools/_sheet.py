@@ -40,13 +40,23 @@ def _mosaic(images: list[Image.Image]) -> np.ndarray:
     return np.vstack([np.hstack(pair) for pair in zip(tiles[::2], tiles[1::2], strict=True)])
 
 
+def _columns(cells: list[Cell]) -> int:
+    """One for each step, after one for the reference of an edit."""
+    return len({cell.step for cell in cells}) + bool(cells[0].sample.reference)
+
+
 def _plot_prompt(figure: Any, cells: list[Cell], strengths: list[float]) -> None:
     steps = sorted({cell.step for cell in cells})
-    grid = figure.subplots(len(strengths), len(steps), squeeze=False)
+    grid = figure.subplots(len(strengths), _columns(cells), squeeze=False)
+    if reference := cells[0].sample.reference:
+        grid[0, 0].set_title("reference", fontsize=10)
+        for axes in grid[:, 0]:
+            axes.imshow((reference.load("lanczos")[0].permute(1, 2, 0) + 1) / 2)
+            trainer.show_picture(axes, None)
     figure.suptitle(textwrap.fill(cells[0].sample.prompt, 26 * len(steps)), fontweight="bold", parse_math=False)
     for row, strength in zip(grid, strengths, strict=True):
         row[0].set_ylabel(f"strength {strength:g}")
-        for axes, step in zip(row, steps, strict=True):
+        for axes, step in zip(row[-len(steps) :], steps, strict=True):
             (cell,) = (
                 each for each in cells if each.step == step and (not step or each.sample.lora_scale == strength)
             )
@@ -54,7 +64,7 @@ def _plot_prompt(figure: Any, cells: list[Cell], strengths: list[float]) -> None
             trainer.show_picture(axes, None, "tab:red" if cell.is_memorised else "")
             scores = [f"{name.removesuffix('_score')} {x:.3f}" for name, x in cell.scores.items() if "/" not in name]
             axes.set_xlabel(textwrap.fill(", ".join(scores + ["memorised"] * cell.is_memorised), 28), fontsize=8)
-    for axes, step in zip(grid[0], steps, strict=True):
+    for axes, step in zip(grid[0, -len(steps) :], steps, strict=True):
         axes.set_title(f"step {step}" if step else "the base", fontsize=10)
 
 
@@ -65,7 +75,7 @@ def save_sheet(path: Path, cells: list[Cell], strengths: list[float], yardstick:
         prompts.setdefault(replace(cell.sample, lora_scale=1.0), []).append(cell)
     shapes = [_mosaic(group[0].images).shape for group in prompts.values()]
     heights = [0.6 + len(strengths) * (_INCHES * height / width + 0.4) for height, width, _ in shapes]
-    width = 0.4 + _INCHES * len({cell.step for cell in cells})
+    width = 0.4 + _INCHES * _columns(cells)
     figure = Figure(figsize=(width, sum(heights) + 0.3), layout="constrained")
     parts = figure.subfigures(len(prompts), 1, height_ratios=heights, squeeze=False)[:, 0]
     for part, group in zip(parts, prompts.values(), strict=True):

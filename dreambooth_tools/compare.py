@@ -27,7 +27,8 @@ _TRAINER_FLAGS = (
     "pretrained_model_name_or_path revision variant single_file_config pretrained_vae_model_name_or_path cache_dir "
     "instance_data_dir subject_score_model prompt_score_model class_prompt num_validation_images sample_batch_size "
     "validation_negative_prompt validation_sampler validation_inference_steps validation_guidance_scale "
-    "validation_height validation_width validation_seed validation_images mixed_precision gpu_memory_gb quantize"
+    "validation_height validation_width validation_seed validation_image validation_images mixed_precision "
+    "gpu_memory_gb quantize"
 )
 _MOST_STEPS = 8  # that are drawn unless some are named
 
@@ -50,6 +51,27 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
+def _move_to_another_base(args: argparse.Namespace, overrides: dict[str, object]) -> None:
+    """Leave behind what belongs to the run's base. A distilled one, such as Krea 2 Turbo, samples in its own way."""
+    vars(args).update({"revision": None, "variant": None, "prediction_type": None} | overrides)
+    if distilled := trainer.find_family(args)._distillation(args):
+        changes = {"validation_inference_steps": distilled.steps, "validation_guidance_scale": distilled.guidance}
+        vars(args).update(changes | overrides)
+        steps, guidance = args.validation_inference_steps, args.validation_guidance_scale
+        trainer.say(f"This base is distilled, and is sampled in {steps} steps at guidance {guidance:g}.")
+
+
+def _check_editing(args: argparse.Namespace, family: type[trainer.Family]) -> None:
+    if args.validation_image and family._references == "none":
+        raise trainer.UserError(f"A {family.pipeline} cannot edit a --validation_image. Choose another base.")
+    if (trainer._has_pairs(args) or family._references == "required") and not args.validation_image:
+        raise trainer.UserError("An edit is sampled on a picture. Give one with --validation_image.")
+    if trainer._has_pairs(args) and (args.subject_score_model or args.prompt_score_model):
+        raise trainer.UserError("The scores mean nothing for an edit. Remove the flag that names their model.")
+    if family._has_processor:
+        trainer.require("torchvision", "torchvision", f"A {family.pipeline}")
+
+
 def _options_of(run: Path, overrides: dict[str, object]) -> tuple[argparse.Namespace, type[trainer.Family]]:
     """The run's options for sampling alone, and its family."""
     if not (configs := [run / name for name in trainer._CONFIG_NAMES if trainer._earlier_config(run / name)]):
@@ -60,10 +82,14 @@ def _options_of(run: Path, overrides: dict[str, object]) -> tuple[argparse.Names
     if values.get("full_finetune"):
         raise trainer.UserError(f"{run} is a --full_finetune, and has no LoRA. Its samples are in progress.png.")
     values |= {"report_to": "none", "disk_cache_dir": None, "cache_latents": True, "validation_lora_scale": 1.0}
-    values |= {"subject_score_model": values.get("subject_score_model") or "facebook/dinov2-small"}
     values |= {"gpu_memory_gb": values.get("gpu_memory_gb") or "auto", "output_dir": str(run)}
     given = argparse.Namespace(**parser.defaults | values | overrides)
+    if not trainer._has_pairs(given):
+        given.subject_score_model = given.subject_score_model or "facebook/dinov2-small"
+    if "pretrained_model_name_or_path" in overrides:
+        _move_to_another_base(given, overrides)
     family = trainer.find_family(given)
+    _check_editing(given, family)
     for name in sorted(trainer._foreign_flags(family) & overrides.keys()):
         trainer.warn(f"--{name} has no effect on a {family.pipeline}.")
     return trainer._with_defaults(given, family), family
@@ -95,11 +121,13 @@ def _samples(
     prompts: list[str] | None, args: argparse.Namespace, family: type[trainer.Family]
 ) -> list[trainer.Sample]:
     """The prompts with their settings, each for every subject that [trigger] may stand for."""
-    texts = prompts or args.validation_prompt or [args.final_validation_prompt or "a photo of [trigger]"]
+    usual = args.instance_prompt if trainer._has_pairs(args) else "a photo of [trigger]"
+    if None in (texts := prompts or args.validation_prompt or [args.final_validation_prompt or usual]):
+        raise trainer.UserError("The run has no prompt to draw. Give one with --prompt.")
     if not all(map(trainer._is_text, texts)):
         raise trainer.UserError("--prompt is not valid text. Check the encoding of the terminal or the script.")
-    subjects = trainer._subjects(args)
-    samples = [trainer.parse_sample(subject._filled(text), args) for text in texts for subject in subjects]
+    filled = [subject._filled(text) for text in texts for subject in trainer._subjects(args)]
+    samples = trainer._samples_of(filled, args, family)
     if prompts and any(sample.lora_scale != 1 for sample in samples):
         raise trainer.UserError("' --m' in --prompt would contradict the sheet's rows. Give --strengths instead.")
     if any(sample.height % family.multiple or sample.width % family.multiple for sample in samples):
@@ -111,6 +139,8 @@ def _samples(
 
 def _scorer(args: argparse.Namespace, device: torch.device, is_asked_for: bool) -> trainer.Scorer | None:
     """The scorer. Without its model or the photos there is none, unless one of its flags was given."""
+    if trainer._has_pairs(args):
+        return None
     try:
         return trainer.Scorer(args, trainer.find_photos(args), device)
     except trainer.UserError as error:
@@ -131,7 +161,8 @@ class _Sampler:
         self.at_work = [family.denoiser_name, *self.model.encoder_names]
         trainer._set_swapping(family)
         self.cache = trainer.Cache(args, family)
-        self.cache.fill_text({text for sample in samples for text in (sample.prompt, sample.negative_prompt)})
+        self.cache.fill_text({text for sample in samples for text in trainer._texts_of(sample, family)})
+        self.cache.fill_latents(sample.reference for sample in samples if sample.reference)
         if trainer._budget(args, family.device):
             largest = max(samples, key=lambda sample: sample.height * sample.width)
             trainer._Fitting(family, None, {"sampling": lambda: self.rehearse(largest)})()
@@ -144,7 +175,7 @@ class _Sampler:
     def load(self, path: Path) -> None:
         tensors = safetensors.torch.load_file(path)
         if tensors.keys() != set(map(trainer.export_name, self.model.trainable())):
-            raise trainer.UserError(f"{path} has other layers than the run's config.yaml gives. Restore that file.")
+            raise trainer.UserError(f"{path} has other layers than config.yaml gives on this base. Check both.")
         trainer.load_init_lora(self.model, tensors, self.args)
 
     @torch.no_grad()

@@ -120,6 +120,11 @@ def prior(folder, count=3):
     )
 
 
+def pairs(to_edit=None):
+    """The flags that make the second subject's pictures the references of the first's."""
+    return f" --reference_dir {DATA / 'second_subject'} " + (f"--validation_image {to_edit} " if to_edit else "")
+
+
 SAMPLES = f" --validation_prompt '{PROMPT}' --num_validation_images 2 --validation_inference_steps 2 "
 # Adam would turn rounding noise in a gradient near zero into a whole step; a large epsilon keeps it linear.
 LINEAR = " --adam_epsilon 1e-2 --learning_rate 1e-2 "

@@ -110,9 +110,11 @@ def test_each_family_adapts_all_attention_and_feed_forward_layers(name, hub, tin
     )
     linear = [key for key, layer in denoiser.named_modules() if isinstance(layer, torch.nn.Linear)]
     assert set(trainer.find_targets(denoiser, args, family)) - {"proj_out"} == {
-        key for key in linear if re.search(inside, key)
+        key
+        for key in linear
+        if re.search(inside, key) or name == "krea2"  # whose authors advise every layer
     }
-    assert args.guidance_scale == (1 if name == "flux" else 3.5)
+    assert args.guidance_scale == (1 if name in ("flux", "flux2") else 3.5)
     assert args.resolution == (1024 if family.flow_matching else 8 if "deepfloyd" in name else 32)
 
 

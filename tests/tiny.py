@@ -3,7 +3,16 @@
 import diffusers as d
 import torch
 import transformers as t
-from real_shapes import BETAS, UNCHECKED, clip_tokenizer, mistral_processor, qwen_tokenizer, t5_tokenizer
+from real_shapes import (
+    BETAS,
+    QWEN_MARKS,
+    UNCHECKED,
+    clip_tokenizer,
+    mistral_processor,
+    qwen_processor,
+    qwen_tokenizer,
+    t5_tokenizer,
+)
 
 LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
 
@@ -164,6 +173,7 @@ def qwen_image(**options):
     config = t.Qwen2_5_VLConfig(
         text_config=LAYERS | {"vocab_size": 300, "num_key_value_heads": 2, "rope_parameters": rope},
         vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16},
+        **QWEN_MARKS,
     )
     scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
     encoder = t.Qwen2_5_VLForConditionalGeneration(config)
@@ -224,6 +234,19 @@ def krea2():
     return d.Krea2Pipeline(scheduler, video_vae(), t.Qwen3VLModel(config), qwen_tokenizer(), denoiser, (1, 2, 3))
 
 
+def kontext():
+    return d.FluxKontextPipeline(**flux().components)
+
+
+def qwen_edit():
+    return d.QwenImageEditPipeline(processor=qwen_processor(max_pixels=112**2), **qwen_image().components)
+
+
+def qwen_edit_plus():
+    parts = qwen_image(zero_cond_t=True).components
+    return d.QwenImageEditPlusPipeline(processor=qwen_processor(max_pixels=112**2), **parts)
+
+
 def sana():
     """For examples/sana.py; the script itself does not know it."""
     heads = {
@@ -250,6 +273,7 @@ PIPELINES = {
     build.__name__: build
     for build in (sd, deepfloyd, deepfloyd2, sdxl, sd3, flux, z_image, qwen_image, klein, flux2, chroma, krea2)
 }
+EDITORS = {build.__name__: build for build in (kontext, klein, flux2, qwen_edit, qwen_edit_plus)}
 WITH_CLIP = ("sd", "sdxl", "sd3", "flux")
 
 
@@ -267,7 +291,7 @@ def save_scorer(name, folder):
 def save(name, folder):
     """Write the pipeline or scorer of this name."""
     torch.manual_seed(0)
-    if name in PIPELINES:
-        PIPELINES[name]().save_pretrained(folder)
+    if build := (PIPELINES | EDITORS).get(name):
+        build().save_pretrained(folder)
     else:
         save_scorer(name, folder)

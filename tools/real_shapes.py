@@ -23,6 +23,7 @@ BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_line
 UNCHECKED = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 CHAT = "{% for m in messages %}<u>{{ m.content }}</u>{% endfor %}{% if not enable_thinking %}<n>{% endif %}"
 PARTS_CHAT = "{% for m in messages %}<u>{{ m.content[0].text }}</u>{% endfor %}"
+QWEN_MARKS = {"vision_start_token_id": 257, "vision_end_token_id": 258, "image_token_id": 259, "video_token_id": 260}
 SDXL_UNET = {
     "sample_size": 128,
     "block_out_channels": (320, 640, 1280),
@@ -71,6 +72,13 @@ def qwen_tokenizer(*special: str) -> Any:
 def mistral_processor() -> Any:
     parts = transformers.PixtralImageProcessor(), qwen_tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]")
     return transformers.PixtralProcessor(*parts, chat_template=PARTS_CHAT)
+
+
+def qwen_processor(**options: Any) -> Any:
+    """Its four marks have the ids of `QWEN_MARKS`."""
+    tokenizer = qwen_tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
+    parts = transformers.Qwen2VLImageProcessor(**options), tokenizer, transformers.Qwen2VLVideoProcessor()
+    return transformers.Qwen2VLProcessor(*parts)
 
 
 def clip_l(make: Make, kind: Any = transformers.CLIPTextModel) -> Any:
@@ -156,6 +164,7 @@ def qwen_image(make: Make) -> Any:
     config = transformers.Qwen2_5_VLConfig(
         text_config=language | {"num_key_value_heads": 4, "rope_parameters": rope},
         vision_config={"hidden_size": 1280, "out_hidden_size": 3584},
+        **QWEN_MARKS,
     )
     text = make(transformers.Qwen2_5_VLForConditionalGeneration, config), qwen_tokenizer()
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
@@ -190,16 +199,22 @@ def krea2(make: Make) -> Any:
     )
 
 
+def kontext(make: Make) -> Any:
+    return diffusers.FluxKontextPipeline(**flux(make).components)
+
+
+def qwen_edit(make: Make) -> Any:
+    return diffusers.QwenImageEditPipeline(processor=qwen_processor(max_pixels=3584**2), **qwen_image(make).components)
+
+
 def deepfloyd(make: Make) -> Any:
     scheduler = diffusers.DDPMScheduler(beta_schedule="squaredcos_cap_v2", variance_type="learned_range")
     unet = make(diffusers.UNet2DConditionModel, **IF_UNET)
     return diffusers.IFPipeline(t5_tokenizer(), t5_xxl(make), unet, scheduler, watermarker=None, **UNCHECKED)
 
 
-PIPELINES: dict[str, Callable[..., Any]] = {
-    build.__name__: build
-    for build in (sd15, sdxl, sd35, flux, z_image, klein, qwen_image, flux2, chroma, krea2, deepfloyd)
-}
+BUILDERS = (sd15, sdxl, sd35, flux, z_image, klein, qwen_image, flux2, chroma, krea2, kontext, qwen_edit, deepfloyd)
+PIPELINES: dict[str, Callable[..., Any]] = {build.__name__: build for build in BUILDERS}
 
 
 def random_pipeline(name: str, device: torch.device | str, dtype: torch.dtype, **options: Any) -> Any:
