@@ -5971,9 +5971,11 @@ def draw_progress(run: Run, validation: Validation) -> None:
     if is_edit := _has_pairs(run.args):
         photos = [each for photo in evenly(photos, 4) for each in (photo.reference, photo) if each]
     cells = parts[0].subplots(1, len(photos), squeeze=False)[0]
-    cells[0].set_ylabel("pairs" if is_edit else "photos", rotation=0, ha="right", va="center")
+    cells[0].set_ylabel("photos", rotation=0, ha="right", va="center")
     for axes, photo in zip(cells, photos, strict=True):
         show_picture(axes, _if_readable(photo))
+        if is_edit:
+            axes.set_title("after" if photo.reference else "before", fontsize=9)
     if records:
         plot_samples(parts[1], records, run)
     plot_curves(parts[-1], progress, validation.scorer.yardstick if validation.scorer else None)

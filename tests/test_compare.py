@@ -67,6 +67,20 @@ def test_each_family_is_drawn_as_its_run_drew_it(name, tiny_model, photos, tmp_p
     assert "The sheet goes unscored" in capsys.readouterr().out
 
 
+def test_a_lora_of_krea_raw_is_drawn_on_turbo_as_turbo_samples(tiny_model, tmp_path):
+    torch.manual_seed(1)
+    diffusers.Krea2Pipeline(
+        **tiny.krea2().components, text_encoder_select_layers=(1, 2, 3), is_distilled=True
+    ).save_pretrained(turbo := tmp_path / "turbo")
+    flags = f"--pretrained_model_name_or_path {tiny_model('krea2')} --resolution 16 --learning_rate 0.05 " + SAMPLES
+    train(tmp_path / "run", flags)
+    cells = sheet(tmp_path / "run", f"--pretrained_model_name_or_path {turbo} --strengths 1")
+    pipe = diffusers.DiffusionPipeline.from_pretrained(turbo)
+    pipe.load_lora_weights(tmp_path / "run", weight_name="pytorch_lora_weights.safetensors")
+    (expected,) = pipe(PROMPT, None, 16, 16, 8, guidance_scale=0, generator=torch.manual_seed(0)).images
+    assert distance(cells[2, 1, PROMPT].images[0], expected) <= 1 < distance(cells[0, 0, PROMPT].images[0], expected)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

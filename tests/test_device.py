@@ -15,7 +15,7 @@ import tiny
 import torch
 import transformers
 from PIL import Image
-from runs import DATA, LINEAR, ROOT, SAMPLES, assert_same, lora, metrics, prior, train, trainer
+from runs import DATA, LINEAR, ROOT, SAMPLES, assert_same, lora, metrics, pairs, prior, train, trainer
 from simulated_device import METER, without_values
 
 pytestmark = [
@@ -25,6 +25,8 @@ pytestmark = [
 GIB = 2**30
 ROWS = {"sd": "SD 1", "sdxl": "SDXL", "sd3": "SD 3", "flux": "FLUX.1", "z_image": "Z-Image", "klein": "FLUX.2 klein"}
 ROWS |= {"qwen_image": "Qwen-Image", "deepfloyd": "DeepFloyd IF I ", "deepfloyd2": "DeepFloyd IF II"}
+ROWS |= {"flux2": "FLUX.2 dev", "chroma": "Chroma", "krea2": "Krea 2", "kontext": "FLUX.1 Kontext"}
+ROWS |= {"qwen_edit": "Qwen-Image-Edit ", "qwen_edit_plus": "Qwen-Image-Edit "}
 
 
 def documented(name):
@@ -82,11 +84,12 @@ def test_the_device_counts_bytes_alike_with_and_without_values():
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("name", tiny.PIPELINES)
+@pytest.mark.parametrize("name", tiny.PIPELINES | tiny.EDITORS)
 def test_each_familys_documented_command(name, tiny_model, tmp_path):
     flags = documented(name) + SAMPLES + f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 "
     flags += f"--validation_images {DATA / 'subject' / '0.png'} " * (name == "deepfloyd2")
     flags += "--train_text_encoder " * (name in tiny.WITH_CLIP)
+    flags += pairs(DATA / "subject" / "0.png") * (name not in tiny.PIPELINES)
     run = train(tmp_path, flags + "--num_validation_images 1 --max_train_steps 3 --learning_rate 1e-2")
     assert {weight.device.type for weight in run.family.denoiser.parameters()} == {"sim"}
     assert trainer.DTYPES[run.args.mixed_precision] in {weight.dtype for weight in run.family.denoiser.parameters()}

@@ -134,8 +134,8 @@ def test_qwens_encoder_sees_the_reference_at_its_pipelines_own_size(tiny_model, 
         assert np.array_equal(*seen) and len(seen[0]) == {"qwen_edit": 832, "qwen_edit_plus": 320}[name]
 
 
-COLOURS = {"red": (210, 40, 40), "green": (40, 170, 60), "blue": (40, 70, 210)}
-EDITED = {"red": "green", "green": "blue", "blue": "red"}
+COLOURS = {"red": (200, 40, 50), "sky": (150, 205, 250), "night": (20, 20, 70)}  # which the demo's VAE can hold
+EDITED = {"red": "sky", "sky": "night", "night": "red"}
 
 
 def test_a_tiny_model_learns_what_only_the_reference_tells(tmp_path):

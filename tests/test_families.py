@@ -10,7 +10,22 @@ import tiny
 import torch
 from PIL import Image
 from real_shapes import SDXL_UNET
-from runs import DATA, KOHYA, LINEAR, LORA, PROMPT, SAMPLES, assert_same, lora, metrics, options, prior, train, trainer
+from runs import (
+    DATA,
+    KOHYA,
+    LINEAR,
+    LORA,
+    PROMPT,
+    SAMPLES,
+    assert_same,
+    lora,
+    metrics,
+    options,
+    prior,
+    run_words,
+    train,
+    trainer,
+)
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -203,6 +218,32 @@ def test_length_and_attention_mask_flags_reach_the_encoder(tiny_model):
     family = load(tiny_model("sd"), "--tokenizer_max_length 30 --text_encoder_use_attention_mask")
     expected = pipe.encode_prompt(PROMPT, "cpu", 1, False)[0]
     torch.testing.assert_close(family.encode_prompt(PROMPT)["prompt_embeds"], expected)
+
+
+def test_chromas_mask_weighs_the_padding_down_as_the_pipelines_does_and_hides_none(tiny_model):
+    family, noisy, time = load(tiny_model("chroma")), torch.ones(1, 4, 4, 4), torch.tensor([0.5])
+    text = family.encode_prompt(PROMPT)
+    other = text | {"prompt_embeds": text["prompt_embeds"] * text["prompt_attention_mask"][..., None]}
+    assert not torch.allclose(family.predict(noisy, time, text, [VIEW]), family.predict(noisy, time, other, [VIEW]))
+
+
+def test_krea_caches_no_padding_and_has_its_scripts_rank_and_rate(tiny_model, tmp_path):
+    flags = f"--pretrained_model_name_or_path {tiny_model('krea2')} --resolution 16 "
+    run = train(tmp_path / "a", flags)
+    assert (run.args.rank, run.args.lora_alpha, metrics(run.folder)[0]["lr"]) == (32, 32, 3e-4)
+    assert run.cache.text(PROMPT)["prompt_embeds_mask"].all()
+    run_words(["--config", tmp_path / "a" / "config.yaml", "--output_dir", tmp_path / "b"])
+    assert_same(tmp_path / "a", tmp_path / "b")
+    assert train(tmp_path / "c", flags + "--rank 4").args.rank == 4
+
+
+def test_the_later_forks_own_flags_are_answered_by_name(capsys):
+    with pytest.raises(trainer.UserError, match="--validation_model_path is not supported.* dreambooth-compare"):
+        options("--validation_model_path turbo")
+    with pytest.raises(trainer.UserError, match="--validation_num_inference_steps .* --validation_inference_steps"):
+        options("--validation_num_inference_steps 8")
+    trainer.warn_of_idle_flags({"remote_text_encoder"}, options("--remote_text_encoder"))
+    assert "--remote_text_encoder has no effect here" in capsys.readouterr().out
 
 
 KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "guidance_embeds": False}

@@ -9,7 +9,7 @@ import simulated_tables
 import tiny
 import torch
 from counts import Work
-from runs import DATA, LINEAR, SAMPLES, assert_same, lora, metrics, prior, snapshot, train, trainer
+from runs import DATA, LINEAR, SAMPLES, assert_same, lora, metrics, pairs, prior, snapshot, train, trainer
 from simulated_device import METER, without_values
 
 from dreambooth_tools import compare
@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.usefixtures("no_plot", "empty_device"),
 ]
 GIB = 2**30
-TRANSFORMERS = ["sd3", "flux", "z_image", "qwen_image", "klein"]
+TRANSFORMERS = ["sd3", "flux", "z_image", "qwen_image", "klein", "flux2", "chroma", "krea2"]
 
 
 def frozen(blocks):
@@ -205,6 +205,16 @@ def test_the_preset_runs_on_every_family(name, tiny_model, per_step, tmp_path, c
     assert metrics(tmp_path)[-1]["preservation_loss"] > 0 and (per_step("reads") == [1] or name == "flux")
 
 
+@pytest.mark.parametrize("name", tiny.EDITORS)
+def test_an_edit_swaps_and_fits_like_the_rest(name, tiny_model, tmp_path):
+    flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --learning_rate 1e-2 " + SAMPLES
+    flags += pairs(DATA / "subject/0.png") + "--preset subject --mixed_precision fp16 --validation_steps 9 "
+    train(tmp_path / "a", flags)
+    train(tmp_path / "b", flags + "--blocks_to_swap 2 --offload --no_cache_latents")
+    assert_same(tmp_path / "a", tmp_path / "b")
+    assert same_pictures(tmp_path / "a", tmp_path / "b")
+
+
 def test_preservation_and_a_training_adapter_swap_and_fit_like_the_rest(highest, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model('z_image')} --mixed_precision bf16 --learning_rate 1e-2 "
     plain = highest(tmp_path / "helper", flags + "--gradient_checkpointing")
@@ -248,7 +258,8 @@ def test_qwen_masks_only_a_batch_that_has_padding(tiny_model, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "more"), [("z_image", "--gpu_memory_gb 7"), ("flux", "--quantize 4bit --gpu_memory_gb 5")]
+    ("name", "more"),
+    [("z_image", "--gpu_memory_gb 7"), ("flux2", "--gpu_memory_gb 15"), ("flux", "--quantize 4bit --gpu_memory_gb 5")],
 )
 def test_a_real_size_fits_a_small_card_in_every_phase(name, more, tmp_path, monkeypatch):
     monkeypatch.setattr(METER, "capacity", float(more.split()[-1]) / 0.97 * GIB)

@@ -50,6 +50,18 @@ def test_a_broken_torchvision_is_named_with_its_own_error(tmp_path):
     assert "Error: The package torchvision cannot be imported (operator torchvision::nms" in result.stderr
 
 
+def test_only_the_families_with_a_processor_need_torchvision(tiny_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torchvision'] = None")
+    without = os.environ | {"PYTHONPATH": str(tmp_path)}
+    flags = (
+        f"--preset subject --subject_score_model {tiny_model('dino')} --validation_inference_steps 1 --resolution 16 "
+    )
+    result = launch(tmp_path / "a", flags + f"--pretrained_model_name_or_path {tiny_model('krea2')}", env=without)
+    assert result.returncode == 0 and "The best step" in result.stdout, result.stderr
+    result = launch(tmp_path / "b", f"--pretrained_model_name_or_path {tiny_model('flux2')}", env=without)
+    assert result.stderr.splitlines()[-1].endswith("Install it with: pip install torchvision")
+
+
 @pytest.mark.oldest
 @pytest.mark.skipif(importlib.metadata.version("peft") >= "0.22", reason="this peft only warns")
 def test_colabs_old_torchao_is_no_obstacle(tmp_path):

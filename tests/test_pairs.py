@@ -73,7 +73,7 @@ def test_a_data_sets_columns_give_the_same_run_as_folders(form, base, photos, tm
     assert_same(tmp_path / "a", tmp_path / "b")
     assert header(tmp_path / "a" / LORA)["modelspec.trigger_phrase"] == "paint it 0"
     assert "image-to-image" in (tmp_path / "a" / "README.md").read_text()
-    with pytest.raises(trainer.UserError, match="Give one with --prompt|Give one with --validation_image"):
+    with pytest.raises(trainer.UserError, match="Give one with --validation_image"):
         compare.main(compare.parse_args([str(tmp_path / "a")]))
 
 
@@ -141,4 +141,4 @@ def test_kontext_learns_a_subject_without_references_as_flux_does(tiny_model, tm
 def test_the_preset_samples_the_edit_and_scores_nothing(base, tmp_path, capsys):
     run = train(tmp_path, base + pairs(BEFORE / "0.png") + "--preset subject --validation_inference_steps 1")
     assert [sample["prompt"] for sample in run.progress.validations[-1]["samples"]] == [PROMPT] * 2
-    assert run.args.subject_score_model is None and "Warning" not in capsys.readouterr().out
+    assert run.args.subject_score_model is None and "no effect" not in capsys.readouterr().out

@@ -6,6 +6,7 @@ import subprocess
 
 import psutil
 import pytest
+import tiny
 from PIL import Image
 from runs import (
     LINEAR,
@@ -17,6 +18,7 @@ from runs import (
     free_port,
     launch,
     metrics,
+    pairs,
     prior,
     torchrun,
     train,
@@ -55,6 +57,17 @@ def test_two_processes_equal_one_and_resume_as_one(name, savings, tiny_model, tm
     assert_same(tmp_path / "one", tmp_path / "two", 1e-5)
     assert_same(tmp_path / "one", tmp_path / "resumed", 1e-5)
     assert metrics(tmp_path / "two")[-1]["loss"] == pytest.approx(metrics(tmp_path / "one")[-1]["loss"], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["flux2", "chroma", "krea2", "qwen_edit_plus"])
+def test_two_processes_equal_one_on_the_later_families_and_on_pairs(name, tiny_model, tmp_path):
+    flags = LINEAR + f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --max_train_steps 3 "
+    flags += pairs() * (name in tiny.EDITORS)
+    result = launch(tmp_path / "two", flags, start=two())
+    assert result.returncode == 0, result.stderr
+    train(tmp_path / "one", flags + "--train_batch_size 4")
+    assert_same(tmp_path / "one", tmp_path / "two", 1e-5)
 
 
 def test_a_signal_to_the_second_process_saves_and_ends_both(tmp_path):

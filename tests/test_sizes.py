@@ -61,7 +61,7 @@ def test_resolutions_that_cannot_work_are_refused(flags, message, tmp_path, no_m
         at_several(tmp_path, flags)
 
 
-@pytest.mark.parametrize("name", ["flux", "qwen_image", "klein", "z_image", "sd3"])
+@pytest.mark.parametrize("name", ["flux", "qwen_image", "klein", "z_image", "sd3", "flux2", "chroma", "krea2"])
 def test_the_auto_shift_is_the_one_that_the_pipeline_samples_with(name, tiny_model, tmp_path, monkeypatch):
     times, collate = {}, trainer.collate_fn
 

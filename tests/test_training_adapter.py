@@ -70,13 +70,14 @@ def test_one_that_cannot_serve_is_refused_before_the_base_loads(tiny_model, tmp_
         ("flux", "FLUX.1-schnell", "ostris/FLUX.1-schnell-training-adapter", 4),
         ("z_image", "Z-Image-Turbo", "zimage_turbo_training_adapter_v2.safetensors", 9),
         ("klein", "anything", "'base' in its name", 4),
+        ("krea2", "anything", "ostris/krea2_turbo_training_adapter", 8),
         ("z_image", "Z-Image-De-Turbo", None, 25),
         ("flux", "FLUX.1-dev", None, 25),
     ],
 )
 def test_a_distilled_base_that_trains_bare_is_warned_of(name, folder, remedy, steps, tiny_model, tmp_path, capsys):
     base = shutil.copytree(tiny_model(name), tmp_path / folder)
-    if name == "klein":
+    if folder == "anything":
         index = json.loads((base / "model_index.json").read_text())
         (base / "model_index.json").write_text(json.dumps(index | {"is_distilled": True}))
     flags = f"--pretrained_model_name_or_path {base} --resolution 16 --max_train_steps 1 "

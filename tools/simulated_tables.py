@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 ROOT = Path(__file__).resolve().parent.parent
 TRAINER = ROOT / "train_dreambooth_lora.py"
 JOB = "--instance_prompt sks --train_batch_size 1 --mixed_precision bf16 --max_train_steps 2 --seed 0 --center_crop"
@@ -30,6 +32,8 @@ LAYERS = {  # attention and feed-forward
     "chroma": f"{ATTENTION},{JOINT},net.0.proj,net.2,proj_mlp,proj_out",
     "krea2": f"{ATTENTION},to_gate,gate,up,down",
 }
+EDITORS = {"kontext": "flux", "qwen_edit": "qwen_image"}  # these train on pairs, in the other's layers
+LAYERS |= {name: LAYERS[other] for name, other in EDITORS.items()}
 
 
 def counted(command: list[Any], base: Path, photos: Path, flags: str) -> dict[str, Any]:
@@ -85,6 +89,10 @@ def print_memory(models: list[str], photos: Path, budgets: list[float], variants
     for name, base in hollow_bases(models or list(LAYERS)):
         flags = f"--resolution 1024 --rank 16 --lora_layers {LAYERS.get(name, ATTENTION)} --report_to none"
         flags += " --final_validation_prompt sks --validation_inference_steps 2"
+        if name in EDITORS:  # any other picture will do as a reference
+            for photo in (path for path in photos.iterdir() if path.suffix != ".txt"):
+                Image.new("RGB", Image.open(photo).size).save(reference := base / f"{photo.stem}.png")
+            flags += f" --reference_dir {base} --validation_image {reference}"
         for budget, more in ((budget, more) for budget in budgets for more in variants or [""]):
             figures = counted(command, base, photos, f"{flags} --gpu_memory_gb {budget} {more}")
             if "error" in figures:
