@@ -7189,7 +7189,9 @@ def _spare_kernels(denoiser: nn.Module, dtype: torch.dtype) -> None:
     casts: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     def cast_all(*_: object) -> None:
-        if torch.is_grad_enabled() and layers:
+        if not (denoiser.training or torch.is_grad_enabled()):  # sampling has use for the room
+            casts.clear()
+        elif torch.is_grad_enabled() and layers:
             downs = [layer.lora_A["default"].weight for layer in layers]
             ups = [layer.lora_B["default"].weight for layer in layers]
             if set(scales := [layer.scaling["default"] for layer in layers]) != {1}:

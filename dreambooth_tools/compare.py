@@ -161,8 +161,9 @@ class _Sampler:
         self.at_work = [family.denoiser_name, *self.model.encoder_names]
         trainer._set_swapping(family)
         self.cache = trainer.Cache(args, family)
-        self.cache.fill_text({text for sample in samples for text in trainer._texts_of(sample, family)})
-        self.cache.fill_latents(sample.reference for sample in samples if sample.reference)
+        with trainer._phase("encoding", args, family.device, family._peaks):
+            self.cache.fill_text({text for sample in samples for text in trainer._texts_of(sample, family)})
+            self.cache.fill_latents(sample.reference for sample in samples if sample.reference)
         if trainer._budget(args, family.device):
             largest = max(samples, key=lambda sample: sample.height * sample.width)
             trainer._Fitting(family, None, {"sampling": lambda: self.rehearse(largest)})()

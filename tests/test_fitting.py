@@ -226,7 +226,10 @@ def test_preservation_and_a_training_adapter_swap_and_fit_like_the_rest(highest,
 
 def test_a_comparison_fits_a_card_that_the_base_does_not(tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --resolution 16 --learning_rate 1e-2 " + SAMPLES
-    train(tmp_path / "run", flags + f"--train_text_encoder --subject_score_model {tiny_model('dino')}")
+    train(
+        tmp_path / "run",
+        flags + "--train_text_encoder --max_sequence_length 16 --cache_dir " + str(tmp_path / "empty"),
+    )
     peaks, pictures = [], []
     for _ in range(2):
         trainer.release_memory()
