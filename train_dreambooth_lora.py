@@ -2322,6 +2322,7 @@ QKVO = ("to_q", "to_k", "to_v", "to_out.0")
 _TEXT_STREAM = ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
 JOINT_ATTENTION = tuple(f"attn.{name}" for name in (*QKVO, *_TEXT_STREAM))
 _FEED_FORWARD = ("net.0.proj", "net.2")
+_JOINT_FEED_FORWARD = ("ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
 DDPM_FLAGS = {"snr_gamma", "prediction_type"}
 FLOW_FLAGS = {"weighting_scheme", "logit_mean", "logit_std", "mode_scale", "precondition_outputs", "timestep_shift"}
 FLOW_FLAGS |= {"max_sequence_length", "pretrained_vae_model_name_or_path"}
@@ -2472,9 +2473,7 @@ class Family:
             remedy = "Remove it, or train on FLUX.1 Kontext, FLUX.2 or Qwen-Image-Edit."
             raise UserError(f"--{editing[0]} is for editing, which a {cls.pipeline} cannot do. {remedy}")
         if cls._references == "required" and not _has_pairs(args):
-            raise UserError(
-                f"A {cls.pipeline} only edits. Give it pairs, with --reference_dir or --cond_image_column."
-            )
+            raise UserError(f"A {cls.pipeline} only edits. Give it pairs, by --reference_dir or --cond_image_column.")
         if cls._has_processor:
             require("torchvision", "torchvision", f"A {cls.pipeline}")
         for name in ("resolution", "validation_height", "validation_width"):
@@ -2971,7 +2970,7 @@ class Flux(Family):
     pipeline = "FluxPipeline"
     guidance = 3.5
     clip_names = ("text_encoder",)
-    targets = (*JOINT_ATTENTION, *(f"{part}.{layer}" for part in ("ff", "ff_context") for layer in _FEED_FORWARD))
+    targets: ClassVar[tuple[str, ...]] = (*JOINT_ATTENTION, *_JOINT_FEED_FORWARD)
     flags = FLOW_FLAGS | {"guidance_scale"}
     _more_targets: ClassVar[tuple[str, ...]] = ("proj_mlp", "proj_out")
     _text_input = "joint_attention_dim"
@@ -3204,9 +3203,8 @@ class QwenImageEdit(QwenImage):
 
     def encode_prompt(self, prompt: str, reference: Image.Image | None = None) -> Tensors:
         if reference:
-            width, height, *_ = self._module().calculate_dimensions(
-                self._area_seen, reference.width / reference.height
-            )
+            ratio = reference.width / reference.height
+            width, height, *_ = self._module().calculate_dimensions(self._area_seen, ratio)
             reference = self.pipe.image_processor.resize(reference, height, width)
         embeds, _ = self.pipe.encode_prompt(prompt, image=reference, device=self.device)
         return {"prompt_embeds": embeds, "prompt_embeds_mask": torch.ones_like(embeds[..., 0], dtype=torch.long)}
@@ -3243,18 +3241,8 @@ class Krea2(QwenImage):
     guidance_name = "guidance_scale"
     fork_alpha = _rank = 32
     adamw = Family.adamw | {"lr": 3e-4}
-    targets = (
-        *QKVO,
-        "to_gate",
-        "up",
-        "down",
-        "img_in",
-        "projector",
-        "linear_1",
-        "linear_2",
-        "time_mod_proj",
-        "linear",
-    )
+    _outside_blocks = ("img_in", "projector", "linear_1", "linear_2", "time_mod_proj", "final_layer.linear")
+    targets = (*QKVO, "to_gate", "ff.up", "ff.down", *_outside_blocks)
     _more_targets = ("ff.gate",)
     _text_input = "text_hidden_dim"
 
@@ -6707,7 +6695,7 @@ def _hidden(package: str) -> Iterator[None]:
 
 def _set_up_libraries() -> None:
     """Keep the libraries quiet, and from fetching native code that the user has not asked for."""
-    for message in ("`broadcast_buffers` is deprecated", "`torch_dtype` is deprecated", "MatMul8bitLt: inputs will"):
+    for message in ("`(broadcast_buffers|torch_dtype|FluxPosEmbed)` is deprecated", "MatMul8bitLt: inputs will"):
         warnings.filterwarnings("ignore", message)
     transformers.logging.set_verbosity_error()
     diffusers.logging.set_verbosity_error()
