@@ -3676,6 +3676,9 @@ def _from_file(name: str, tensors: Tensors, file: str, args: Args, **options: An
             quantizers = diffusers.quantizers.DiffusersAutoQuantizer  # it would take the file for a quantized one
             with mock.patch.object(quantizers, "from_config", partial(quantizers.from_config, pre_quantized=False)):
                 model = kind.from_single_file(dict(tensors), config=config, **options)
+            for key, weight in model.named_parameters():  # from a file, diffusers casts even those that it must not
+                if not set(key.split(".")).isdisjoint(model._keep_in_fp32_modules or ()):
+                    weight.data = weight.float()
         if missing := [key for key, value in model.named_parameters() if value.is_meta]:
             raise ValueError(f"it lacks {some(missing)}")
     return model

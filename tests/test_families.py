@@ -237,6 +237,18 @@ def test_krea_caches_no_padding_and_has_its_scripts_rank_and_rate(tiny_model, tm
     assert train(tmp_path / "c", flags + "--rank 4").args.rank == 4
 
 
+def test_kreas_norms_stay_in_fp32_when_it_comes_from_one_file(tiny_model, tmp_path):
+    base, flags = tiny_model("krea2"), "--resolution 16 --mixed_precision bf16 --pretrained_model_name_or_path "
+    file = base / "transformer" / "diffusion_pytorch_model.safetensors"
+    runs = (
+        train(tmp_path / "a", f"{flags} {base}"),
+        train(tmp_path / "b", f"{flags} {file} --single_file_config {base}"),
+    )
+    folder, single = ({name: x.dtype for name, x in run.family.denoiser.named_parameters()} for run in runs)
+    assert single == folder and folder["transformer_blocks.0.norm1.weight"] == torch.float32
+    assert_same(tmp_path / "a", tmp_path / "b")
+
+
 def test_the_later_forks_own_flags_are_answered_by_name(capsys):
     with pytest.raises(trainer.UserError, match="--validation_model_path is not supported.* dreambooth-compare"):
         options("--validation_model_path turbo")
