@@ -194,6 +194,7 @@ def test_the_tuned_paths_give_the_plain_gradients_in_fewer_kernels(name, tiny_mo
     assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm() and kernels[0] < 0.9 * kernels[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", tiny.PIPELINES)
 def test_the_preset_runs_on_every_family(name, tiny_model, per_step, tmp_path, capsys):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --preset subject --class_prompt ball --resolution 16 "
@@ -205,6 +206,7 @@ def test_the_preset_runs_on_every_family(name, tiny_model, per_step, tmp_path, c
     assert metrics(tmp_path)[-1]["preservation_loss"] > 0 and (per_step("reads") == [1] or name == "flux")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", tiny.EDITORS)
 def test_an_edit_swaps_and_fits_like_the_rest(name, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --learning_rate 1e-2 " + SAMPLES

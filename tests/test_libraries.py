@@ -50,6 +50,7 @@ def test_a_broken_torchvision_is_named_with_its_own_error(tmp_path):
     assert "Error: The package torchvision cannot be imported (operator torchvision::nms" in result.stderr
 
 
+@pytest.mark.slow
 def test_only_the_families_with_a_processor_need_torchvision(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torchvision'] = None")
     without = os.environ | {"PYTHONPATH": str(tmp_path)}

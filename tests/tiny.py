@@ -169,6 +169,7 @@ def qwen_image(**options):
     denoiser = d.QwenImageTransformer2DModel(
         out_channels=4, joint_attention_dim=16, axes_dims_rope=(8, 4, 4), **FLUX_SHAPE | options
     )
+    autoencoder = video_vae()
     rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e4}
     config = t.Qwen2_5_VLConfig(
         text_config=LAYERS | {"vocab_size": 300, "num_key_value_heads": 2, "rope_parameters": rope},
@@ -177,7 +178,7 @@ def qwen_image(**options):
     )
     scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
     encoder = t.Qwen2_5_VLForConditionalGeneration(config)
-    return d.QwenImagePipeline(scheduler, video_vae(), encoder, qwen_tokenizer(), denoiser)
+    return d.QwenImagePipeline(scheduler, autoencoder, encoder, qwen_tokenizer(), denoiser)
 
 
 def klein(guidance_embeds=False):

@@ -181,6 +181,8 @@ def real_shapes(name: str, flags: str, setting: Setting) -> Result:
     with simulated_device.without_values() if setting.simulated else nullcontext():
         try:
             pipe = random_pipeline(name, device(), torch.bfloat16)
+            if "--gpu_memory_gb" in flags:  # a loaded base starts in main memory, and the budget counts from there
+                pipe.to("cpu")
             pipe.save_config(base := tempfile.mkdtemp(dir=setting.folder))
             flags += f" --pretrained_model_name_or_path {shlex.quote(base)} --instance_data_dir data/subject"
             flags += f" --instance_prompt sks --mixed_precision bf16 --max_train_steps {2 if setting.small else 15}"
