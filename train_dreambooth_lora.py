@@ -4408,7 +4408,9 @@ def _through_the_stock_loader(file: Path, args: Args, family: type[Family]) -> T
     pipeline = getattr(diffusers, family.pipeline)
     pipe = pipeline(**dict.fromkeys(pipeline._get_signature_keys(pipeline)[0]) | family.left_out | parts)
     _tolerate_old_torchao()
-    pipe.load_lora_weights(file.parent, weight_name=file.name, adapter_name="default", low_cpu_mem_usage=False)
+    # Our files need no header, in which a newer peft may have left settings that this one refuses.
+    source = safetensors.torch.load_file(file) if file.suffix == ".safetensors" and _is_ours(file) else file.parent
+    pipe.load_lora_weights(source, weight_name=file.name, adapter_name="default", low_cpu_mem_usage=False)
     tensors = {}
     for name, parameter in nn.ModuleDict(parts).named_parameters():
         if is_lora(name) and (parameter.any() or "magnitude" not in name):  # else it is the hollow base's

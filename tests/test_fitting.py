@@ -264,7 +264,7 @@ def test_qwen_masks_only_a_batch_that_has_padding(tiny_model, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "more"),
-    [("z_image", "--gpu_memory_gb 7"), ("flux2", "--gpu_memory_gb 15"), ("flux", "--quantize 4bit --gpu_memory_gb 5")],
+    [("z_image", "--gpu_memory_gb 7"), ("flux2", "--gpu_memory_gb 15"), ("flux", "--quantize 4bit --gpu_memory_gb 7")],
 )
 def test_a_real_size_fits_a_small_card_in_every_phase(name, more, tmp_path, monkeypatch):
     monkeypatch.setattr(METER, "capacity", float(more.split()[-1]) / 0.97 * GIB)

@@ -41,6 +41,8 @@ def random_lora(model, layers, rank, alpha):
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", [LORA, KOHYA])
 def test_our_own_files_bring_their_rank_and_their_encoder(name, baseline, tmp_path):
+    if name == KOHYA and diffusers.__version__.startswith("0.39"):
+        pytest.skip("this diffusers cannot load a text encoder's LoRA in that form")
     run = train(tmp_path, STILL + f"--init_lora {baseline(TRAINED) / name} --lora_alpha 1 --mixed_precision bf16")
     assert (run.args.rank, run.args.train_text_encoder, run.args.lora_layers) == (8, True, None)
     assert_same(baseline(TRAINED), tmp_path, 1e-9)
