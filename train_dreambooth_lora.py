@@ -4404,13 +4404,18 @@ def _init_lora_file(args: Args) -> Path:
 
 def _through_the_stock_loader(file: Path, args: Args, family: type[Family]) -> Tensors:
     """A LoRA in any form that diffusers takes, under our names and with its strength multiplied into lora_B."""
+    from peft import LoraConfig
+
+    def config_for_this_peft(**settings: Any) -> Any:  # a newer one writes settings into the header that it refuses
+        known = inspect.signature(LoraConfig).parameters
+        return LoraConfig(**{name: value for name, value in settings.items() if name in known or value})
+
     parts = {name: _hollow(args, name) for name in (family.denoiser_name, *family.clip_names)}
     pipeline = getattr(diffusers, family.pipeline)
     pipe = pipeline(**dict.fromkeys(pipeline._get_signature_keys(pipeline)[0]) | family.left_out | parts)
     _tolerate_old_torchao()
-    # Our files need no header, in which a newer peft may have left settings that this one refuses.
-    source = safetensors.torch.load_file(file) if file.suffix == ".safetensors" and _is_ours(file) else file.parent
-    pipe.load_lora_weights(source, weight_name=file.name, adapter_name="default", low_cpu_mem_usage=False)
+    with mock.patch("peft.LoraConfig", config_for_this_peft):
+        pipe.load_lora_weights(file.parent, weight_name=file.name, adapter_name="default", low_cpu_mem_usage=False)
     tensors = {}
     for name, parameter in nn.ModuleDict(parts).named_parameters():
         if is_lora(name) and (parameter.any() or "magnitude" not in name):  # else it is the hollow base's
