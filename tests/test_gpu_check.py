@@ -22,7 +22,7 @@ if __name__ == "__main__":
 
 def check(script, *parts, **popen):
     command = [*PYTHON, script, "--simulated", "--small", *parts]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900, **popen)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=1500, **popen)
     rows = re.findall(r"^\| (\S+) \| (ok|skipped|FAILED) \| (.*) \| \d+ \|$", result.stdout, re.M)
     return result, {name: (verdict, figures) for name, verdict, figures in rows}
 

@@ -134,7 +134,9 @@ def test_a_runs_file_is_found_by_its_name_and_its_extra_parameters_return(tmp_pa
     assert "comes with unet.conv_out.bias, which no hook" in capsys.readouterr().out
 
 
-def test_what_is_no_lora_for_this_base_is_refused_before_it_loads(baseline, tiny_model, tmp_path, no_model):
+def test_what_is_no_lora_for_this_base_is_refused_before_it_loads(baseline, tiny_model, tmp_path, request):
+    baseline("")
+    request.getfixturevalue("no_model")
     save_file({"lycoris_mid.lokr_w1": torch.ones(2, 2)}, tmp_path / "lokr.safetensors")
     shutil.copy(DATA / "base" / "vae" / "diffusion_pytorch_model.safetensors", tmp_path / "vae.safetensors")
     for flags, message in {
