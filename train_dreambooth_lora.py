@@ -5450,9 +5450,8 @@ def save_png(path: Path, image: Image.Image, sample: Sample, seed: int) -> None:
     """Write a picture with its prompt and settings as text."""
     info = PngImagePlugin.PngInfo()
     for key, value in (sample._record() | {"seed": seed}).items():
-        info.add_text(
-            key, Path(str(value)).name if key == "reference" else str(value)
-        )  # a shared picture shows no path
+        text = str(value)
+        info.add_text(key, Path(text).name if key == "reference" else text)  # a shared picture shows no path
     with written_aside(path) as aside:
         image.save(aside, "PNG", pnginfo=info)
 
@@ -6834,7 +6833,7 @@ def build_cache(
     has_all_prompts = has_all_views or (every_prompt is not None and is_plain)
     prompts |= every_prompt if every_prompt and is_plain and not has_all_views else set()
     words = {prompt if isinstance(prompt, str) else prompt.prompt for prompt in prompts}
-    spare = {prompt: family.spare_tokens(prompt) for prompt in words | validation.prompts()}
+    spare = {prompt: family.spare_tokens(prompt) for prompt in words}
     if cut := sorted(prompt for prompt in spare if spare[prompt] < 0):
         warn(f"The tokenizer cuts these captions short: {some([repr(prompt[:60] + '...') for prompt in cut])}.")
     if examples:

@@ -207,7 +207,7 @@ def test_the_preset_runs_on_every_family(name, tiny_model, per_step, tmp_path, c
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["kontext", "flux2", "qwen_edit_plus"])
+@pytest.mark.parametrize("name", tiny.EDITORS)
 def test_an_edit_swaps_and_fits_like_the_rest(name, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --learning_rate 1e-2 " + SAMPLES
     flags += pairs(DATA / "subject/0.png") + "--preset subject --mixed_precision fp16 --validation_steps 9 "
