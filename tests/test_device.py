@@ -59,6 +59,15 @@ def test_the_device_counts_each_way_to_read(read):
     assert METER.reads.total() == 1
 
 
+def test_the_device_keeps_the_conjugates_that_a_rotary_embeddings_gradient_needs():
+    def results(device):
+        x, turn = torch.tensor([[1.0, 2.0]], device=device, requires_grad=True), torch.tensor([1 + 3j]).to(device)
+        torch.view_as_real(torch.view_as_complex(x) * turn)[0, 1].backward()
+        return x.grad.tolist(), turn.conj().cpu().tolist(), (turn.conj().imag + 1).tolist()
+
+    assert results("sim") == results("cpu") == ([[3, 1]], [1 - 3j], [-2])
+
+
 def test_the_device_follows_cudas_autocast():
     x = torch.ones(2, 2, device="sim")
     with torch.autocast("sim", torch.float16):

@@ -145,7 +145,10 @@ def to_host(tensor: Tensor, on_meta: bool) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     if (host := host_of(tensor)) is None:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    return point(torch.empty(0, dtype=tensor.dtype, device="cpu"), host, tensor)
+    result = point(torch.empty(0, dtype=tensor.dtype, device="cpu"), host, tensor)
+    internals._set_conj(result, tensor.is_conj())  # a view may only be marked as conjugated, or as negated
+    internals._set_neg(result, tensor.is_neg())
+    return result
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
