@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+import tiny
 from runs import PYTHON, ROOT
 
 pytestmark = pytest.mark.slow
@@ -31,9 +32,11 @@ def test_every_part_passes_or_says_what_it_needs():
     result, parts = check(ROOT / "tools" / "gpu_check.py")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.startswith("Device: simulated device") and "s a step" not in result.stdout
-    assert len(parts) == 26
+    assert len(parts) == 31
     skipped = {name for name, (verdict, _) in parts.items() if verdict != "ok"}
     assert skipped == {"tf32", "xformers", "flux-prefetch", "compile", "graphs"}
+    for part, names in {"families": tiny.PIPELINES, "editing": tiny.EDITORS}.items():
+        assert re.findall(r"(\w+) \d\.\de", parts[part][1]) == list(names)
     assert 6 < float(re.match(r"peak (\S+) GiB", parts["flux-swap"][1])[1]) <= 7
     weights = {"sd15": 860e6, "sdxl": 2567e6, "flux": 11901e6}
     for name, count in weights.items():

@@ -36,15 +36,17 @@ import train_dreambooth_lora as trainer  # noqa: E402
 
 PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "xformers")
 PROMPT, CLASS_PROMPT = "a photo of sks ball", "a photo of ball"
-SHORT_RUN = (
+THREE_STEPS = (
     f"--pretrained_model_name_or_path data/base --instance_data_dir data/subject --instance_prompt '{PROMPT}' "
-    "--resolution 32 --train_batch_size 2 --max_train_steps 3 --seed 0 --mixed_precision no "
+    "--resolution 32 --train_batch_size 2 --max_train_steps 3 --seed 0 "
     # Adam would turn rounding noise in a gradient near zero into a whole step; a large epsilon keeps it linear.
-    "--adam_epsilon 1e-2 --learning_rate 1e-2 --train_text_encoder "
+    "--adam_epsilon 1e-2 --learning_rate 1e-2 "
 )
+SHORT_RUN = THREE_STEPS + "--mixed_precision no --train_text_encoder "
 SAMPLED = "--validation_prompt ball --validation_steps 2 --validation_inference_steps 2 --num_validation_images 1"
 SWAPPED = f"--blocks_to_swap 3 {SAMPLED}"
 GRAPHS = "--compile --compile_mode reduce-overhead"
+PRESERVED = f"--class_prompt '{CLASS_PROMPT}' --output_preservation_weight 100"  # so that three steps show its term
 
 
 class Skipped(Exception):
@@ -65,6 +67,11 @@ Result = tuple[bool, str]  # whether the part passed, and its figures
 
 def device() -> torch.device:
     return torch.accelerator.current_accelerator() or torch.device("cpu")
+
+
+def described(error: Exception) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {str(error)[:400]} ({Path(place.filename).name}:{place.lineno})"
 
 
 def train(flags: str, setting: Setting) -> trainer.Run:
@@ -113,8 +120,12 @@ def plain_result(flags: str, setting: Setting) -> torch.Tensor:
     return learnt(train(SHORT_RUN + flags, setting))
 
 
+def distance(run: trainer.Run, expected: torch.Tensor) -> float:
+    return ((learnt(run) - expected).norm() / expected.norm()).item()
+
+
 def agrees(run: trainer.Run, expected: torch.Tensor, limit: float) -> Result:
-    error = ((learnt(run) - expected).norm() / expected.norm()).item()
+    error = distance(run, expected)
     return error <= limit, f"the LoRA differs by {error:.1e} of its size (limit {limit:g})"
 
 
@@ -125,11 +136,45 @@ def against_plain(flags: str, limit: float, setting: Setting, both: str = "", ne
     return agrees(train(f"{SHORT_RUN}{both} {flags}", setting), plain_result(both, setting), limit)
 
 
-def against_cpu(setting: Setting) -> Result:
-    """The device's kernels, its fused AdamW and the copies that do not block, against the CPU."""
+def cpu_result(flags: str, setting: Setting) -> torch.Tensor:
     with mock.patch.dict(os.environ, ACCELERATE_USE_CPU="true", ACCELERATE_TORCH_DEVICE="cpu"):
-        run = train(SHORT_RUN, setting)
-    return agrees(run, plain_result("", setting), 0.02)
+        return learnt(train(flags, setting))
+
+
+def against_cpu(flags: str, limit: float, setting: Setting) -> Result:
+    """A run on the device, with its kernels, its fused AdamW and copies that do not block, against the CPU."""
+    return agrees(train(flags, setting), cpu_result(flags, setting), limit)
+
+
+def with_training_adapter(setting: Setting) -> Result:
+    """A frozen LoRA that is swapped with its blocks and turned off for the samples."""
+    helper = train(f"{THREE_STEPS} --learning_rate 1 --max_train_steps 1", setting).folder
+    return against_cpu(f"{SHORT_RUN} {SWAPPED} --training_adapter {shlex.quote(str(helper))}", 0.02, setting)
+
+
+def each_family(edits: bool, limit: float, setting: Setting) -> Result:
+    """Tiny random pipelines against the CPU, since each family asks other things of the attention kernels.
+
+    Both train in bf16: most transformers round the time to it, which random weights answer with another LoRA.
+    """
+    import tiny
+
+    flags = f"{THREE_STEPS} --resolution 16 --rank 4 --mixed_precision bf16 "
+    if setting.small:
+        flags += "--max_train_steps 1 "
+    if edits:
+        flags += "--reference_dir data/second_subject "
+    errors, failures = {}, []
+    for name in tiny.EDITORS if edits else tiny.PIPELINES:
+        tiny.save(name, base := Path(tempfile.mkdtemp(dir=setting.folder)))
+        own = f"{flags} --pretrained_model_name_or_path {shlex.quote(str(base))}"
+        try:
+            errors[name] = distance(train(own, setting), cpu_result(own, setting))
+        except Exception as error:
+            failures.append(f"{name} raised {described(error)}")
+    figures = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+    passed = not failures and all(error <= limit for error in errors.values())
+    return passed, "; ".join([*failures, f"the LoRAs differ by {figures} (limit {limit:g})"])
 
 
 def resumed(setting: Setting) -> Result:
@@ -201,7 +246,7 @@ def real_shapes(name: str, flags: str, setting: Setting) -> Result:
 PARTS: dict[str, Callable[[Setting], Result]] = {
     "demo-fp16": partial(demo, "fp16"),
     "demo-bf16": partial(demo, "bf16"),
-    "cpu": against_cpu,
+    "cpu": partial(against_cpu, SHORT_RUN, 0.02),
     "fp16": partial(against_plain, "--mixed_precision fp16", 0.1),
     "bf16": partial(against_plain, "--mixed_precision bf16", 0.3),
     "tf32": partial(only_on_nvidia, partial(against_plain, "--allow_tf32", 0.05)),
@@ -215,6 +260,11 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     "prefetch": partial(against_plain, f"{SWAPPED} --swap_prefetch", 0.02),
     "fit": fitted,
     "resume": resumed,
+    "preservation": partial(against_cpu, f"{SHORT_RUN} {PRESERVED} --gradient_checkpointing", 0.02),
+    "training-adapter": with_training_adapter,
+    "preset": partial(against_cpu, f"{THREE_STEPS} {SAMPLED} --class_prompt ball --preset subject", 0.3),
+    "families": partial(each_family, False, 0.1),
+    "editing": partial(each_family, True, 0.1),
     "4bit": partial(against_plain, f"--quantize 4bit --offload {SAMPLED}", 0.7, needs="bitsandbytes"),
     "4bit-swap": partial(against_plain, SWAPPED, 0.02, both="--quantize 4bit", needs="bitsandbytes"),
     "8bit": partial(against_plain, f"--quantize 8bit --offload {SAMPLED}", 0.3, needs="bitsandbytes"),
@@ -261,8 +311,7 @@ def run_part(name: str, setting: Setting) -> tuple[str, str]:
         except Skipped as reason:
             return "skipped", str(reason)
         except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            return "FAILED", f"{type(error).__name__}: {str(error)[:400]} ({Path(place.filename).name}:{place.lineno})"
+            return "FAILED", described(error)
     return "ok" if passed else "FAILED", figures
 
 

@@ -1,5 +1,9 @@
 """Builders of tiny random pipelines and scorers, each with the real classes of its family."""
 
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
 import diffusers as d
 import torch
 import transformers as t
@@ -17,27 +21,27 @@ from real_shapes import (
 LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
 
 
-def clip_config(width=16):
+def clip_config(width: int = 16) -> Any:
     ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     return t.CLIPTextConfig(vocab_size=700, projection_dim=16, **ids, **LAYERS | {"hidden_size": width})
 
 
-def t5(width=32):
+def t5(width: int = 32) -> Any:
     return t.T5EncoderModel(t.T5Config(vocab_size=64, d_model=width, d_kv=8, d_ff=16, num_layers=1, num_heads=2))
 
 
-def qwen3_config(**changes):
+def qwen3_config(**changes: Any) -> Any:
     return t.Qwen3Config(vocab_size=300, num_key_value_heads=2, head_dim=8, **LAYERS | changes)
 
 
-def vae(kind=d.AutoencoderKL, **options):
+def vae(kind: Any = d.AutoencoderKL, **options: Any) -> Any:
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
     return kind(
         block_out_channels=[8] * 3, layers_per_block=1, norm_num_groups=4, latent_channels=4, **blocks, **options
     )
 
 
-def unet(**options):
+def unet(**options: Any) -> Any:
     shape = {
         "sample_size": 8,
         "block_out_channels": (16, 32),
@@ -50,12 +54,12 @@ def unet(**options):
     return d.UNet2DConditionModel(**shape | options)
 
 
-def sd(**scheduler):
+def sd(**scheduler: Any) -> Any:
     parts = (vae(), t.CLIPTextModel(clip_config()), clip_tokenizer(), unet(cross_attention_dim=16))
     return d.StableDiffusionPipeline(*parts, d.PNDMScheduler(skip_prk_steps=True, **BETAS, **scheduler), **UNCHECKED)
 
 
-def deepfloyd_parts(**options):
+def deepfloyd_parts(**options: Any) -> Any:
     denoiser = unet(
         out_channels=6,
         down_block_types=("ResnetDownsampleBlock2D", "SimpleCrossAttnDownBlock2D"),
@@ -73,16 +77,16 @@ def deepfloyd_parts(**options):
     return parts | UNCHECKED | {"watermarker": None}
 
 
-def deepfloyd():
+def deepfloyd() -> Any:
     return d.IFPipeline(**deepfloyd_parts(in_channels=3))
 
 
-def deepfloyd2():
+def deepfloyd2() -> Any:
     parts = deepfloyd_parts(in_channels=6, class_embed_type="timestep")
     return d.IFSuperResolutionPipeline(image_noising_scheduler=d.DDPMScheduler(), **parts)
 
 
-def sdxl():
+def sdxl() -> Any:
     denoiser = unet(
         layers_per_block=2,
         cross_attention_dim=40,
@@ -99,7 +103,7 @@ def sdxl():
     )
 
 
-def sd3():
+def sd3() -> Any:
     denoiser = d.SD3Transformer2DModel(
         sample_size=8,
         in_channels=4,
@@ -121,7 +125,7 @@ def sd3():
 FLUX_SHAPE = {"in_channels": 16, "num_layers": 2, "attention_head_dim": 16, "num_attention_heads": 2}
 
 
-def flux():
+def flux() -> Any:
     denoiser = d.FluxTransformer2DModel(
         num_single_layers=1,
         joint_attention_dim=32,
@@ -135,7 +139,7 @@ def flux():
     return d.FluxPipeline(scheduler, vae(shift_factor=0.1), *encoders, denoiser)
 
 
-def z_image():
+def z_image() -> Any:
     denoiser = d.ZImageTransformer2DModel(
         in_channels=4,
         dim=32,
@@ -153,7 +157,7 @@ def z_image():
     return d.ZImagePipeline(scheduler, vae(shift_factor=0.1), t.Qwen3Model(qwen3_config()), qwen_tokenizer(), denoiser)
 
 
-def video_vae():
+def video_vae() -> Any:
     return d.AutoencoderKLQwenImage(
         base_dim=8,
         z_dim=4,
@@ -165,7 +169,7 @@ def video_vae():
     )
 
 
-def qwen_image(**options):
+def qwen_image(**options: Any) -> Any:
     denoiser = d.QwenImageTransformer2DModel(
         out_channels=4, joint_attention_dim=16, axes_dims_rope=(8, 4, 4), **FLUX_SHAPE | options
     )
@@ -181,7 +185,7 @@ def qwen_image(**options):
     return d.QwenImagePipeline(scheduler, autoencoder, encoder, qwen_tokenizer(), denoiser)
 
 
-def klein(guidance_embeds=False):
+def klein(guidance_embeds: bool = False) -> Any:
     denoiser = d.Flux2Transformer2DModel(
         num_single_layers=2,
         joint_attention_dim=48,
@@ -198,7 +202,7 @@ def klein(guidance_embeds=False):
     return d.Flux2KleinPipeline(scheduler, autoencoder, encoder, qwen_tokenizer(), denoiser)
 
 
-def flux2():
+def flux2() -> Any:
     language = LAYERS | {"model_type": "mistral", "num_hidden_layers": 30, "num_key_value_heads": 2, "vocab_size": 300}
     vision = LAYERS | {"model_type": "pixtral", "num_hidden_layers": 1, "image_size": 32}
     encoder = t.Mistral3ForConditionalGeneration(t.Mistral3Config(text_config=language, vision_config=vision))
@@ -206,7 +210,7 @@ def flux2():
     return d.Flux2Pipeline(**klein(guidance_embeds=True).components | text)
 
 
-def chroma():
+def chroma() -> Any:
     approximator = {"approximator_num_channels": 8, "approximator_hidden_dim": 16, "approximator_layers": 1}
     denoiser = d.ChromaTransformer2DModel(
         num_single_layers=2, joint_attention_dim=32, axes_dims_rope=(4, 4, 8), **approximator, **FLUX_SHAPE
@@ -215,7 +219,7 @@ def chroma():
     return d.ChromaPipeline(scheduler, vae(shift_factor=0.1), t5(), t5_tokenizer(), denoiser)
 
 
-def krea2():
+def krea2() -> Any:
     text = {"text_hidden_dim": 16, "num_text_layers": 3, "text_intermediate_size": 24}
     text |= {"text_num_attention_heads": 2, "text_num_key_value_heads": 1}
     denoiser = d.Krea2Transformer2DModel(
@@ -235,20 +239,20 @@ def krea2():
     return d.Krea2Pipeline(scheduler, video_vae(), t.Qwen3VLModel(config), qwen_tokenizer(), denoiser, (1, 2, 3))
 
 
-def kontext():
+def kontext() -> Any:
     return d.FluxKontextPipeline(**flux().components)
 
 
-def qwen_edit():
+def qwen_edit() -> Any:
     return d.QwenImageEditPipeline(processor=qwen_processor(max_pixels=112**2), **qwen_image().components)
 
 
-def qwen_edit_plus():
+def qwen_edit_plus() -> Any:
     parts = qwen_image(zero_cond_t=True).components
     return d.QwenImageEditPlusPipeline(processor=qwen_processor(max_pixels=112**2), **parts)
 
 
-def sana():
+def sana() -> Any:
     """For examples/sana.py; the script itself does not know it."""
     heads = {
         "num_attention_heads": 2,
@@ -270,15 +274,17 @@ def sana():
     )
 
 
-PIPELINES = {
+PIPELINES: dict[str, Callable[[], Any]] = {
     build.__name__: build
     for build in (sd, deepfloyd, deepfloyd2, sdxl, sd3, flux, z_image, qwen_image, klein, flux2, chroma, krea2)
 }
-EDITORS = {build.__name__: build for build in (kontext, klein, flux2, qwen_edit, qwen_edit_plus)}
+EDITORS: dict[str, Callable[[], Any]] = {
+    build.__name__: build for build in (kontext, klein, flux2, qwen_edit, qwen_edit_plus)
+}
 WITH_CLIP = ("sd", "sdxl", "sd3", "flux")
 
 
-def save_scorer(name, folder):
+def save_scorer(name: str, folder: Path) -> None:
     """A DINO or a CLIP with its processor."""
     vision = LAYERS | {"image_size": 32, "patch_size": 8}
     t.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32}).save_pretrained(folder)
@@ -289,7 +295,7 @@ def save_scorer(name, folder):
         clip_tokenizer().save_pretrained(folder)
 
 
-def save(name, folder):
+def save(name: str, folder: Path) -> None:
     """Write the pipeline or scorer of this name."""
     torch.manual_seed(0)
     if build := (PIPELINES | EDITORS).get(name):
