@@ -51,14 +51,28 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def _move_to_another_base(args: argparse.Namespace, overrides: dict[str, object]) -> None:
+def _was_distilled(family: type[trainer.Family], of_the_run: argparse.Namespace) -> bool:
+    try:
+        return bool(family._distillation(of_the_run))
+    except trainer.UserError:  # the run's base is gone, which is one reason to name another
+        return False
+
+
+def _move_to_another_base(
+    args: argparse.Namespace, of_the_run: argparse.Namespace, overrides: dict[str, object]
+) -> None:
     """Leave behind what belongs to the run's base. A distilled one, such as Krea 2 Turbo, samples in its own way."""
     vars(args).update({"revision": None, "variant": None, "prediction_type": None} | overrides)
-    if distilled := trainer.find_family(args)._distillation(args):
-        changes = {"validation_inference_steps": distilled.steps, "validation_guidance_scale": distilled.guidance}
-        vars(args).update(changes | overrides)
-        steps, guidance = args.validation_inference_steps, args.validation_guidance_scale
-        trainer.say(f"This base is distilled, and is sampled in {steps} steps at guidance {guidance:g}.")
+    family = trainer.find_family(args)
+    if distilled := family._distillation(args):
+        steps, guidance = distilled.steps, distilled.guidance
+    elif _was_distilled(family, of_the_run):
+        steps, guidance = trainer.build_parser().defaults["validation_inference_steps"], family.guidance
+    else:
+        return
+    vars(args).update({"validation_inference_steps": steps, "validation_guidance_scale": guidance} | overrides)
+    way = f"in {args.validation_inference_steps} steps at guidance {args.validation_guidance_scale:g}"
+    trainer.say(f"This base is {'' if distilled else 'not '}distilled, and is sampled {way}.")
 
 
 def _check_editing(args: argparse.Namespace, family: type[trainer.Family]) -> None:
@@ -87,7 +101,7 @@ def _options_of(run: Path, overrides: dict[str, object]) -> tuple[argparse.Names
     if not trainer._has_pairs(given):
         given.subject_score_model = given.subject_score_model or "facebook/dinov2-small"
     if "pretrained_model_name_or_path" in overrides:
-        _move_to_another_base(given, overrides)
+        _move_to_another_base(given, argparse.Namespace(**parser.defaults | values), overrides)
     family = trainer.find_family(given)
     _check_editing(given, family)
     for name in sorted(trainer._foreign_flags(family) & overrides.keys()):

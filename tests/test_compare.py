@@ -67,18 +67,29 @@ def test_each_family_is_drawn_as_its_run_drew_it(name, tiny_model, photos, tmp_p
     assert "The sheet goes unscored" in capsys.readouterr().out
 
 
-def test_a_lora_of_krea_raw_is_drawn_on_turbo_as_turbo_samples(tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    ("trained", "drawn", "steps", "guidance"), [("raw", "turbo", 8, 0), ("turbo", "raw", 25, 4.5)]
+)
+def test_a_lora_is_drawn_on_the_other_krea_as_that_one_samples(trained, drawn, steps, guidance, tiny_model, tmp_path):
+    bases = {"raw": tiny_model("krea2"), "turbo": tmp_path / "turbo"}
     torch.manual_seed(1)
     diffusers.Krea2Pipeline(
         **tiny.krea2().components, text_encoder_select_layers=(1, 2, 3), is_distilled=True
-    ).save_pretrained(turbo := tmp_path / "turbo")
-    flags = f"--pretrained_model_name_or_path {tiny_model('krea2')} --resolution 16 --learning_rate 0.05 " + SAMPLES
-    train(tmp_path / "run", flags)
-    cells = sheet(tmp_path / "run", f"--pretrained_model_name_or_path {turbo} --strengths 1")
-    pipe = diffusers.DiffusionPipeline.from_pretrained(turbo)
+    ).save_pretrained(bases["turbo"])
+    flags = f"--pretrained_model_name_or_path {bases[trained]} --resolution 16 --learning_rate 0.05 " + SAMPLES
+    train(tmp_path / "run", flags + "--validation_guidance_scale 1 --num_validation_images 1")
+    cells = sheet(tmp_path / "run", f"--pretrained_model_name_or_path {bases[drawn]} --strengths 1")
+    pipe = diffusers.DiffusionPipeline.from_pretrained(bases[drawn])
     pipe.load_lora_weights(tmp_path / "run", weight_name="pytorch_lora_weights.safetensors")
-    (expected,) = pipe(PROMPT, None, 16, 16, 8, guidance_scale=0, generator=torch.manual_seed(0)).images
+    (expected,) = pipe(PROMPT, None, 16, 16, steps, guidance_scale=guidance, generator=torch.manual_seed(0)).images
     assert distance(cells[2, 1, PROMPT].images[0], expected) <= 1 < distance(cells[0, 0, PROMPT].images[0], expected)
+
+
+def test_a_base_that_has_moved_is_sampled_as_the_run_did(tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model("krea2"), tmp_path / "before")
+    train(tmp_path / "run", f"--pretrained_model_name_or_path {base} --resolution 16 " + SAMPLES)
+    cells = sheet(tmp_path / "run", f"--pretrained_model_name_or_path {base.rename(tmp_path / 'after')} --steps 0")
+    assert cells[0, 0, PROMPT].sample.steps == 2
 
 
 @pytest.mark.parametrize(
