@@ -90,9 +90,9 @@ def _options_of(run: Path, overrides: dict[str, object]) -> tuple[argparse.Names
     """The run's options for sampling alone, and its family."""
     if not (configs := [run / name for name in trainer._CONFIG_NAMES if trainer._earlier_config(run / name)]):
         raise trainer.UserError(f"{run} holds no config.yaml of a run. Give the run's --output_dir.")
-    parser = trainer.build_parser()
-    pairs = trainer.read_config(max(configs, key=os.path.getmtime))
-    values = trainer._parse_pairs(parser, [pair for pair in pairs if pair[0] in parser.defaults], str(configs[-1]))
+    parser, config = trainer.build_parser(), max(configs, key=os.path.getmtime)
+    pairs = [pair for pair in trainer.read_config(config) if pair[0] in parser.defaults]
+    values = trainer._parse_pairs(parser, pairs, str(config))
     if values.get("full_finetune"):
         raise trainer.UserError(f"{run} is a --full_finetune, and has no LoRA. Its samples are in progress.png.")
     values |= {"report_to": "none", "disk_cache_dir": None, "cache_latents": True, "validation_lora_scale": 1.0}
