@@ -81,6 +81,7 @@ def test_push_to_hub_and_wandb_and_the_token_is_written_nowhere(tmp_path):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_a_file_is_fetched_from_its_page_and_its_part_is_not_downloaded_again(tiny_model, tmp_path):
     (tmp_path / "files").mkdir()
     shutil.copy(next(tiny_model("flux").glob("transformer/*.safetensors")), tmp_path / "files" / "my flux.safetensors")
@@ -100,7 +101,11 @@ def test_a_file_is_fetched_from_its_page_and_its_part_is_not_downloaded_again(ti
         ("--rank 0", "--rank"),
         ("--pretrained_model_name_or_path someone/gated", "someone/gated.*HF_TOKEN"),
         pytest.param("--push_to_hub --hub_token hf_wrong", "--push_to_hub.*HF_TOKEN", marks=pytest.mark.slow),
-        ("--learning_rate 1e30 --max_train_steps 9 --report_to wandb", "diverged.*--learning_rate"),
+        pytest.param(
+            "--learning_rate 1e30 --max_train_steps 9 --report_to wandb",
+            "diverged.*--learning_rate",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_mistake_ends_in_one_line(flags, message, tmp_path):

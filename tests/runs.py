@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -22,6 +23,13 @@ KOHYA = "pytorch_lora_weights_kohya.safetensors"
 PYTHON = [sys.executable]
 LAUNCHER = [sys.executable, "-m", "accelerate.commands.launch", "--quiet", "--num_processes", "1"]
 PROMPT = "a photo of sks ball"
+
+
+def each(names, quick):
+    """Repeat a test for each `name`. `make test` runs the quick ones, and `make test-slow` the others."""
+    assert set(quick) <= set(names)
+    cases = [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+    return pytest.mark.parametrize("name", cases)
 
 
 def words(output, flags="", *more):

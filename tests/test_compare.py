@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image
-from runs import DATA, PROMPT, SAMPLES, metrics, snapshot, train, trainer
+from runs import DATA, PROMPT, SAMPLES, each, metrics, snapshot, train, trainer
 
 from dreambooth_tools import compare
 
@@ -56,7 +56,7 @@ def test_a_strength_is_that_of_the_stock_pipeline(run):
     assert distance(weak, expected) <= 1 < distance(full, expected)
 
 
-@pytest.mark.parametrize("name", [name for name in tiny.PIPELINES if name != "sd"])
+@each([name for name in tiny.PIPELINES if name != "sd"], quick=["sd3", "deepfloyd2"])
 def test_each_family_is_drawn_as_its_run_drew_it(name, tiny_model, photos, tmp_path, capsys):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --learning_rate 0.05 " + SAMPLES
     flags += f"--validation_images {photos / '0.png'} --cache_dir {tmp_path / 'empty'} --num_validation_images 1"

@@ -15,7 +15,7 @@ import tiny
 import torch
 import transformers
 from PIL import Image
-from runs import DATA, LINEAR, ROOT, SAMPLES, assert_same, lora, metrics, pairs, prior, train, trainer
+from runs import DATA, LINEAR, ROOT, SAMPLES, assert_same, each, lora, metrics, pairs, prior, train, trainer
 from simulated_device import METER, without_values
 
 pytestmark = [
@@ -93,7 +93,7 @@ def test_the_device_counts_bytes_alike_with_and_without_values():
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("name", tiny.PIPELINES | tiny.EDITORS)
+@each(tiny.PIPELINES | tiny.EDITORS, quick=["sdxl", "z_image", "kontext"])
 def test_each_familys_documented_command(name, tiny_model, tmp_path):
     flags = documented(name) + SAMPLES + f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 "
     flags += f"--validation_images {DATA / 'subject' / '0.png'} " * (name == "deepfloyd2")
@@ -269,6 +269,7 @@ def train_at_real_size(name, folder, flags):
         return train(folder / "out", f"--pretrained_model_name_or_path {base} --max_train_steps 1 {flags}")
 
 
+@pytest.mark.slow
 def test_a_quantized_flux_waits_off_the_device_while_t5_works(held_at, tmp_path):
     run = train_at_real_size("flux", tmp_path, documented("flux") + "--resolution 512")
     assert 8.8 * GIB < max(held_at["T5EncoderModel"]) < 9.3 * GIB

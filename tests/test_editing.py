@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image
-from runs import DATA, LINEAR, LORA, PROMPT, SAMPLES, assert_same, differ, metrics, pairs, train, trainer
+from runs import DATA, LINEAR, LORA, PROMPT, SAMPLES, assert_same, differ, each, metrics, pairs, train, trainer
 from safetensors.torch import load_file
 from test_families import load, stock
 
@@ -92,7 +92,7 @@ def test_the_export_the_comparison_and_the_card_edit_as_the_live_model_did(
     assert np.abs(np.asarray(names["picture"]) - live).max() <= 1
 
 
-@editors
+@each(tiny.EDITORS, quick=["kontext", "qwen_edit"])
 def test_caches_savings_and_a_resume_agree(name, tiny_model, tmp_path, no_plot):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} {pairs()} --aspect_ratio_buckets 16,32 --random_flip "
     flags += "--caption_dropout 0.4 --max_train_steps 3 --checkpointing_steps 2 --crop_variants 2 "

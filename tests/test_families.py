@@ -18,6 +18,7 @@ from runs import (
     PROMPT,
     SAMPLES,
     assert_same,
+    each,
     lora,
     metrics,
     options,
@@ -129,7 +130,7 @@ def test_the_loss_falls_and_each_exported_file_draws_what_the_live_model_drew(na
         assert np.abs(stock_picture(pipe, name) - after).max() <= 1
 
 
-@families
+@each(tiny.PIPELINES, quick=["sdxl", "flux", "deepfloyd"])
 def test_prior_captions_buckets_cache_and_resume_agree(name, tiny_model, tmp_path):
     classes = DATA / "held_out" if name == "deepfloyd2" else tmp_path / "class"
     flags = flags_for(name, tiny_model(name)) + prior(classes) + "--aspect_ratio_buckets '32,48;48,32' --random_flip "

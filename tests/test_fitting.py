@@ -9,7 +9,7 @@ import simulated_tables
 import tiny
 import torch
 from counts import Work
-from runs import DATA, LINEAR, SAMPLES, assert_same, lora, metrics, pairs, prior, snapshot, train, trainer
+from runs import DATA, LINEAR, SAMPLES, assert_same, each, lora, metrics, pairs, prior, snapshot, train, trainer
 from simulated_device import METER, without_values
 
 from dreambooth_tools import compare
@@ -44,7 +44,7 @@ def highest(monkeypatch):
     return measure
 
 
-@pytest.mark.parametrize("name", [*TRANSFORMERS, "sdxl"])
+@each([*TRANSFORMERS, "sdxl"], quick=["qwen_image", "sdxl"])
 def test_swapped_blocks_come_in_twice_a_step_never_go_back_and_change_no_bit(name, tiny_model, per_step, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --mixed_precision bf16 "
     flags += "--final_validation_prompt a --num_validation_images 1 --validation_inference_steps 2 "
@@ -71,7 +71,7 @@ def test_swapping_with_other_features(more, tiny_model, tmp_path):
     assert_same(tmp_path / "a", tmp_path / "b", 1e-7)
 
 
-@pytest.mark.parametrize("name", [*TRANSFORMERS, "sdxl"])
+@each([*TRANSFORMERS, "sdxl"], quick=["z_image"])
 def test_swapped_4bit_blocks_train_every_adapter_as_the_others_do(name, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --quantize 4bit " + LINEAR
     blocks = trainer._blocks(train(tmp_path / "a", flags).family.denoiser)
@@ -174,7 +174,7 @@ def test_a_dry_run_tells_the_peaks_of_the_real_one_and_touches_nothing(highest, 
     assert snapshot(tmp_path) == before and not (tmp_path / "new").exists()
 
 
-@pytest.mark.parametrize("name", tiny.PIPELINES)
+@each(tiny.PIPELINES, quick=["sd", "flux", "z_image"])
 def test_the_tuned_paths_give_the_plain_gradients_in_fewer_kernels(name, tiny_model, tmp_path, monkeypatch):
     gradients, kernels, step = [], [], trainer.accumulate_gradients
 

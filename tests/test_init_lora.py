@@ -8,7 +8,7 @@ import peft
 import pytest
 import tiny
 import torch
-from runs import DATA, KOHYA, LORA, assert_same, lora, train, trainer
+from runs import DATA, KOHYA, LORA, assert_same, each, lora, train, trainer
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -49,7 +49,7 @@ def test_our_own_files_bring_their_rank_and_their_encoder(name, baseline, tmp_pa
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("name", tiny.PIPELINES)
+@each(tiny.PIPELINES, quick=["sd", "flux", "z_image"])
 def test_a_headers_alpha_gives_the_strength_on_each_family(name, tiny_model, tmp_path):
     pipe = diffusers.DiffusionPipeline.from_pretrained(tiny_model(name))
     part = "unet" if hasattr(pipe, "unet") else "transformer"

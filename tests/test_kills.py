@@ -82,6 +82,7 @@ def test_sigkill_amid_a_save(start, tmp_path):
     assert_resumes_exactly(tmp_path)
 
 
+@pytest.mark.slow
 def test_ctrl_c_under_the_launcher(start, tmp_path):
     process = start([*LAUNCHER, SCRIPT], ENDLESS)
     wait_for(lambda: "| 3/3000" in (tmp_path / "log").read_text(), process)
@@ -91,6 +92,7 @@ def test_ctrl_c_under_the_launcher(start, tmp_path):
     assert_resumes_exactly(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_under_the_launcher_saves_and_a_second_run_is_refused_until_then(start, tmp_path):
     process = start([*LAUNCHER, SCRIPT], ENDLESS)
     wait_for(lambda: "| 3/3000" in (tmp_path / "log").read_text(), process)

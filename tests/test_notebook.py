@@ -26,6 +26,7 @@ trainer.after_step = press_stop
 """
 
 
+@pytest.mark.slow
 def test_the_notebook_survives_stop_and_ends_in_a_picture(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     book = nbformat.read(ROOT / "examples" / "notebook.ipynb", 4)

@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 import yaml
-from runs import DATA, LINEAR, assert_same, differ, metrics, prior, train, trainer
+from runs import DATA, LINEAR, assert_same, differ, each, metrics, prior, train, trainer
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 KEEP = " --class_prompt 'a photo of ball' --output_preservation_weight 0.5 "
@@ -96,7 +96,7 @@ def test_it_resumes_exactly_and_any_split_gives_the_same(tmp_path):
         assert metrics(tmp_path / "split")[-1] | {"seconds": 0} == pytest.approx(last, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", tiny.PIPELINES)
+@each(tiny.PIPELINES, quick=["sdxl", "qwen_image"])
 def test_each_family_starts_at_the_base_and_is_held_to_it(name, tiny_model, tmp_path):
     flags = (
         f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --learning_rate 1e-2 --logging_steps 1"

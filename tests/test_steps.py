@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 from matplotlib.figure import Figure
-from runs import DATA, KOHYA, LORA, PROMPT, SAMPLES, header, lora, metrics, snapshot, train, trainer
+from runs import DATA, KOHYA, LORA, PROMPT, SAMPLES, each, header, lora, metrics, snapshot, train, trainer
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -41,7 +41,7 @@ def test_a_resume_keeps_the_earlier_steps_and_sets_the_later_aside(tmp_path):
         train(tmp_path, flags + "--output_name mine")
 
 
-@pytest.mark.parametrize("name", tiny.PIPELINES)
+@each(tiny.PIPELINES, quick=["sdxl", "klein"])
 def test_every_header_names_the_trigger_and_the_base_but_no_path(name, tiny_model, tmp_path):
     train(tmp_path, f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --max_train_steps 1")
     for found in (header(tmp_path / file) for file in (LORA, KOHYA) if file == LORA or name in ("sd", "sdxl")):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from runs import SAMPLES, assert_same, differ, options, prior, train, trainer
+from runs import SAMPLES, assert_same, differ, each, options, prior, train, trainer
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 TAGS = ["sks ball", "on the grass", "red", "blue", "teal", "pink"]
@@ -116,7 +116,7 @@ def test_a_prompts_prediction_does_not_depend_on_the_length_of_its_neighbours(ti
 
 
 @pytest.mark.parametrize("more", ["", "--train_text_encoder"])
-@pytest.mark.parametrize("name", ["sd", "sdxl"])
+@each(["sd", "sdxl"], quick=["sd"])
 def test_the_end_of_a_long_caption_is_trained_on(name, more, tiny_model, photos, tmp_path, capsys):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --instance_data_dir {photos} {more} "
     flags += "--tokenizer_max_length 225 --train_batch_size 5 --max_train_steps 1 "
