@@ -9,6 +9,7 @@ import warnings
 import bitsandbytes
 import diffusers
 import numpy as np
+import psutil
 import pytest
 import real_shapes
 import tiny
@@ -87,6 +88,16 @@ def test_the_device_counts_bytes_alike_with_and_without_values():
         hollow = peak()
     assert peak() == hollow and hollow[1] == size and 3 * size < hollow[0] < 8 * size  # the scores would be 32
     assert METER.held == start
+
+
+def test_a_hollow_tensor_takes_no_main_memory_whatever_the_allocator_kept():
+    trainer.keep_freed_memory()  # as a run on the CPU has, earlier in the process
+    process = psutil.Process()
+    with without_values():
+        on_device = torch.ones(2**13, device="sim").expand(2**12, -1)
+        before = process.memory_info().rss
+        copies = [on_device.cpu() for _ in range(8)]  # 1 GiB
+    assert process.memory_info().rss - before < GIB / 16 and not copies[-1].any()
 
 
 # The trainer on it

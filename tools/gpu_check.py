@@ -227,6 +227,8 @@ def real_shapes(name: str, flags: str, setting: Setting) -> Result:
         try:
             pipe = random_pipeline(name, device(), torch.bfloat16)
             if "--gpu_memory_gb" in flags:  # a loaded base starts in main memory, and the budget counts from there
+                if not setting.simulated and (size := backend.memory_allocated()) > psutil.virtual_memory().available:
+                    raise Skipped(f"needs {size / trainer.GIB:.0f} GiB of free main memory")
                 pipe.to("cpu")
             pipe.save_config(base := tempfile.mkdtemp(dir=setting.folder))
             flags += f" --pretrained_model_name_or_path {shlex.quote(base)} --instance_data_dir data/subject"
@@ -329,9 +331,8 @@ def report(names: list[str], setting: Setting, patience: float) -> int:
         figures = " ".join(figures.replace("|", "/").split())
         print(f"| {name} | {verdict} | {figures} | {time.perf_counter() - started:.0f} |", flush=True)
         if verdict == "FAILED":
-            for pid in list(worker._processes or {}):
-                if psutil.pid_exists(pid):
-                    psutil.Process(pid).kill()
+            for process in multiprocessing.active_children():
+                process.kill()
             worker, failures = new_worker(), failures + 1
     worker.shutdown()
     return failures

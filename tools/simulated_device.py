@@ -11,6 +11,7 @@ workspaces, streams or speed, of NCCL, or of code that asks for "cuda" by name. 
 It has no allocator in C++, so `torch.load` onto it crashes the process: load to the CPU, and move the tensors.
 """
 
+import mmap
 import os
 import re
 import runpy
@@ -26,7 +27,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -269,8 +269,9 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
             into.copy_(out_of)
         elif is_on_device(target):
             make_hollow(target)
-        else:  # numpy's zeros take no memory until they are written to
-            zeros = torch.from_numpy(np.zeros(target.untyped_storage().nbytes(), np.uint8))
+        elif size := target.untyped_storage().nbytes():
+            # Fresh pages take no memory until they are written to. An allocator's zeros may be written at once.
+            zeros = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
             point(target, zeros.untyped_storage(), target)
     return target
 
