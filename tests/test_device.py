@@ -90,14 +90,17 @@ def test_the_device_counts_bytes_alike_with_and_without_values():
     assert METER.held == start
 
 
-def test_a_hollow_tensor_takes_no_main_memory_whatever_the_allocator_kept():
+def test_a_hollow_tensors_copy_is_counted_but_takes_no_main_memory():
     trainer.keep_freed_memory()  # as a run on the CPU has, earlier in the process
-    process = psutil.Process()
+    process, counted = psutil.Process(), METER.hollow_on_host
     with without_values():
         on_device = torch.ones(2**13, device="sim").expand(2**12, -1)
         before = process.memory_info().rss
         copies = [on_device.cpu() for _ in range(8)]  # 1 GiB
     assert process.memory_info().rss - before < GIB / 16 and not copies[-1].any()
+    assert METER.hollow_on_host == counted + GIB
+    copies.clear()
+    assert METER.hollow_on_host == counted
 
 
 # The trainer on it

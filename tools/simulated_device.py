@@ -56,6 +56,7 @@ class Meter:
     highest: int = 0  # in the whole process
     copied_in: int = 0
     copied_out: int = 0
+    hollow_on_host: int = 0  # the main memory that copies of hollow tensors would be taking now
     reads: Counter[str] = field(default_factory=Counter)  # by file and line
     capacity: float = 80 * 2**30  # lower it to run out of memory
     allowed: float = 1.0  # the share of that which the process has limited itself to
@@ -249,6 +250,14 @@ def make_hollow(tensor: Tensor) -> None:
     storage.host = hollow(storage.nbytes())
 
 
+def untouched_zeros(size: int) -> Any:
+    """A host storage that is counted, but takes no memory until it is written to. An allocator may write at once."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    METER.hollow_on_host += size
+    weakref.finalize(pages, lambda: setattr(METER, "hollow_on_host", METER.hollow_on_host - size))
+    return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+
+
 def clone_storage(original: Callable[[Any], Any], storage: Any) -> Any:
     """For `deepcopy`. torch's own would ask for an allocator, which the device lacks."""
     if storage.device.type != NAME:
@@ -270,9 +279,7 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         elif is_on_device(target):
             make_hollow(target)
         elif size := target.untyped_storage().nbytes():
-            # Fresh pages take no memory until they are written to. An allocator's zeros may be written at once.
-            zeros = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
-            point(target, zeros.untyped_storage(), target)
+            point(target, untouched_zeros(size), target)
     return target
 
 
