@@ -1,6 +1,8 @@
 """The output folder: the script moves or replaces only what it wrote, never an input, and trains on none of it."""
 
+import errno
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -189,5 +191,14 @@ def test_the_lock_holds_during_a_run_and_leaves_no_file(tmp_path, baseline, monk
 
     monkeypatch.setattr(trainer, "before_training", lambda run: [second_run(run) for _ in range(2)])
     train(tmp_path)
+    assert_same(tmp_path, expected)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_file_system_without_locks_gets_a_warning(tmp_path, baseline, monkeypatch, capsys):
+    expected = baseline("")
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(errno.ENOLCK, "No locks available")))
+    train(tmp_path)
+    assert "No locks available). Start no second run in it." in capsys.readouterr().out
     assert_same(tmp_path, expected)
     assert not list(tmp_path.glob(".*"))

@@ -19,6 +19,18 @@ gpu_check.PARTS["lacks"] = lambda setting: gpu_check.against_plain("", 0, settin
 if __name__ == "__main__":
     gpu_check.main()
 """
+SMALL_MACHINE = """
+import dataclasses, types
+import gpu_check
+gpu_check.simulated_device.METER.capacity = 3 * 2**30
+def swap_in_1_gib(setting):
+    gpu_check.psutil.virtual_memory = lambda: types.SimpleNamespace(available=2**30)
+    with gpu_check.simulated_device.without_values():
+        return gpu_check.real_shapes("sd15", "--gpu_memory_gb 2", dataclasses.replace(setting, simulated=False))
+gpu_check.PARTS["swaps"] = swap_in_1_gib
+if __name__ == "__main__":
+    gpu_check.main()
+"""
 
 
 def check(script, *parts, **popen):
@@ -50,3 +62,12 @@ def test_a_part_that_fails_does_not_stop_the_rest(tmp_path, monkeypatch):
     assert result.returncode == 1
     assert [verdict for verdict, _ in parts.values()] == ["FAILED", "FAILED", "skipped", "FAILED"]
     assert "ZeroDivisionError" in parts["raises"][1] and "differs by" in parts["differs"][1]
+
+
+def test_a_model_that_is_too_large_for_the_machine_is_skipped(tmp_path, monkeypatch):
+    (tmp_path / "small.py").write_text(SMALL_MACHINE)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
+    result, parts = check(tmp_path / "small.py", "sdxl", "swaps")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert parts["sdxl"] == ("skipped", "does not fit this card")
+    assert parts["swaps"] == ("skipped", "needs 2 GiB of free main memory")  # SD 1.5 has 1.07e9 weights in all

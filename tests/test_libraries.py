@@ -3,11 +3,12 @@
 import importlib.metadata
 import os
 import shutil
+import subprocess
 
 import pytest
 import torch
 from real_shapes import random_pipeline
-from runs import ROOT, launch, options, step_of, train, trainer
+from runs import PYTHON, ROOT, launch, options, step_of, train, trainer
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -71,6 +72,19 @@ def test_colabs_old_torchao_is_no_obstacle(tmp_path):
     result = launch(tmp_path / "out", env=environment)
     assert result.returncode == 0, result.stderr
     assert step_of(tmp_path / "out") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("setting", "fetches"), [({}, False), ({"USE_HUB_KERNELS": "YES"}, True)])
+def test_bitsandbytes_fetches_a_kernel_only_on_request(setting, fetches, tmp_path, monkeypatch):
+    """The real one tries this as it is imported, but only on a CPU with AVX-512."""
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    code = "from contextlib import suppress\nwith suppress(ImportError):\n    import kernels\n    print('fetched')"
+    with_package(tmp_path, "kernels", "0.13.0")
+    env = with_package(tmp_path, "bitsandbytes", "0.50.0", code) | setting
+    program = "import train_dreambooth_lora as trainer; trainer._set_up_libraries(); import bitsandbytes, kernels"
+    printed = subprocess.check_output([*PYTHON, "-c", program], env=env, cwd=ROOT, text=True)
+    assert ("fetched" in printed) == fetches
 
 
 def test_an_error_shows_its_innermost_cause():
