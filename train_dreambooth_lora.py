@@ -2361,13 +2361,30 @@ class _Distilled:
     guidance: float
 
 
+def _move_tensor(tensor: Any, device: torch.device | str) -> None:
+    """A frozen weight that was mapped from its file goes back to that, since a copy would fill main memory."""
+
+    def fingerprint() -> tuple[object, ...]:  # a hook may change the weight while it is on the device
+        return tensor.dtype, tensor.shape, float(tensor.sum(dtype=torch.float32))
+
+    if tensor.is_cpu == (torch.device(device).type == "cpu"):
+        tensor.data = tensor.to(device)
+    elif tensor.is_cpu:
+        original, tensor.data = tensor.data, tensor.to(device)
+        if type(tensor) is nn.Parameter and not tensor.requires_grad and not original.untyped_storage().resizable():
+            tensor._mapped = original, fingerprint()
+    else:
+        original, was = vars(tensor).pop("_mapped", (None, None))
+        tensor.data = original if was and was == fingerprint() else tensor.to(device)
+
+
 def _move(model: nn.Module, device: torch.device | str, trained_too: bool = False) -> None:
     """Move a model's frozen tensors. One that trains must not go and come back: DDP's hook on it would be lost."""
     layer: Any
     for layer in model.modules():
         for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
             if (trained_too or not tensor.requires_grad) and not getattr(tensor, "_is_swapped", False):
-                tensor.data = tensor.to(device)
+                _move_tensor(tensor, device)
         if hasattr(layer, "init_8bit_state"):  # bitsandbytes holds such a weight a second time, with its scales
             if layer.weight.CB is not None:
                 layer.init_8bit_state()
@@ -7263,6 +7280,8 @@ class _Swapper:
             tensors.append(layer.weight.quant_state.absmax)
             layer.forward = partial(_Lent4bit.apply, layer)
         for tensor in tensors:
+            if hasattr(tensor, "_mapped"):
+                _move_tensor(tensor, "cpu")
             tensor.data = tensor.data.cpu().pin_memory() if self.stream else tensor.data.cpu()
             tensor._is_swapped = True
         return tensors

@@ -192,9 +192,27 @@ def test_offload_never_moves_what_trains(tmp_path, monkeypatch):
 
 
 def test_encoders_are_dropped_where_they_are(tmp_path):
-    train(tmp_path, "--resolution 16 --rank 1")
-    assert METER.copied_in > size_of("unet") + size_of("text_encoder")
-    assert METER.copied_out < min(size_of("text_encoder"), size_of("vae")) / 2
+    train(tmp_path, "--resolution 16 --rank 1 --mixed_precision bf16")  # once cast, they have no file to go back to
+    assert METER.copied_in > (size_of("unet") + size_of("text_encoder")) / 2
+    assert METER.copied_out < min(size_of("text_encoder"), size_of("vae")) / 4
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("flags", ["--offload --no_cache_latents", "--gpu_memory_gb 0.05"])
+def test_frozen_weights_leave_the_device_for_their_file_and_not_for_a_copy(flags, tmp_path):
+    train(tmp_path, SAMPLES + "--resolution 16 --rank 1 --num_validation_images 1 " + flags)
+    assert METER.copied_in > 2 * size_of("unet") and METER.copied_out < size_of("unet") / 10
+
+
+@pytest.mark.parametrize("change", [lambda data: data.mul_(2), torch.Tensor.double, torch.Tensor.flatten])
+def test_a_frozen_weight_that_was_changed_on_the_device_leaves_it_changed(change):
+    vae = diffusers.AutoencoderKL.from_pretrained(DATA / "base" / "vae").requires_grad_(False)
+    weight = vae.encoder.conv_in.weight
+    expected = change(weight.clone())
+    trainer._move(vae, "sim")
+    weight.data = change(weight.data)  # as peft does when it merges a LoRA
+    trainer._move(vae, "cpu")
+    torch.testing.assert_close(weight.data, expected, rtol=0, atol=0)
 
 
 def test_past_a_full_cache_the_denoiser_moves_once_a_batch(per_step, tmp_path):
