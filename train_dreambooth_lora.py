@@ -2372,7 +2372,7 @@ def _move_tensor(tensor: Any, device: torch.device | str) -> None:
     elif tensor.is_cpu:
         original, tensor.data = tensor.data, tensor.to(device)
         if type(tensor) is nn.Parameter and not tensor.requires_grad and not original.untyped_storage().resizable():
-            tensor._mapped = original, fingerprint()
+            vars(tensor)["_mapped"] = original, fingerprint()
     else:
         original, was = vars(tensor).pop("_mapped", (None, None))
         tensor.data = original if was and was == fingerprint() else tensor.to(device)
