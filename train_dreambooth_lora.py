@@ -2361,21 +2361,23 @@ class _Distilled:
     guidance: float
 
 
-def _move_tensor(tensor: Any, device: torch.device | str) -> None:
-    """A frozen weight that was mapped from its file goes back to that, since a copy would fill main memory."""
+def _fingerprint(weight: Tensor) -> tuple[object, ...]:
+    """Enough to tell that a hook has rescaled, cast or merged into a weight."""
+    return weight.dtype, weight.shape, float(weight.sum(dtype=torch.float32))
 
-    def fingerprint() -> tuple[object, ...]:  # a hook may change the weight while it is on the device
-        return tensor.dtype, tensor.shape, float(tensor.sum(dtype=torch.float32))
 
-    if tensor.is_cpu == (torch.device(device).type == "cpu"):
-        tensor.data = tensor.to(device)
-    elif tensor.is_cpu:
-        original, tensor.data = tensor.data, tensor.to(device)
-        if type(tensor) is nn.Parameter and not tensor.requires_grad and not original.untyped_storage().resizable():
-            vars(tensor)["_mapped"] = original, fingerprint()
-    else:
-        original, was = vars(tensor).pop("_mapped", (None, None))
-        tensor.data = original if was and was == fingerprint() else tensor.to(device)
+def _bring(tensor: Tensor, device: torch.device | str) -> None:
+    """Put a tensor on the device. A frozen weight that was mapped from its file remembers that mapping."""
+    original, tensor.data = tensor.data, tensor.to(device)
+    is_frozen_weight = type(tensor) is nn.Parameter and not tensor.requires_grad
+    if is_frozen_weight and original.is_cpu and not original.untyped_storage().resizable():
+        vars(tensor)["_mapped"] = original, _fingerprint(tensor)
+
+
+def _mapped_or_itself(tensor: Tensor) -> Tensor:
+    """What a tensor leaves the device as: its file's mapping if it is unchanged, since a copy fills main memory."""
+    original, fingerprint = vars(tensor).pop("_mapped", (tensor, None))
+    return original if fingerprint and fingerprint == _fingerprint(tensor) else tensor
 
 
 def _move(model: nn.Module, device: torch.device | str, trained_too: bool = False) -> None:
@@ -2383,8 +2385,12 @@ def _move(model: nn.Module, device: torch.device | str, trained_too: bool = Fals
     layer: Any
     for layer in model.modules():
         for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
-            if (trained_too or not tensor.requires_grad) and not getattr(tensor, "_is_swapped", False):
-                _move_tensor(tensor, device)
+            if (tensor.requires_grad and not trained_too) or getattr(tensor, "_is_swapped", False):
+                continue
+            if torch.device(device).type == "cpu":
+                tensor.data = _mapped_or_itself(tensor).to(device)
+            else:
+                _bring(tensor, device)
         if hasattr(layer, "init_8bit_state"):  # bitsandbytes holds such a weight a second time, with its scales
             if layer.weight.CB is not None:
                 layer.init_8bit_state()
@@ -7280,9 +7286,8 @@ class _Swapper:
             tensors.append(layer.weight.quant_state.absmax)
             layer.forward = partial(_Lent4bit.apply, layer)
         for tensor in tensors:
-            if hasattr(tensor, "_mapped"):
-                _move_tensor(tensor, "cpu")
-            tensor.data = tensor.data.cpu().pin_memory() if self.stream else tensor.data.cpu()
+            on_host = _mapped_or_itself(tensor).data.cpu()
+            tensor.data = on_host.pin_memory() if self.stream else on_host
             tensor._is_swapped = True
         return tensors
 
