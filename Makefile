@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
-ON_DEVICE := tests/test_device.py tests/test_fitting.py
+ON_DEVICE := tests/test_device.py tests/test_fitting.py tests/test_published.py
 ELSEWHERE := $(addprefix --ignore ,$(ON_DEVICE))
 PYTEST := -m pytest -q -n 2 --dist worksteal
 # Plugins of the newer libraries would be found too, and fail to load.

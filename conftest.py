@@ -1,4 +1,8 @@
-"""Fixtures that all tests share."""
+"""Fixtures that all tests share.
+
+Most patches in the tests fill in a hook, watch a call that then goes through, or inject the fault that the test is
+about. A patch that stands in for something real says beside it what that does differently.
+"""
 
 import os
 
@@ -14,10 +18,12 @@ import sys
 from collections import defaultdict
 
 import diffusers
+import huggingface_hub
 import hypothesis
 import pytest
 import simulated_device
 import torch
+from mock_hub import TOKEN, mock_hub
 from simulated_device import METER
 
 pytest.register_assert_rewrite("runs")
@@ -82,6 +88,22 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
+def hub(tiny_model, tmp_path_factory, monkeypatch):
+    """The mock Hub, for this process, with an empty cache. It has a tiny DINOv2 as the preset's scorer."""
+    with mock_hub({"facebook/dinov2-small": tiny_model("dino")}) as server:
+        # What HF_ENDPOINT, HF_HUB_OFFLINE and HF_HOME would have set when the libraries were imported.
+        constants, cache = huggingface_hub.constants, str(tmp_path_factory.mktemp("cache"))
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        settings = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": cache}
+        for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_XET": True}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        runs.trainer._remote_tensors.cache_clear()  # every mock repository has the same commit
+        yield server
+
+
+@pytest.fixture
 def photos(tmp_path):
     """A folder with the demo's five pictures and no captions."""
     return shutil.copytree(runs.DATA / "subject", tmp_path / "photos", ignore=shutil.ignore_patterns("*.txt"))
@@ -95,7 +117,7 @@ def no_model(monkeypatch):
 
 @pytest.fixture
 def no_plot(monkeypatch):
-    """Skip progress.png, which takes longer than a short run's training."""
+    """Skip progress.png, which takes longer than a short run's training. Nothing reads it, and other tests draw it."""
     monkeypatch.setattr(runs.trainer, "draw_progress", lambda *_: None)
 
 
@@ -104,7 +126,7 @@ def no_plot(monkeypatch):
 
 @pytest.fixture
 def empty_device():
-    """Count from zero, whatever the libraries' own caches still hold."""
+    """Count from zero, whatever the libraries' own caches still hold of earlier tests, which a user has not run."""
     sys.last_value = sys.last_traceback = None  # pytest keeps those of a test that failed
     runs.trainer.release_memory()
     METER.held = 0

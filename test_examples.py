@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from demo_judge import SECOND_PROMPT, draw, judge_two, subject_share
-from mock_hub import TOKEN, mock_hub
+from mock_hub import TOKEN, mock_hub, online
 from runs import DATA, KOHYA, LAUNCHER, LORA, PROMPT, PYTHON, ROOT, SAMPLES, SCRIPT, launch, step_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -57,12 +57,6 @@ def test_copied_alone_under_the_launcher(tmp_path):
     assert [event.step for event in events.Images("validation")] == [0, 12]
 
 
-def online(hub, tmp_path):
-    """The environment of a run that talks to the mock Hub."""
-    hub_settings = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_TOKEN": ""}
-    return os.environ | hub_settings | {"HF_HOME": str(tmp_path / "home"), "NO_PROXY": "127.0.0.1"}
-
-
 @pytest.mark.oldest
 @pytest.mark.slow
 def test_push_to_hub_and_wandb_and_the_token_is_written_nowhere(tmp_path):
@@ -90,8 +84,9 @@ def test_a_file_is_fetched_from_its_page_and_its_part_is_not_downloaded_again(ti
     with mock_hub({"someone/files": tmp_path / "files", "someone/flux": tiny_model("flux")}) as hub:
         result = launch(tmp_path / "out", flags, env=online(hub, tmp_path))
     assert result.returncode == 0, result.stderr
-    weights = {name.split("/")[2] for name in hub.asked if name.endswith(".safetensors")}
+    weights = {name.split("/")[2] for name in hub.downloaded if name.endswith(".safetensors")}
     assert weights == {"my flux.safetensors", "text_encoder", "text_encoder_2", "vae"}
+    assert "Warning" not in result.stderr
     assert "base_model: someone/files" in (tmp_path / "out" / "README.md").read_text()
 
 

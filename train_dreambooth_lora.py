@@ -45,6 +45,7 @@ import itertools
 import json
 import logging
 import math
+import mmap
 import operator
 import os
 import platform
@@ -193,6 +194,7 @@ def main(args: Args, is_command: bool = False) -> Run:
     job = check_job(args, start_accelerator(args))  # finds the photos, and every mistake that needs no model
     if _is_finished(job):
         return _nothing_to_do(job, is_command)
+    _check_machine(job.args, job.family, job.accelerator.device)  # before the base is downloaded
     if job.args.dry_run:
         return _dry_run(job)
     accelerator = job.accelerator
@@ -244,6 +246,7 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 _TRACEBACK = "DREAMBOOTH_TRACEBACK"  # set this variable to 1 to see the traceback behind a UserError
 _SIGNATURE = "train_dreambooth_lora.py"  # in the header of each file of tensors
 PARTIAL = ".partial-"  # starts the name of whatever is still being written
+_MORE_SWAP = "Add swap (on Windows, enlarge the page file), or give the model as a pipeline with smaller files."
 
 
 class UserError(Exception):
@@ -334,12 +337,22 @@ def _is_a_fault(error: BaseException) -> bool:
     return isinstance(error, NameError) or (is_ours and isinstance(error, AttributeError | TypeError))
 
 
+def _is_out_of_device_memory(error: BaseException) -> bool:
+    """Only torch's own allocator has a class of error for it. CUDA, cuBLAS, cuDNN and MPS say it in words."""
+    words = "out of memory|_STATUS_ALLOC_FAILED|cuDNN error: CUDNN_STATUS_NOT_SUPPORTED"
+    is_worded = isinstance(error, RuntimeError) and re.search(words, str(error))
+    return bool(is_worded) or isinstance(error, torch.OutOfMemoryError)
+
+
 def _is_out_of_memory(error: BaseException) -> bool:
-    """On the device or in main memory. torch has a class of error only for the first, and not for MPS."""
-    is_worded = isinstance(error, RuntimeError) and re.search(
-        "DefaultCPUAllocator|bad_alloc|out of memory", str(error)
-    )
-    return bool(is_worded) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    """On the device or in main memory."""
+    is_worded = isinstance(error, RuntimeError) and re.search("DefaultCPUAllocator|bad_alloc", str(error))
+    return bool(is_worded) or isinstance(error, MemoryError) or _is_out_of_device_memory(error)
+
+
+def _is_a_refused_mapping(error: BaseException) -> bool:
+    """Linux maps no file that is larger than main memory and swap together, and Windows none beyond its page file."""
+    return bool(re.search(r"unable to mmap.*\(12\)|(os error|error code:?) <?1455", str(error)))
 
 
 def _shows_tracebacks() -> bool:
@@ -359,6 +372,8 @@ def blame(problem: str, remedy: str) -> Iterator[None]:
         if package := _broken_package(innermost):
             problem, reason = f"The package {package} cannot be imported", cause
             remedy = f"Install a {package} that fits torch {torch.__version__}, or uninstall it if it is optional."
+        elif any(map(_is_a_refused_mapping, _causes(error))):
+            reason, remedy = "it is too large to map into main memory and swap", _MORE_SWAP
         elif cause not in reason:
             reason += f" Cause: {cause}"
         raise UserError(f"{problem} ({reason}). {remedy}") from error
@@ -405,12 +420,21 @@ def read_text(path: Path, limit: int) -> str:
     return re.sub(r"\r+\n|\r", "\n", text)
 
 
+def _retried(operation: Callable[P, T], *given: P.args, **more: P.kwargs) -> T:
+    """Try a file operation for three seconds. Windows refuses it while a virus scanner or a viewer holds the file."""
+    for pause in (0.05, 0.1, 0.2, 0.4, 0.8, 1.6):
+        with suppress(PermissionError):
+            return operation(*given, **more)
+        time.sleep(pause)
+    return operation(*given, **more)
+
+
 def remove(path: Path) -> None:
     """Delete a file or a folder, if it is there."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        _retried(shutil.rmtree, path)
     else:
-        path.unlink(missing_ok=True)
+        _retried(path.unlink, missing_ok=True)
 
 
 @contextmanager
@@ -421,9 +445,9 @@ def written_aside(path: Path) -> Iterator[Path]:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield aside
         for written in filter(Path.is_file, [aside, *aside.rglob("*")]):
-            with written.open("r+b") as file:
+            with _retried(open, written, "r+b") as file:
                 os.fsync(file.fileno())
-        aside.replace(path)
+        _retried(aside.replace, path)
     except Exception as error:
         if not any(isinstance(cause, OSError | safetensors.SafetensorError) for cause in _causes(error)):
             raise  # a fault in the code that writes
@@ -1026,7 +1050,8 @@ def build_parser() -> Parser:
     add("--logging_steps", COUNT, 10, "Steps between lines of metrics.")
     add("--logging_dir", path_text, "logs", "The trackers' folder, within --output_dir.")
     add("--report_to", str, "tensorboard", "Trackers, with commas between: tensorboard, wandb; or all, or none.")
-    add("--push_to_hub", bool, False, "Upload the LoRA, the card and the samples.")
+    add("--push_to_hub", bool, False, "Upload the LoRA, the card and the samples. A new repository is private.")
+    add("--hub_public", bool, False, "Upload to a repository that anyone can see.", idle=_without("push_to_hub"))
     add("--hub_model_id", str, None, "Repository to upload to. Default: the name of --output_dir.",
         idle=_without("push_to_hub"))
     add("--hub_token", str, None, "Prefer HF_TOKEN: the launcher prints its command line when a run fails.",
@@ -1061,7 +1086,7 @@ def build_parser() -> Parser:
         resume="accept")
     add("--blocks_to_swap", WHOLE, 0, "Blocks of the denoiser that wait in main memory. They are recomputed.",
         excludes=["full_finetune"], idle=no_gpu, resume="accept")
-    add("--swap_prefetch", bool, False, "Pin those blocks, and copy the next one in on a second stream.",
+    add("--swap_prefetch", bool, False, "Copy the next of those blocks in while this one computes.",
         needs=["blocks_to_swap or gpu_memory_gb or preset"], idle=no_gpu, resume="accept")
     add("--swap_text_encoders", bool, None, "The same for the frozen encoders. Default: when swapping, or to fit.",
         idle=no_gpu, resume="accept")
@@ -1272,11 +1297,17 @@ def _native_side(args: Args, family: type[Family]) -> int:
 
 
 def _best_precision(family: type[Family], device: torch.device) -> str:
-    """bf16, but on the CPU and on cards that only emulate it."""
-    has_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", lambda **_: True)
+    """bf16 where the device has it, or else the fastest precision that the family works in."""
     if device.type == "cpu":
         return "no"
-    return "bf16" if has_bf16(including_emulation=False) or not family.works_in_fp16 else "fp16"
+    if device.type == "mps":
+        is_native = is_possible = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        has_bf16 = getattr(torch.get_device_module(device), "is_bf16_supported", lambda **_: True)
+        is_native, is_possible = has_bf16(including_emulation=False), has_bf16(including_emulation=True)
+    if not is_native and family.works_in_fp16:
+        return "fp16"
+    return "bf16" if is_possible else "no"
 
 
 def _subject_preset(args: Args, family: type[Family], device: torch.device) -> dict[str, Any]:
@@ -1304,8 +1335,12 @@ def _subject_preset(args: Args, family: type[Family], device: torch.device) -> d
     if all(subject.class_prompt and not subject.classes for subject in _subjects(args)):
         values["output_preservation_weight"] = 1.0
     values["mixed_precision"] = _best_precision(family, device)
+    if not args.variant and _prefers_fp16_files(args, family, args.mixed_precision or values["mixed_precision"]):
+        values["variant"] = "fp16"
     if _can_limit(device):
         values["gpu_memory_gb"] = "auto"
+    elif device.type != "cpu":  # nothing tells how much it has
+        values |= {"gradient_checkpointing": True, "sample_batch_size": 1}
     return values | family._preset | _preset_validation(args, family)
 
 
@@ -1941,14 +1976,22 @@ def dataset_photos(args: Args) -> list[Photo]:
 
 def _column_photos(rows: Any, flag: str, label: str, args: Args) -> list[Photo]:
     """The images in the column that a flag names."""
+    import datasets
+    from datasets.utils.file_utils import DownloadConfig, xopen
+
     column = getattr(args, flag)
     with blame(f"--{flag} {column} holds no images", "Name another column."):
-        rows = rows.select_columns(column).cast_column(column, importlib.import_module("datasets").Image(decode=False))
+        rows = rows.select_columns(column).cast_column(column, datasets.Image(decode=False))
 
     def open_row(index: int) -> IO[bytes] | str:
         if not (cell := rows[index][column]):
             raise UserError(f"Row {index} of {args.dataset_name} has no image in --{flag} {column}. Fill or drop it.")
-        return io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]
+        if cell["bytes"]:
+            return io.BytesIO(cell["bytes"])
+        if "://" not in cell["path"]:
+            return cell["path"]
+        with xopen(cell["path"], "rb", download_config=DownloadConfig(token=args.hub_token)) as file:  # as in a zip
+            return io.BytesIO(file.read())
 
     return [Photo(f"{label} {n} of {args.dataset_name}", opener=partial(open_row, n)) for n in range(len(rows))]
 
@@ -2512,7 +2555,7 @@ class Family:
             raise UserError(f"A {cls.pipeline} cannot load a text encoder's LoRA. Remove --train_text_encoder.")
         for name in ("mixed_precision", "prior_generation_precision"):
             if getattr(args, name) == "fp16" and not cls.works_in_fp16:
-                warn(f"A {cls.pipeline} is known to give NaN in fp16. Use --{name} bf16.")
+                warn(f"A {cls.pipeline} can give NaN in fp16. Use --{name} bf16.")
         if not args.training_adapter and (distilled := cls._distillation(args)):
             warn(f"This base is distilled, and trained bare it loses its few-step sampling. {distilled.remedy}.")
         if cls.fork_alpha not in (None, args.rank) and args.lora_alpha is None:
@@ -3156,6 +3199,7 @@ class QwenImage(Family):
 
     pipeline = "QwenImagePipeline"
     guidance_name = "true_cfg_scale"
+    works_in_fp16 = False  # its activations outgrow fp16 (ComfyUI's issue 10751); what derives from it is untried
     _more_targets: ClassVar[tuple[str, ...]] = (*_TEXT_STREAM, *_FEED_FORWARD)
     _text_input = "joint_attention_dim"
     _cells_per_input = 4
@@ -3432,11 +3476,19 @@ _NO_BASES = {  # the same, for a file without a text encoder
 }
 
 
+def _still_published(repo_id: str) -> str:
+    """Stability has withdrawn its repositories of SD 2, which diffusers still names. A community keeps copies."""
+    return re.sub("^stabilityai/(?=stable-diffusion-2)", "sd2-community/", repo_id)
+
+
 def blame_model(args: Args) -> Any:
     """Report a failure to load the base as the user's to mend."""
     remedy = "Check the path or Hub id, --revision and --variant. If it is gated, accept its terms and set HF_TOKEN."
     if _is_single_file(args):
         remedy = "Give --single_file_config a folder or Hub id of the same family, with the parts that the file lacks."
+    source = args.single_file_config or args.pretrained_model_name_or_path
+    if _still_published(source) != source:
+        remedy = f"{source} has been withdrawn. Give its copy, {_still_published(source)}."
     return blame(f"Cannot load {_BASE} {args.pretrained_model_name_or_path}", remedy)
 
 
@@ -3448,12 +3500,15 @@ def _on_the_hub(address: str) -> dict[str, str] | None:
     return {key: unquote(value) for key, value in match.groupdict().items()} if match else None
 
 
+def _blame_fetching(address: str, flag: str) -> Any:
+    remedy = "Check the address. If it is gated, accept its terms and set HF_TOKEN."
+    return blame(f"Cannot fetch {flag} {address}", remedy)
+
+
 def _local_file(name: str, flag: str, args: Args) -> str:
     """A path as it is, or the downloaded copy of a file on the Hub."""
     if file := _on_the_hub(name):
-        with blame(
-            f"Cannot fetch {flag} {name}", "Check the address. If it is gated, accept its terms and set HF_TOKEN."
-        ):
+        with _blame_fetching(name, flag):
             return huggingface_hub.hf_hub_download(**file, **hub_options(args))
     if re.match("https?://", name):
         remedy = "Download the file and give its path, or give a Hub id such as owner/name."
@@ -3461,12 +3516,16 @@ def _local_file(name: str, flag: str, args: Args) -> str:
     return name
 
 
-def _open_weights(name: str, flag: str, args: Args) -> tuple[Tensors, dict[str, str]]:
-    """A file's tensors, which are mapped and not yet read, and its header."""
+def _check_format(name: str, flag: str) -> None:
     if re.search(r"(?i)\.(ckpt|pth?|bin)(\?.*)?$", name):
         raise UserError(f"{flag} {name} is a pickle, which could run code. Give the model as a .safetensors file.")
     if re.search(r"(?i)\.gguf(\?.*)?$", name):
         raise UserError(f"{flag} {name} is GGUF, which does not train here. {_UNQUANTIZED}.")
+
+
+def _open_weights(name: str, flag: str, args: Args) -> tuple[Tensors, dict[str, str]]:
+    """A file's tensors, which are mapped and not yet read, and its header."""
+    _check_format(name, flag)
     remedy = "Check the path. If the file is cut short, a web page or a Git LFS pointer, download it again."
     with (
         blame(f"Cannot read {flag} {name}", remedy),
@@ -3475,15 +3534,62 @@ def _open_weights(name: str, flag: str, args: Args) -> tuple[Tensors, dict[str, 
         return {key: file.get_tensor(key) for key in file.offset_keys()}, file.metadata() or {}
 
 
+@dataclass(frozen=True)
+class _WeightFile:
+    """What can be known of a file of weights without downloading or reading it."""
+
+    name: str
+    size: int
+    tensors: Tensors  # only their shapes and types count; none for a pickle, which has no header
+    is_downloaded: bool = True
+
+
+@lru_cache(maxsize=64)
+def _remote_tensors(repo_id: str, filename: str, commit: str, token: str | None) -> Tensors:
+    """Meta tensors for those of a file on the Hub, from its header."""
+    header = huggingface_hub.parse_safetensors_file_metadata(repo_id, filename, revision=commit, token=token)
+    floats = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+    return {
+        name: torch.empty(entry.shape, dtype=floats.get(entry.dtype, torch.uint8), device="meta")
+        for name, entry in header.tensors.items()
+    }
+
+
+def _inspect_local(path: Path, args: Args) -> _WeightFile:
+    tensors = _open_weights(str(path), "the base's file", args)[0] if path.suffix != ".bin" else {}
+    return _WeightFile(str(path), path.stat().st_size, tensors)
+
+
+def _inspect_remote(args: Args, repo_id: str, filename: str, revision: str | None) -> _WeightFile:
+    path = huggingface_hub.try_to_load_from_cache(repo_id, filename, args.cache_dir, revision)
+    if isinstance(path, str):
+        return _inspect_local(Path(path), args)
+    remote = huggingface_hub.hf_hub_download(repo_id, filename, revision=revision, dry_run=True, **hub_options(args))
+    has_header = not filename.endswith(".bin")
+    tensors = _remote_tensors(repo_id, filename, remote.commit_hash, args.hub_token) if has_header else {}
+    return _WeightFile(f"{repo_id}/{filename}", remote.file_size, tensors, remote.is_cached)
+
+
+def _inspect_single_file(args: Args) -> _WeightFile:
+    """The base, if it is one file."""
+    base = args.pretrained_model_name_or_path
+    _check_format(base, _BASE)
+    if address := _on_the_hub(base):
+        with _blame_fetching(base, _BASE):
+            return _inspect_remote(args, **address)
+    tensors, _ = _open_weights(base, _BASE, args)
+    return _WeightFile(base, os.path.getsize(base), tensors)
+
+
 def single_file_keys(args: Args) -> set[str]:
     """The tensor names of a base that is one file; none if it is a pipeline."""
-    return set(_open_weights(args.pretrained_model_name_or_path, _BASE, args)[0]) if _is_single_file(args) else set()
+    return set(_inspect_single_file(args).tensors) if _is_single_file(args) else set()
 
 
 def _family_of_file(args: Args) -> type[Family] | None:
     """The family of a whole SD or SDXL model, or None for a denoiser that takes its other parts from elsewhere."""
     base = args.pretrained_model_name_or_path
-    tensors, _ = _open_weights(base, _BASE, args)
+    tensors = _inspect_single_file(args).tensors
     is_whole = any(key.startswith(_OTHER_PARTS["text_encoder"]) for key in tensors)
     for pattern, words in (_MISREAD_FILES | ({} if is_whole else _NO_BASES)).items():
         if any(re.search(pattern, key) for key in tensors if not key.startswith("text_encoders.")):
@@ -3506,8 +3612,10 @@ def _pipeline_source(args: Args) -> tuple[str, dict[str, Any]]:
         return _local_file(base, _BASE, args), hub_options(args) | {"revision": args.revision}
     from diffusers.loaders.single_file_utils import fetch_diffusers_config as guess
 
-    source = args.single_file_config or guess(_open_weights(base, _BASE, args)[0])["pretrained_model_name_or_path"]
-    return source, hub_options(args)
+    if args.single_file_config:
+        return args.single_file_config, hub_options(args)
+    guessed = guess(_inspect_single_file(args).tensors)["pretrained_model_name_or_path"]
+    return _still_published(guessed), hub_options(args)
 
 
 def _index(args: Args) -> dict[str, Any]:
@@ -3598,24 +3706,6 @@ def with_family_defaults(args: Args, family: type[Family]) -> Args:
     return _with_defaults(args, family)
 
 
-def has_gpu() -> bool:
-    """Whether there is a GPU of any make."""
-    return torch.accelerator.is_available()
-
-
-def _why_no_gpu() -> str:
-    """The likely reason that a run is on the CPU, and the remedy."""
-    if has_gpu():
-        return "torch sees a GPU, so accelerate was told not to use it: check --cpu and `accelerate config`."
-    if not (shutil.which("nvidia-smi") or Path("/proc/driver/nvidia/version").exists()):
-        return "No GPU was found. In Colab, choose one under Runtime > Change runtime type."
-    if not torch.version.cuda:
-        return f"There is an NVIDIA card, but torch {torch.__version__} is built without CUDA. Install a CUDA build."
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return f"There is an NVIDIA card, but CUDA_VISIBLE_DEVICES={visible!r} may hide it. Unset that."
-    return f"There is an NVIDIA card, but its driver may be too old for torch's CUDA {torch.version.cuda}. Update it."
-
-
 def check_family(args: Args, family: type[Family]) -> None:
     """Refuse what this family cannot do, or this machine."""
     family.check_options(args)
@@ -3623,8 +3713,12 @@ def check_family(args: Args, family: type[Family]) -> None:
         find_targets(_hollow(args, family.denoiser_name), args, family)
     if args.blocks_to_swap and args.blocks_to_swap > (count := len(_blocks(_hollow(args, family.denoiser_name)))):
         raise UserError(f"--blocks_to_swap is over the {count} blocks that this base can swap. Lower it.")
-    if (settings := quantization(args, torch.float32)) and not has_gpu():
-        raise UserError("diffusers quantizes only on a GPU. Remove --quantize or --bnb_quantization_config_path.")
+    if settings := quantization(args, torch.float32):
+        remedy = "Remove --quantize or --bnb_quantization_config_path."
+        if accelerate.PartialState().device.type == "cpu":
+            raise UserError(f"diffusers quantizes only on a GPU. {remedy}")
+        with blame("diffusers cannot quantize so on this machine", remedy):
+            diffusers.quantizers.DiffusersAutoQuantizer.from_config(settings).validate_environment()
     if settings and settings.load_in_8bit and (args.blocks_to_swap or _is_single_file(args)):
         other = "--blocks_to_swap" if args.blocks_to_swap else "A base in one file"
         raise UserError(f"{other} cannot be had in 8 bits. Use --quantize 4bit, or no quantizing.")
@@ -3777,6 +3871,8 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype, ready: d
     parts = dict(ready) if ready else _hollow_parts(args, family, dtype) | _swapped_parts(args, dtypes["vae"])
     source, options = _pipeline_source(args)
     settings, base = quantization(args, dtype), args.pretrained_model_name_or_path
+    if settings and settings.load_in_4bit:
+        settings.llm_int8_enable_fp32_cpu_offload = True  # or diffusers refuses a model that rests in main memory
     if _is_single_file(args):
         tensors, _ = _open_weights(base, _BASE, args)
         for name in set(_parts_in_file(tensors, family)) - parts.keys():
@@ -3867,15 +3963,260 @@ def load_family(args: Args, family: type[Family], device: torch.device, dtype: t
     loaded = family(pipe, args, device, dtype)
     loaded._peaks = peaks
     loaded.check_base()
-    for module in loaded.denoiser.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):  # or sampling repacks 4-bit weights, and training then fails
-            module.support_avx512bf16_for_cpu = False
-    if device.type == "cpu" and loaded.denoiser.num_parameters() > 100e6:
-        warn(f"This model is about to train on the CPU, which takes hours or days. {_why_no_gpu()}")
     if args.enable_xformers_memory_efficient_attention:
         with blame("Cannot use --enable_xformers_memory_efficient_attention", "Remove it; torch's is as lean."):
             loaded.denoiser.enable_xformers_memory_efficient_attention()
     return loaded
+
+
+# =====================================================================================================================
+# The machine: what it must have, found before the base is downloaded
+# =====================================================================================================================
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_QUANTIZED_BYTES = {4: 0.5 + 4 / 64, 8: 1.0}  # of a weight, by its bits; NF4 has an fp32 scale for each 64
+
+
+def has_gpu() -> bool:
+    """Whether there is a GPU of any make."""
+    return torch.accelerator.is_available()
+
+
+def _installing_torch(build: str) -> str:
+    return f"pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{build}"
+
+
+def _why_no_gpu() -> str:
+    """The likely reason that a run is on the CPU, and the remedy."""
+    if has_gpu():
+        return "torch sees a GPU, so accelerate was told not to use it: check --cpu and `accelerate config`."
+    if not (shutil.which("nvidia-smi") or Path("/proc/driver/nvidia/version").exists()):
+        return "No GPU was found. In Colab, choose one under Runtime > Change runtime type."
+    if not torch.version.cuda:
+        problem = f"There is an NVIDIA card, but torch {torch.__version__} is built without CUDA"
+        return f"{problem}. Run: {_installing_torch('cu130')}"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"There is an NVIDIA card, but CUDA_VISIBLE_DEVICES={visible!r} may hide it. Unset that."
+    return f"There is an NVIDIA card, but its driver may be too old for torch's CUDA {torch.version.cuda}. Update it."
+
+
+def _check_kernels(device: torch.device) -> None:
+    """Refuse an NVIDIA card that this build of torch has no code for. torch only warns, and fails at its first use."""
+    if device.type != "cuda" or not torch.version.cuda:
+        return
+    major, minor = torch.cuda.get_device_capability(device)
+    capability = 10 * major + minor
+    builds = [(kind, int(number)) for kind, number in re.findall(r"(\w+)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    # Machine code ("sm") runs on later cards of its own generation, and PTX ("compute") on every later card.
+    usable = [number for kind, number in builds if number <= capability and (kind != "sm" or number // 10 == major)]
+    if usable or not builds:
+        return
+    card = f"{torch.cuda.get_device_name(device)} (compute capability {major}.{minor})"
+    remedy = f"Run: {_installing_torch('cu126' if capability < 75 else 'cu130')}"
+    if capability < 50:
+        remedy = "No current build has. Use a newer card."
+    raise UserError(f"torch {torch.__version__} has no kernels for the {card}. {remedy}")
+
+
+def _file_names(source: str, revision: str | None, args: Args) -> list[str]:
+    """The files in a pipeline's folders. Without a connection to the Hub, those that were downloaded."""
+    folder = Path(source)
+    if not folder.is_dir():
+        with suppress(Exception):  # the Hub's client has many kinds for it
+            return huggingface_hub.list_repo_files(source, revision=revision, token=args.hub_token)
+        index = huggingface_hub.hf_hub_download(source, "model_index.json", revision=revision, **hub_options(args))
+        folder = Path(index).parent
+    return [path.relative_to(folder).as_posix() for path in folder.glob("*/*") if path.is_file()]
+
+
+def _weights_named(names: list[str], part: str, variant: str | None) -> list[str]:
+    """A part's files in one variant, or in none. As in diffusers, a pickle is taken only where there is no other."""
+    mark, shard = re.escape(f".{variant}" if variant else ""), r"-\d+(-of-\d+)?"
+    stem = rf"{part}/(diffusion_pytorch_|pytorch_)?model({mark}({shard})?|{shard}{mark})"
+    safe = [name for name in names if re.fullmatch(rf"{stem}\.safetensors", name)]
+    return safe or [name for name in names if re.fullmatch(rf"{stem}\.bin", name)]
+
+
+class _BaseFiles:
+    """The files of weights that loading a base takes, in a variant or in none, and each part's tensors."""
+
+    def __init__(self, args: Args, family: type[Family], variant: str | None) -> None:
+        self.family = family
+        self.files: list[_WeightFile] = []
+        self.parts: dict[str, Tensors] = {}
+        self.is_complete = True  # whether every part has this variant
+        if _is_single_file(args):
+            self.add_single_file(_inspect_single_file(args))
+        source, options = _pipeline_source(args)
+        wanted = [name for name, entry in _index(args).items() if isinstance(entry, list) and entry[0]]
+        wanted = [name for name in wanted if name.startswith((family.denoiser_name, "text_encoder", "vae"))]
+        replaced = {*self.parts, *(["vae"] if args.pretrained_vae_model_name_or_path else [])}
+        with blame_model(args):
+            names = _file_names(source, options.get("revision"), args)
+            for part in (name for name in wanted if name not in replaced):
+                own = _weights_named(names, part, variant)
+                self.is_complete &= bool(own)
+                for name in own or _weights_named(names, part, None):
+                    if Path(source).is_dir():
+                        self.files.append(_inspect_local(Path(source, name), args))
+                    else:
+                        self.files.append(_inspect_remote(args, source, name, options.get("revision")))
+                    self.parts[part] = self.parts.get(part, {}) | self.files[-1].tensors
+
+    def add_single_file(self, file: _WeightFile) -> None:
+        self.files.append(file)
+        denoiser, *others = _parts_in_file(file.tensors, self.family)
+        self.parts[denoiser] = _denoiser_tensors(file.tensors)
+        for part in others:
+            self.parts[part] = {
+                key: value for key, value in file.tensors.items() if key.startswith(_OTHER_PARTS[part])
+            }
+
+    def to_download(self) -> int:
+        return sum(file.size for file in self.files if not file.is_downloaded)
+
+    def private_bytes(self, dtype: torch.dtype, bits: int | None = None) -> float:
+        """The main memory of the weights that are cast or quantized. The others stay mapped from their files."""
+        total = 0.0
+        for part, tensors in self.parts.items():
+            for key, tensor in tensors.items():
+                keeps_fp32 = dtype == torch.float16 and (part == "vae" or ".wo." in key)  # T5 keeps that layer so
+                wanted = torch.float32 if keeps_fp32 else dtype
+                if bits and part == self.family.denoiser_name and tensor.ndim == 2:
+                    total += tensor.numel() * _QUANTIZED_BYTES[bits]
+                elif tensor.is_floating_point() and tensor.dtype != wanted:
+                    total += tensor.numel() * wanted.itemsize
+        return total
+
+
+def _prefers_fp16_files(args: Args, family: type[Family], precision: str) -> bool:
+    """Whether every part has an fp16 variant, and that saves main memory, or else some of the download."""
+    if precision not in DTYPES or _is_single_file(args):
+        return False
+    halves = _BaseFiles(args, family, "fp16")
+    if not halves.is_complete:
+        return False
+    usual = _BaseFiles(args, family, None)
+    costs = [(files.private_bytes(DTYPES[precision]), files.to_download()) for files in (halves, usual)]
+    return not usual.is_complete or costs[0] < costs[1]
+
+
+def _cgroup_folders() -> Iterator[Path]:
+    """The control groups that may limit this process's memory, in either of Linux's two versions of them."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    for _, controllers, name in (line.split(":", 2) for line in lines):
+        if controllers in ("", "memory"):
+            own = Path(name.lstrip("/"))
+            yield from (_CGROUPS / controllers / folder for folder in (own, *own.parents))
+
+
+def _cgroup_limit(*paths: Path) -> float:
+    """The bytes in the first of these files that sets a limit."""
+    texts = [path.read_text().strip() for path in paths if path.exists()]
+    return next((int(text) for text in texts if text.isdigit()), math.inf)
+
+
+def _free_main_memory() -> float:
+    """The bytes that this process can yet take before Linux kills it: within any container's limit, and with swap."""
+    swap = psutil.swap_memory().free
+    free: float = psutil.virtual_memory().available + swap
+    for folder in _cgroup_folders():
+        limit = _cgroup_limit(folder / "memory.max", folder / "memory.limit_in_bytes")
+        limit += min(swap, _cgroup_limit(folder / "memory.swap.max"))
+        limit = min(limit, _cgroup_limit(folder / "memory.memsw.limit_in_bytes"))
+        if limit < math.inf:
+            usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            free = min(free, limit - int(usage.get("anon") or usage.get("total_rss") or 0))  # cached files give way
+    return free
+
+
+def _leaner_loadings(files: _BaseFiles, args: Args, device: torch.device) -> dict[str, float]:
+    """Flags that change how the base is loaded, each with the main memory that it would then take."""
+    if args.full_finetune:
+        return {}
+    precisions = ["bf16", "fp16"] if files.family.works_in_fp16 else ["bf16"]
+    needs = {f"--mixed_precision {name}": files.private_bytes(DTYPES[name], _bits(args)) for name in precisions}
+    if "fp16" in precisions and not (args.variant or _is_single_file(args)):
+        halves = _BaseFiles(args, files.family, "fp16")
+        if halves.is_complete:
+            needs["--mixed_precision fp16 --variant fp16"] = halves.private_bytes(torch.float16, _bits(args))
+    if _bits(args):
+        needs |= {
+            f"--mixed_precision {name} and no quantizing": files.private_bytes(DTYPES[name]) for name in precisions
+        }
+    elif device.type != "cpu":
+        needs |= {
+            f"--mixed_precision {name} --quantize 4bit": files.private_bytes(DTYPES[name], 4) for name in precisions
+        }
+    return needs
+
+
+def _bits(args: Args) -> int | None:
+    """What the denoiser is quantized to."""
+    settings = quantization(args, torch.float32)
+    return settings and (4 if settings.load_in_4bit else 8)
+
+
+def _check_main_memory(files: _BaseFiles, args: Args, device: torch.device, dtype: torch.dtype) -> None:
+    """Refuse a base whose loading Linux would end without a word. Windows and macOS enlarge their swap instead."""
+    if platform.system() != "Linux":
+        return
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    needed, free = processes * files.private_bytes(dtype, _bits(args)), max(0, _free_main_memory())
+    if needed <= free:
+        return
+    others = {flags: processes * size for flags, size in _leaner_loadings(files, args, device).items()}
+    fitting = [f"{flags} ({size / GIB:.3g} GiB)" for flags, size in others.items() if size <= 0.9 * free]
+    remedy = f"What would fit: {', or '.join(fitting)}" if fitting else "Add memory or swap, or take a smaller model"
+    way = f"in {str(dtype).removeprefix('torch.')}" + (f" in {processes} processes" if processes > 1 else "")
+    problem = f"Loading {args.pretrained_model_name_or_path} {way} takes {needed / GIB:.3g} GiB of main memory"
+    raise UserError(f"{problem}, and {free / GIB:.3g} GiB is free. {remedy}.")
+
+
+def _check_mapping(files: _BaseFiles, args: Args) -> None:
+    """Ask the system for a mapping as large as the files will need. Linux judges each alone, and Windows their sum."""
+    sizes = [file.size for file in files.files]
+    size = sum(sizes) if platform.system() == "Windows" else max(sizes, default=0)
+    try:
+        mmap.mmap(-1, max(size, 1)).close()
+    except OSError:
+        problem = (
+            f"{args.pretrained_model_name_or_path} needs {size / GIB:.3g} GiB of main memory and swap to be mapped"
+        )
+        raise UserError(f"{problem}, which the system refuses. {_MORE_SWAP}") from None
+
+
+def _check_disk(files: _BaseFiles, args: Args) -> None:
+    """Refuse a download that has no room. The Hub's client would only warn, file by file."""
+    folder = Path(args.cache_dir or huggingface_hub.constants.HF_HUB_CACHE).absolute()
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if files.to_download() > free:
+        problem = f"{args.pretrained_model_name_or_path} has {files.to_download() / GIB:.3g} GiB yet to download"
+        remedy = "Make room, or give --cache_dir a folder on another disk."
+        raise UserError(f"{problem}, and {folder} has {free / GIB:.3g} GiB free. {remedy}")
+
+
+def _loaded_dtypes(args: Args) -> tuple[torch.dtype, torch.dtype]:
+    """The precision that the base is loaded in to train, and to draw class images."""
+    dtype = torch.float32 if args.full_finetune else DTYPES.get(args.mixed_precision, torch.float32)
+    if args.prior_generation_precision:
+        return dtype, DTYPES.get(args.prior_generation_precision, torch.float32)
+    return dtype, dtype
+
+
+def _check_machine(args: Args, family: type[Family], device: torch.device, draws_classes: bool = True) -> None:
+    """Say what this machine lacks for the base, from the headers of its files."""
+    files = _BaseFiles(args, family, None if _is_single_file(args) else args.variant)
+    if device.type == "cpu" and sum(file.size for file in files.files) > GIB:
+        warn(f"This model is about to train on the CPU, which takes hours or days. {_why_no_gpu()}")
+    if args.disk_cache_dir and any(Path(args.disk_cache_dir).glob("*.entry")):  # then only the denoiser may be loaded
+        files.parts = {family.denoiser_name: files.parts.get(family.denoiser_name, {})}
+    dtype, prior_dtype = _loaded_dtypes(args)
+    _check_main_memory(files, args, device, dtype)
+    if draws_classes and prior_dtype != dtype and missing_class_images(args):
+        _check_main_memory(files, args, device, prior_dtype)
+    _check_mapping(files, args)
+    _check_disk(files, args)
 
 
 # =====================================================================================================================
@@ -4317,6 +4658,8 @@ class TrainedModel(nn.Module):
     def lora_configs(self) -> dict[str, dict[str, Any]]:
         """The PEFT config of each trained component, as JSON would hold it."""
         configs = {name: getattr(self, name).peft_config["default"].to_dict() for name in self.trained_names}
+        for config in configs.values():
+            config["base_model_name_or_path"] = None  # peft notes the folder that an encoder was loaded from
         return json.loads(json.dumps(configs, default=sorted))
 
 
@@ -4586,12 +4929,26 @@ def _trigger_header(prompts: Sequence[str]) -> dict[str, str]:
     return {"modelspec.trigger_phrase": ", ".join(prompts), "ss_tag_frequency": tags}
 
 
+def _hub_id(name: str) -> str | None:
+    """The repository that a model's id or a file's address names. None for a local path."""
+    if file := _on_the_hub(name):
+        return file["repo_id"]
+    is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not _names_a_file(name)
+    return name if is_id and not os.path.exists(name) else None
+
+
+def _public_name(name: str) -> str:
+    """A model or a file as others may be told of it: its place on the Hub, or else its name without the path."""
+    if _hub_id(name):
+        return name.partition("?")[0]
+    return Path(os.path.abspath(name)).name
+
+
 def _base_header(args: Args) -> dict[str, str]:
-    """The base's Hub id or, so that a shared file shows no path of the user's, its bare name."""
+    """The base's Hub id, and its bare name."""
     base = args.pretrained_model_name_or_path
-    name = Path(os.path.abspath(base)).name
-    hub_id = (_on_the_hub(base) or {}).get("repo_id", base)
-    return {"base_model": name if Path(base).exists() else hub_id, "ss_sd_model_name": name}
+    name = _public_name(base).rpartition("/")[2]
+    return {"base_model": _hub_id(base) or name, "ss_sd_model_name": name}
 
 
 def kohya_file(weights: Tensors, family: Family, header: dict[str, str], args: Args) -> bytes:
@@ -4660,11 +5017,22 @@ def export_lora(folder: Path, model: TrainedModel, weights: Tensors, step: int) 
 
 def _try_export(model: TrainedModel) -> list[str]:
     """Export the untrained weights, so that an export that cannot work costs no training. Returns the files' names."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # a virus scanner may hold a file
         export_lora(Path(folder), model, {name: value.data for name, value in model.trainable().items()}, 0)
         if not (names := sorted(os.listdir(folder))):
             raise UserError("The export writes no file. Change `export_files` to save what trains.")
         return names
+
+
+def _remove_origins(folder: Path) -> None:
+    """Take out of a saved pipeline's configs the paths that its parts were loaded from."""
+    for path in [folder / "model_index.json", *folder.glob("*/*config.json")]:
+        config = json.loads(path.read_bytes(), object_pairs_hook=_without_origin)
+        path.write_bytes(json.dumps(config, indent=2).encode())
+
+
+def _without_origin(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: value for key, value in pairs if not key.endswith(("name_or_path", "_file"))}
 
 
 def export_pipeline(folder: Path, family: Family, args: Args) -> None:
@@ -4680,9 +5048,10 @@ def export_pipeline(folder: Path, family: Family, args: Args) -> None:
             if isinstance(part, nn.Module):
                 hooks.enter_context(part.register_state_dict_post_hook(cast))
         pipe.save_pretrained(aside)
+        _remove_origins(aside)
     for path in sorted(staging.iterdir(), key=lambda path: path.name == "model_index.json"):
-        path.rename(folder / path.name)
-    staging.rmdir()
+        _retried(path.rename, folder / path.name)
+    remove(staging)
 
 
 # =====================================================================================================================
@@ -5169,7 +5538,8 @@ def _discard(folders: Iterable[Path], args: Args) -> None:
     """Delete saved states, unless they are somebody else's or hold an input. A kill leaves no half of one."""
     for folder in folders:
         if _is_ours(folder) and not _input_within(folder, _inputs(args)):
-            remove(folder.rename(folder.with_name(PARTIAL + secrets.token_hex(4))))
+            with _side_job("Deleting an old checkpoint"):  # the next rotation tries again
+                remove(_retried(folder.rename, folder.with_name(PARTIAL + secrets.token_hex(4))))
 
 
 def save_checkpoint(run: Run) -> Path:
@@ -5252,12 +5622,13 @@ def check_resume(
     is_same_photos = checkpoint.photos == fingerprint(photos)
     is_same_photos &= checkpoint._contents in (None, _contents(photos, args))
     is_same_subject = is_same_photos and checkpoint.options["instance_prompt"] == args.instance_prompt
-    has_ended = checkpoint._results is not None or folder.name.startswith(_LAST)
-    is_taken_unseen = has_ended and args.resume_from_checkpoint == "latest"
-    if not is_same_subject and (is_taken_unseen or checkpoint.progress.step >= plan.steps):
+    if not is_same_subject and (args.resume_from_checkpoint == "latest" or checkpoint.progress.step >= plan.steps):
         other = "another --instance_prompt" if is_same_photos else "other photos or captions"
+        has_ended = checkpoint._results is not None or folder.name.startswith(_LAST)
         remedy = "For a new run, choose another --output_dir, or leave out --resume_from_checkpoint."
-        raise UserError(f"{folder} is the end of a run on {other}. {remedy}")
+        if checkpoint.progress.step < plan.steps:
+            remedy += f" To train on from it all the same, give that flag {folder.name}."
+        raise UserError(f"{folder} is {'the end' if has_ended else 'part'} of a run on {other}. {remedy}")
     # A flag that is newer than the checkpoint was at its default.
     earlier = vars(_with_defaults(Args(**checkpoint.options), family)) | checkpoint.options
     for name, now in recorded_options(args).items():
@@ -5288,12 +5659,15 @@ def load_checkpoint(checkpoint: Checkpoint, run: Run) -> None:
     run.optimizer.load_state_dict(state["optimizer"])
 
 
-def close_trackers(accelerator: Any) -> None:
+def close_trackers(accelerator: Any, exit_code: int = 0) -> None:
     """Flush and close the trackers. Unlike `end_training`, this waits for no other process."""
     while accelerator.trackers:
         tracker = accelerator.trackers.pop()
         with _side_job(f"The tracker {tracker.name}"):
-            tracker.finish()
+            if tracker.name == "wandb" and accelerator.is_main_process:
+                tracker.run.finish(exit_code=exit_code)  # accelerate would report every run as finished
+            else:
+                tracker.finish()
 
 
 class SaveOnSignal:
@@ -5302,7 +5676,10 @@ class SaveOnSignal:
     SIGKILL may follow in less time than a step takes, and Python runs no handler during a backward pass. So a thread
     hears of the signal through the wake-up socket, and saves at once: weights change only under the run's lock.
     Without `exits`, as in a notebook, Ctrl-C is the usual KeyboardInterrupt, and the save is made on its way out.
+    On a device that takes operators from one thread only, the main thread saves, between two of its operators.
     """
+
+    _SINGLE_THREADED = ("mps",)  # two threads' operators crash it (PyTorch's issue 197805)
 
     def __init__(self, run: Run, exits: bool = True) -> None:
         self.run, self.received, self._exits = run, 0, exits
@@ -5310,6 +5687,7 @@ class SaveOnSignal:
         if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
             self._ending.add(signal.SIGHUP)
         self._interrupted = False
+        self._saves_in_a_thread = run.accelerator.device.type not in self._SINGLE_THREADED
         self.handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> Self:
@@ -5331,6 +5709,10 @@ class SaveOnSignal:
                 self._interrupted = True
                 raise KeyboardInterrupt
             self._interrupted, self.received = True, self.received or number  # for the next step to find
+        elif not self._saves_in_a_thread:
+            self.received = self.received or number
+            if not self.run.lock._is_owned():
+                self.stop()
 
     def listen(self) -> None:
         """Act on the first signal that ends the process, and on a second Ctrl-C."""
@@ -5343,6 +5725,7 @@ class SaveOnSignal:
                     os._exit(128 + number)
                 if not heard:
                     self.received = number
+                if not heard and self._saves_in_a_thread:
                     # The others work on and pass the word: were they to leave, the main GPU would hang waiting.
                     threading.Timer(0 if self.run.accelerator.is_main_process else 25, self.stop).start()
                 heard.append(number)
@@ -5361,14 +5744,15 @@ class SaveOnSignal:
         """Save and leave, from any thread; or raise the interrupt that had to wait."""
         if not self._exits and self.received not in self._ending:
             raise KeyboardInterrupt
+        exit_code = 128 + (self.received or signal.SIGTERM)
         with self.run.lock:
             try:
                 self.save()
-                close_trackers(self.run.accelerator)
+                close_trackers(self.run.accelerator, exit_code)
                 if self.run.accelerator.is_main_process:
                     _unlock(self.run.folder / _LOCK)
             finally:
-                os._exit(128 + (self.received or signal.SIGTERM))
+                os._exit(exit_code)
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         try:
@@ -5846,17 +6230,36 @@ def chosen_trackers(args: Args) -> list[str]:
     return installed if "all" in names else names
 
 
+def _hyperparameters(args: Args) -> dict[str, Any]:
+    """The options as trackers take them, and without the user's paths."""
+    flags, values = build_parser()._flags, {}
+    for name, value in recorded_options(args).items():
+        if value and name in flags and flags[name].is_path:
+            value = [_public_name(each) for each in value] if isinstance(value, list) else _public_name(value)
+        values[name] = value if isinstance(value, int | float | str) else str(value)
+    return values
+
+
 def open_trackers(accelerator: Any, args: Args) -> None:
     """Start the trackers, with the options as their hyperparameters."""
     logs = Path(args.output_dir, args.logging_dir)
     with blame(f"Cannot write in --output_dir {args.output_dir}", "Choose a folder that you may write in."):
         logs.mkdir(parents=True, exist_ok=True)
-    if args.hub_token:  # wandb records the command line
-        sys.argv = [word.replace(args.hub_token, "***") for word in sys.argv]
-    options = recorded_options(args)
-    plain = {name: value if isinstance(value, int | float | str) else str(value) for name, value in options.items()}
+    # wandb would upload the command line, the working folder and the console, with their paths and any token.
+    wandb = {"dir": str(logs), "settings": {"x_disable_meta": True, "disable_git": True, "console": "off"}}
+    if getattr(args, "wandb_run_id", None):
+        wandb |= {"id": args.wandb_run_id, "resume": "allow"}
     with blame(f"Cannot start --report_to {args.report_to}", "Log in to it, or set WANDB_MODE=offline."):
-        accelerator.init_trackers("dreambooth-lora", plain, init_kwargs={"wandb": {"dir": str(logs)}})
+        accelerator.init_trackers("dreambooth-lora", _hyperparameters(args), init_kwargs={"wandb": wandb})
+
+
+def _wandb_run_id(args: Args, checkpoint: Checkpoint | None) -> str:
+    """A run that goes on where it stopped is the same run in wandb. One that branches off is a new one."""
+    if checkpoint and _is_continued(checkpoint, args) and "wandb_run_id" in checkpoint.options:
+        goes_back = any(step > checkpoint.progress.step for step, _ in _states_in(Path(args.output_dir)))
+        if not goes_back:  # wandb takes no step twice
+            return checkpoint.options["wandb_run_id"]
+    return secrets.token_hex(4)
 
 
 def _tell_trackers(accelerator: Any, tell: Callable[[Any], None]) -> None:
@@ -6069,7 +6472,7 @@ def _call(function: str, first: str, options: dict[str, object]) -> str:
     return f"diffusers.{function}({', '.join([first, *(f'{key}={value}' for key, value in options.items())])})"
 
 
-def _loading_the_pipeline(run: Run, options: dict[str, object]) -> list[str]:
+def _loading_the_pipeline(run: Run, options: dict[str, object], named: Callable[[str], str]) -> list[str]:
     args, family, lines = run.args, run.family, []
     options = {key: repr(value) for key in ("revision", "variant") if (value := getattr(args, key))} | options
     if settings := quantization(args, family.dtype):
@@ -6077,13 +6480,15 @@ def _loading_the_pipeline(run: Run, options: dict[str, object]) -> list[str]:
         given = {key: value for key, value in settings.to_diff_dict().items() if not key.startswith("_")}
         lines.append(f"quantized = diffusers.PipelineQuantizationConfig({kind!r}, {given}, {family.denoiser_name!r})")
         options["quantization_config"] = "quantized"
-    base = repr(args.pretrained_model_name_or_path)
+    base = repr(named(args.pretrained_model_name_or_path))
     return [*lines, f"pipe = {_call(f'{family.pipeline}.from_pretrained', base, options)}"]
 
 
-def _loading_the_file(run: Run, options: dict[str, object]) -> list[str]:
+def _loading_the_file(run: Run, options: dict[str, object], named: Callable[[str], str]) -> list[str]:
     args, family, name = run.args, run.family, run.family.denoiser_name
-    file, source, lines = repr(args.pretrained_model_name_or_path), repr(_pipeline_source(args)[0]), []
+    file = repr(named(args.pretrained_model_name_or_path))
+    source = repr(named(_pipeline_source(args)[0]))
+    lines = []
     if address := _on_the_hub(args.pretrained_model_name_or_path):
         lines, file = ["import huggingface_hub", f"file = huggingface_hub.hf_hub_download(**{address})"], "file"
     if {"vae", "text_encoder"} <= set(_parts_in_file(single_file_keys(args), type(family))):
@@ -6093,13 +6498,14 @@ def _loading_the_file(run: Run, options: dict[str, object]) -> list[str]:
     return [*lines, f"pipe = {_call(f'{family.pipeline}.from_pretrained', source, {name: name} | options)}"]
 
 
-def _loading_the_base(run: Run, location: str) -> list[str]:
+def _loading_the_base(run: Run, location: str, named: Callable[[str], str]) -> list[str]:
     """Python that loads the base as the run had it."""
     args, family, lines = run.args, run.family, ["import diffusers", "import torch", ""]
     options: dict[str, object] = {"torch_dtype": DTYPES.get(args.mixed_precision, torch.float32)}
     if args.full_finetune:
         return [*lines, f"pipe = {_call(f'{family.pipeline}.from_pretrained', repr(location), options)}"]
-    lines += _loading_the_file(run, options) if _is_single_file(args) else _loading_the_pipeline(run, options)
+    loading = _loading_the_file if _is_single_file(args) else _loading_the_pipeline
+    lines += loading(run, options, named)
     if not family.flow_matching and (args.prediction_type or _is_single_file(args)):
         keys, config = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing"), family.scheduler.config
         kind, options = type(family.scheduler).__name__, {key: repr(config[key]) for key in keys if config.get(key)}
@@ -6112,9 +6518,9 @@ def loading_the_result(run: Run, location: str) -> list[str]:
     return [f"pipe.load_lora_weights({location!r}, weight_name={export_names(run.args)[0]!r})"]
 
 
-def usage_snippet(run: Run, location: str) -> str:
-    """Python that draws the subject with the result, in the run's precision, size and steps."""
-    args, family, lines = run.args, run.family, _loading_the_base(run, location)
+def usage_snippet(run: Run, location: str, named: Callable[[str], str] = str) -> str:
+    """Python that draws the subject in the run's precision, size and steps. `named` spells the paths of its inputs."""
+    args, family, lines = run.args, run.family, _loading_the_base(run, location, named)
     if not args.full_finetune:
         lines += loading_the_result(run, location)
     if family.device.type != "cpu":
@@ -6125,23 +6531,24 @@ def usage_snippet(run: Run, location: str) -> str:
     options = size | {family.guidance_name: sample.guidance_scale} | family._call_options(sample)
     settings = ", ".join(f"{key}={value!r}".removesuffix(".0") for key, value in options.items() if value is not None)
     if "validation_images" in family.flags:
-        settings += f", image=diffusers.utils.load_image({(args.validation_images or ['small.png'])[0]!r})"
+        small = named(args.validation_images[0]) if args.validation_images else "small.png"
+        settings += f", image=diffusers.utils.load_image({small!r})"
     if _has_pairs(args):
-        picture = f"diffusers.utils.load_image({sample.reference.photo.name if sample.reference else 'before.png'!r})"
+        before = named(sample.reference.photo.name) if sample.reference else "before.png"
+        picture = f"diffusers.utils.load_image({before!r})"
         lines += ["import PIL.ImageOps", f"before = PIL.ImageOps.fit({picture}, {sample.width, sample.height})"]
         settings += ", image=before"
     lines.append(f"picture = pipe(prompt={run.model._prompts[0]!r}, {settings}).images[0]")
     return "\n".join([*lines, "picture.save('subject.png')"])
 
 
-def model_card(run: Run, location: str) -> str:
+def model_card(run: Run, location: str, named: Callable[[str], str] = str) -> str:
     """The card, in the Hub's format."""
-    args, base = run.args, run.args.pretrained_model_name_or_path
-    base = (_on_the_hub(base) or {}).get("repo_id", base)
+    args, base = run.args, _hub_id(run.args.pretrained_model_name_or_path)
     samples, prompts = run.progress.validations[-1]["samples"] if run.progress.validations else [], run.model._prompts
     task = "image-to-image" if _has_pairs(args) else "text-to-image"
     front = {
-        **({} if Path(base).exists() else {"base_model": base}),  # the Hub refuses a local path
+        **({"base_model": base} if base else {}),  # the Hub refuses a local path
         "library_name": "diffusers",
         "instance_prompt": ", ".join(prompts),
         "tags": [task, "diffusers", "dreambooth", *([] if args.full_finetune else ["lora"])],
@@ -6155,7 +6562,7 @@ def model_card(run: Run, location: str) -> str:
         *(fenced(prompt, "text") for prompt in prompts),
         " ".join(f"![sample]({sample['file']})" for sample in samples),
         "## Use",
-        fenced(usage_snippet(run, location), "python"),
+        fenced(usage_snippet(run, location, named), "python"),
         *closing_notes(run),
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
@@ -6176,11 +6583,26 @@ def blame_hub(args: Args) -> Any:
     return blame("--push_to_hub failed", f"Check HF_TOKEN and --hub_model_id. Any result stays in {args.output_dir}.")
 
 
-def create_repo(args: Args) -> str:
-    """Make the repository before training, so that a bad token costs no time."""
+def _is_private(repo_id: str, args: Args) -> bool:
     with blame_hub(args):
-        name = args.hub_model_id or Path(args.output_dir).resolve().name
-        return huggingface_hub.create_repo(name, exist_ok=True, token=args.hub_token).repo_id
+        return bool(huggingface_hub.model_info(repo_id, token=args.hub_token).private)
+
+
+def create_repo(args: Args) -> str:
+    """Make the repository before training, so that a bad token costs no time. One that exists keeps its visibility."""
+    name = args.hub_model_id or Path(args.output_dir).resolve().name
+    with blame_hub(args):
+        url = huggingface_hub.create_repo(name, private=not args.hub_public, exist_ok=True, token=args.hub_token)
+    is_private = _is_private(url.repo_id, args)
+    if is_private and args.hub_public:
+        raise UserError(
+            f"{url.repo_id} exists and is private. Make it public in its settings, or remove --hub_public."
+        )
+    if not (is_private or args.hub_public or args.hub_model_id):  # the folder's name may match by chance
+        remedy = "Add --hub_public to upload there, or name another with --hub_model_id."
+        raise UserError(f"{url.repo_id} exists and is public. {remedy}")
+    say(f"The result will be uploaded to {url.repo_id}, which is {'private' if is_private else 'public'}.")
+    return url.repo_id
 
 
 def push_to_hub(run: Run, repo_id: str) -> None:
@@ -6193,12 +6615,13 @@ def push_to_hub(run: Run, repo_id: str) -> None:
         path.relative_to(run.folder).as_posix(): path for path in paths if path.is_file()
     }
     with _side_job("Writing the card"):
-        files["README.md"] = model_card(run, repo_id).encode()
+        files["README.md"] = model_card(run, repo_id, _public_name).encode()
+    visibility = "private" if _is_private(repo_id, run.args) else "public"
     with blame_hub(run.args):
         additions = [huggingface_hub.CommitOperationAdd(name, content) for name, content in files.items()]
         message = f"Train for {run.progress.step} steps"
         huggingface_hub.create_commit(repo_id, additions, commit_message=message, token=run.args.hub_token)
-    say(f"Uploaded to {repo_id}.")
+    say(f"Uploaded to {huggingface_hub.constants.ENDPOINT}/{repo_id}, which is {visibility}.")
 
 
 def save_results(run: Run, validation: Validation) -> None:
@@ -6386,7 +6809,8 @@ def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
     paths += [path for path, step in _exported_steps(folder).items() if not continued or step > progress.step]
     paths += [folder / name for name in sorted({*result_names(run), *export_names(args)})]
     metrics, config = folder / "metrics.jsonl", _config_path(args)
-    is_ahead = metrics.exists() and not metrics_text(progress).encode().startswith(metrics.read_bytes())
+    logged = metrics.read_bytes().splitlines() if metrics.exists() else []  # whatever its line ends
+    is_ahead = not metrics_text(progress).encode().startswith(b"\n".join(logged))
     is_stale = (folder / "best").exists() and not progress.best
     if not continued or is_ahead or is_stale or any(path.exists() for path in paths):
         paths += [metrics, folder / "progress.png", folder / "best", card_path(folder)]
@@ -6397,7 +6821,7 @@ def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
         target = next(path for number in itertools.count(1) if not (path := folder / f"earlier-run-{number}").exists())
         for path in paths:
             (target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-            path.rename(target / path.relative_to(folder))
+            _retried(path.rename, target / path.relative_to(folder))
         say(f"Moved an earlier run's files to {target}: {some([path.name for path in paths])}.")
 
 
@@ -6462,7 +6886,7 @@ def _is_finished(job: Job) -> bool:
     if not checkpoint or checkpoint._results is None or checkpoint.progress.step < job.plan.steps:
         return False
     earlier = vars(_with_defaults(Args(**checkpoint.options), job.family))
-    exporting = ("output_name", "save_dtype", "output_kohya_format", "push_to_hub", "hub_model_id")
+    exporting = ("output_name", "save_dtype", "output_kohya_format", "push_to_hub", "hub_model_id", "hub_public")
     is_same = _is_continued(checkpoint, args) and all(earlier[name] == getattr(args, name) for name in exporting)
     return is_same and all(Path(args.output_dir, name).exists() for name in checkpoint._results)
 
@@ -6506,8 +6930,8 @@ class TorchTracemalloc:
         self._keeps_peak = device.type != "cpu" and hasattr(self._backend, "max_memory_allocated")
         if self._keeps_peak:
             self.gauges["GPU"] = partial(self._backend.memory_allocated, device)
-        elif device.type == "mps":
-            self.gauges["GPU"] = torch.mps.current_allocated_memory
+        elif _shares_main_memory(device):
+            self.gauges["GPU"] = self._backend.current_allocated_memory
 
     def __enter__(self) -> Self:
         release_memory()
@@ -6559,6 +6983,10 @@ def _prepare(run: Run) -> nn.Module:
     unusual = run.model.encoder_names or run.args.lora_layers or run.model._trains_bare_weights()
     run.accelerator.ddp_handler.find_unused_parameters = bool(unusual)
     run.accelerator.gradient_accumulation_steps = run.args.gradient_accumulation_steps * _passes_per_batch(run.args)
+    # DDP refuses weights on two devices, and each process may keep other frozen ones in main memory.
+    tensors = [*run.model.named_parameters(), *run.model.named_buffers()]
+    frozen = {name for name, tensor in tensors if not tensor.requires_grad}
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(run.model, frozen)
     return run.accelerator.prepare(run.model.train(), device_placement=[False])
 
 
@@ -6645,8 +7073,8 @@ def _as_one_change(run: Run, metrics: dict[str, Any], is_logged: bool) -> Iterat
         run.sound = True
         if is_logged and run.accelerator.is_main_process:
             run.progress.metrics.append(metrics)
-            with _side_job("Writing metrics.jsonl"), (run.folder / "metrics.jsonl").open("a") as file:
-                file.write(json.dumps(metrics) + "\n")
+            with _side_job("Writing metrics.jsonl"), (run.folder / "metrics.jsonl").open("ab") as file:
+                file.write(json.dumps(metrics).encode() + b"\n")
             values = {name: value for name, value in metrics.items() if name != "step" and value is not None}
             _tell_trackers(run.accelerator, lambda tracker: tracker.log(values, step=run.progress.step))
 
@@ -6673,12 +7101,19 @@ def _on_main_process(save: Callable[[Run], object], run: Run) -> None:
 def _reporting(job: Job) -> Iterator[str | None]:
     """Open the trackers and the Hub repository, if any, whose id is yielded."""
     repo_id = create_repo(job.args) if job.args.push_to_hub and job.accelerator.is_main_process else None
+    if "wandb" in chosen_trackers(job.args) and "WANDB_RUN_ID" not in os.environ:
+        job.args.wandb_run_id = _wandb_run_id(job.args, job.checkpoint)  # checkpoints keep it among the options
     open_trackers(job.accelerator, job.args)
+    exit_code = 1
     try:
         describe(job, job.accelerator)
         yield repo_id
+        exit_code = 0
+    except KeyboardInterrupt:
+        exit_code = 128 + signal.SIGINT
+        raise
     finally:
-        close_trackers(job.accelerator)
+        close_trackers(job.accelerator, exit_code)
 
 
 # =====================================================================================================================
@@ -6727,7 +7162,12 @@ def _hidden(package: str) -> Iterator[None]:
 
 def _set_up_libraries() -> None:
     """Keep the libraries quiet, and from fetching native code that the user has not asked for."""
-    for message in ("`(broadcast_buffers|torch_dtype|FluxPosEmbed)` is deprecated", "MatMul8bitLt: inputs will"):
+    for message in (
+        "`(broadcast_buffers|torch_dtype|FluxPosEmbed)` is deprecated",
+        "MatMul8bitLt: inputs will",
+        "The `local_dir_use_symlinks` argument is deprecated",  # diffusers passes it, whatever the caller does
+        r"\s*(Found GPU\d|.* with CUDA capability)",  # `_check_kernels` says that in one line
+    ):
         warnings.filterwarnings("ignore", message)
     transformers.logging.set_verbosity_error()
     diffusers.logging.set_verbosity_error()
@@ -6758,6 +7198,7 @@ def start_accelerator(args: Args) -> Any:
                 accelerate.InitProcessGroupKwargs(timeout=timedelta(hours=2)),  # the others wait while one validates
             ],
         )
+    _check_kernels(accelerator.device)
     if int(os.environ.get("WORLD_SIZE", 1)) > accelerator.num_processes:
         raise UserError("The launched processes are not connected. On the CPU, set ACCELERATE_USE_CPU=true.")
     if accelerator.distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM") or accelerator.mixed_precision == "fp8":
@@ -6773,9 +7214,7 @@ def start_accelerator(args: Args) -> Any:
 
 def load_base(args: Args, kind: type[Family], accelerator: Any) -> Family:
     """Load the base, and have it draw this process's share of the missing class images."""
-    dtype = torch.float32 if args.full_finetune else DTYPES.get(accelerator.mixed_precision, torch.float32)
-    precision = args.prior_generation_precision
-    prior_dtype = DTYPES.get(precision, torch.float32) if precision else dtype
+    dtype, prior_dtype = _loaded_dtypes(args)
     paths = missing_class_images(args)[accelerator.process_index :: accelerator.num_processes]
     accelerator.wait_for_everyone()  # all have counted before any draws
     family = load_family(args, kind, accelerator.device, prior_dtype if paths else dtype)
@@ -7045,6 +7484,8 @@ def describe(job: Job, accelerator: Any) -> None:
     _describe_folders(job.photos, args)
     say(f"  steps: {plan.steps}, {plan.steps_per_epoch} to an epoch; {batch} x processes {accelerator.num_processes}")
     say(f"  device: {accelerator.device.type}, mixed precision: {accelerator.mixed_precision}")
+    if platform.system() == "Windows" and "ACCELERATE_DYNAMO_BACKEND" in os.environ:  # which the launcher sets
+        say("  On Windows the launcher kills the run at Ctrl-C. To have it save first, start it with python instead.")
     for part, recipe in job.recipes.items():
         settings = ", ".join(f"{key}={value}" for key, value in recipe.settings.items())
         say(f"  {part}: {recipe.name}({settings}), {recipe.schedule.name} schedule")
@@ -7084,7 +7525,7 @@ def cli() -> None:
         main(parse_args(), is_command=True)
     except Exception as error:
         if _is_out_of_memory(error):
-            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+            if _is_out_of_device_memory(error):
                 line = "out of memory. Try --gpu_memory_gb auto"
             else:
                 line = "out of main memory. Try a lower --cache_budget_gb"
@@ -7262,6 +7703,31 @@ _undoing = ExitStack()  # what a run has set for the whole process
 _Choices = list[dict[str, Any]]  # the settings of one saving, from the fastest to the most frugal
 
 
+class _PinnedBuffers:
+    """Two pinned buffers that blocks pass through in turn. Only a copy from pinned memory runs beside the kernels."""
+
+    ALIGNMENT = 256
+
+    def __init__(self, blocks: list[list[Tensor]], device: torch.device) -> None:
+        self.device = device
+        size = max(sum(tensor.nbytes + self.ALIGNMENT for tensor in block) for block in blocks)
+        self.buffers = [torch.empty(size, dtype=torch.uint8).pin_memory() for _ in range(2)]
+        self.copied = [torch.get_device_module(device).Event() for _ in range(2)]
+        self.turn = 0
+
+    def send(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Start copying a block to the device, on the current stream."""
+        self.turn = 1 - self.turn
+        self.copied[self.turn].synchronize()  # the device may still be reading what the buffer held before
+        copies, start = [], 0
+        for tensor in tensors:
+            pinned = self.buffers[self.turn][start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            copies.append(pinned.copy_(tensor).to(self.device, non_blocking=True))
+            start += math.ceil(tensor.nbytes / self.ALIGNMENT) * self.ALIGNMENT
+        self.copied[self.turn].record()
+        return copies
+
+
 class _Swapper:
     """Keeps blocks' frozen weights in main memory, and lends the device a copy of the block that runs.
 
@@ -7270,9 +7736,12 @@ class _Swapper:
 
     def __init__(self, blocks: list[nn.Module], device: torch.device, prefetches: bool) -> None:
         self.blocks, self.device, self.prefetches = blocks, device, prefetches
-        self.stream = torch.cuda.Stream(device) if prefetches and device.type == "cuda" else None
+        self.backend = torch.get_device_module(device)
+        has_streams = device.type != "cpu" and hasattr(self.backend, "Stream")
+        self.stream = self.backend.Stream(device) if prefetches and has_streams else None
         self.tensors = [self.take_over(block) for block in blocks]
         self.originals = [[tensor.data for tensor in tensors] for tensors in self.tensors]
+        self.pinned = _PinnedBuffers(self.originals, device) if self.stream else None
         self.hooks = [block.register_forward_pre_hook(torch.compiler.disable(self.fetch)) for block in blocks]
         self.current: int | None = None
         self.ahead: dict[int, list[Tensor]] = {}
@@ -7286,13 +7755,14 @@ class _Swapper:
             tensors.append(layer.weight.quant_state.absmax)
             layer.forward = partial(_Lent4bit.apply, layer)
         for tensor in tensors:
-            on_host = _mapped_or_itself(tensor).data.cpu()
-            tensor.data = on_host.pin_memory() if self.stream else on_host
+            tensor.data = _mapped_or_itself(tensor).data.cpu()
             tensor._is_swapped = True
         return tensors
 
     def copies(self, index: int) -> list[Tensor]:
-        return [original.to(self.device, non_blocking=bool(self.stream)) for original in self.originals[index]]
+        if self.pinned:
+            return self.pinned.send(self.originals[index])
+        return [original.to(self.device) for original in self.originals[index]]
 
     def fetch(self, block: nn.Module, _: object) -> None:
         """Put this block in the last one's place, and perhaps start on the one that should come next."""
@@ -7308,14 +7778,14 @@ class _Swapper:
             turns_back = index == len(self.blocks) - 1 and torch.is_grad_enabled()
             following = (index - 1 if index and (turns_back or index + 1 == last) else index + 1) % len(self.blocks)
             if self.stream:  # it may reuse the memory of a block that the main stream has yet to finish with
-                self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+                self.stream.wait_stream(self.backend.current_stream())
+            with self.backend.stream(self.stream) if self.stream else nullcontext():
                 self.ahead = {following: self.copies(following)}
 
     def release(self) -> None:
         """Let go of the copies. Nothing has changed, so nothing is copied back."""
         if self.stream:
-            torch.cuda.current_stream().wait_stream(self.stream)
+            self.backend.current_stream().wait_stream(self.stream)
         if self.current is not None:
             for tensor, original in zip(self.tensors[self.current], self.originals[self.current], strict=True):
                 tensor.data = original
@@ -7398,12 +7868,20 @@ def _free_at_start(device: torch.device) -> int:
     """What torch could have of the card when the run began."""
     backend = torch.get_device_module(device)
     _undoing.callback(_free_at_start.cache_clear)
+    if _shares_main_memory(device):
+        return backend.recommended_max_memory()
     return backend.mem_get_info(device)[0] + backend.memory_reserved(device)
+
+
+def _shares_main_memory(device: torch.device) -> bool:
+    """A Mac's GPU has no memory of its own, but a share of main memory that macOS recommends."""
+    return hasattr(torch.get_device_module(device), "recommended_max_memory")
 
 
 def _can_limit(device: torch.device) -> bool:
     backend = torch.get_device_module(device)
-    return hasattr(backend, "mem_get_info") and hasattr(backend, "set_per_process_memory_fraction")
+    knows_its_size = hasattr(backend, "mem_get_info") or _shares_main_memory(device)
+    return knows_its_size and hasattr(backend, "set_per_process_memory_fraction")
 
 
 def _budget(args: Args, device: torch.device) -> float:
@@ -7413,9 +7891,19 @@ def _budget(args: Args, device: torch.device) -> float:
     return min(0.97 * _free_at_start(device), math.inf if args.gpu_memory_gb == "auto" else args.gpu_memory_gb * GIB)
 
 
+def _lift_the_macs_limit(device: torch.device) -> None:
+    """Go back to torch's own limit, since Metal's own allocations count too, and grow with each new shape."""
+    default = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.7))
+    torch.get_device_module(device).set_per_process_memory_fraction(default)
+
+
 def _hold_to(limit: float, device: torch.device) -> None:
     """Have an allocation beyond the limit fail. On Windows it would spill into main memory, and crawl."""
     backend = torch.get_device_module(device)
+    if _shares_main_memory(device):
+        backend.set_per_process_memory_fraction(limit / backend.recommended_max_memory())
+        _undoing.callback(_lift_the_macs_limit, device)
+        return
     index = backend.current_device() if device.index is None else device.index
     backend.set_per_process_memory_fraction(min(1.0, limit / backend.mem_get_info(device)[1]), index)
     _undoing.callback(backend.set_per_process_memory_fraction, 1.0, index)
@@ -7483,7 +7971,9 @@ class _Fitting:
             for name in (name for name in self.rehearsals if name in phases):
                 with _phase(name, self.args, self.family.device, peaks), torch.compiler.set_stance("force_eager"):
                     self.rehearsals[name]()
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not _is_out_of_device_memory(error):
+                raise
             return False
         self.family._peaks |= peaks
         return True
@@ -7522,7 +8012,10 @@ class _Fitting:
                 probe = likeliest.pop(0) if likeliest else (low + high) // 2
                 low, high = (low, probe) if self.fits(choices[probe], phases) else (probe + 1, high)
             vars(self.args).update(choices[high])
-        _hold_to(self.budget, self.family.device)
+        if _shares_main_memory(self.family.device):
+            _lift_the_macs_limit(self.family.device)
+        else:
+            _hold_to(self.budget, self.family.device)
         release_memory()
         self.apply({})
 

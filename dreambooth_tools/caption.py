@@ -48,6 +48,7 @@ class _Captioner:
 
     def __init__(self, name: str, cache_dir: str | None) -> None:
         device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        trainer._check_kernels(device)
         dtype = trainer.DTYPES.get(trainer._best_precision(trainer.Family, device), torch.float32)
         with trainer.blame(f"Cannot load --model {name}", "Give the Hub id or folder of a vision-language model."):
             self.processor = transformers.AutoProcessor.from_pretrained(name, cache_dir=cache_dir)

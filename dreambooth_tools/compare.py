@@ -222,6 +222,7 @@ def main(options: argparse.Namespace) -> list[Cell]:
         trainer.warn(f"{run / trainer._EXTRA} is left out, since only the run's own hook can place it.")
     if "gpu_memory_gb" in options.overrides and not trainer._can_limit(device):
         trainer.warn(f"--gpu_memory_gb has no effect on {device.type}.")
+    trainer._check_machine(args, kind, device, draws_classes=False)
     scorer = _scorer(args, device, any(name.endswith(("_score_model", "_dir")) for name in options.overrides))
     family = trainer.load_family(args, kind, device, trainer.DTYPES.get(args.mixed_precision, torch.float32))
     sampler, cells = _Sampler(args, family, samples), []

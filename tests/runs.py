@@ -23,6 +23,11 @@ KOHYA = "pytorch_lora_weights_kohya.safetensors"
 PYTHON = [sys.executable]
 LAUNCHER = [sys.executable, "-m", "accelerate.commands.launch", "--quiet", "--num_processes", "1"]
 PROMPT = "a photo of sks ball"
+FULL_CARD = [  # what a RuntimeError says, when it is not torch's own allocator that finds no room
+    "CUDA error: out of memory",
+    "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous input.",
+]
 
 
 def each(names, quick):

@@ -12,7 +12,6 @@ import diffusers
 import pytest
 import tiny
 import torch
-from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer
 from original_layouts import comfy_z_image, original_vae, renamed, save_single_file, wan_vae
 from runs import DATA, SAMPLES, assert_same, differ, metrics, options, train, trainer
 from safetensors.torch import load_file, save_file
@@ -39,17 +38,6 @@ def test_markers_and_prediction_type(tiny_model, tmp_path):
         "trailing",
     )
     assert train(tmp_path, flags + "--prediction_type epsilon").objective.prediction_type == "epsilon"
-
-
-def test_a_quantized_base_on_the_cpu_trains_after_sampling(tiny_model, tmp_path, monkeypatch, on_cpu):
-    """On some CPUs, bitsandbytes would repack the weights for sampling."""
-    monkeypatch.setattr(trainer, "has_gpu", lambda: True)
-    monkeypatch.setattr(BnB4BitDiffusersQuantizer, "validate_environment", lambda *_, **__: None)
-    monkeypatch.setattr(BnB4BitDiffusersQuantizer, "update_device_map", lambda *_: {"": "cpu"})
-    flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --max_train_steps 1 --quantize 4bit "
-    train(tmp_path / "a", flags)
-    train(tmp_path / "b", flags + SAMPLES)
-    assert_same(tmp_path / "a", tmp_path / "b")
 
 
 def test_another_vae_tokenizer_or_variant(tiny_model, tmp_path):

@@ -76,6 +76,14 @@ def test_the_device_follows_cudas_autocast():
         assert torch.nn.functional.layer_norm(x.half(), [2]).dtype == x.half().softmax(0).dtype == torch.float32
 
 
+def test_the_device_leaves_diffusers_its_check_of_a_4bit_model_in_main_memory():
+    settings = diffusers.BitsAndBytesConfig(load_in_4bit=True)
+    with pytest.raises(ValueError, match="dispatched on the CPU"):
+        diffusers.UNet2DConditionModel.from_pretrained(
+            DATA / "base" / "unet", quantization_config=settings, device_map={"": "cpu"}
+        )
+
+
 def test_the_device_counts_bytes_alike_with_and_without_values():
     def peak():
         METER.reset()
@@ -254,6 +262,7 @@ def test_gradient_checkpointing_lowers_the_peak(tmp_path, monkeypatch):
 @pytest.mark.parametrize("asked", [False, True])
 def test_no_kernel_is_fetched_unless_the_user_asks(asked, tmp_path, monkeypatch):
     fetched = []
+    # The real one would fetch native code. Whether it is called is all that counts here.
     monkeypatch.setattr(transformers.modeling_utils, "kernelize", lambda *given, **_: fetched.append(1))
     monkeypatch.setenv("USE_HUB_KERNELS", "YES")
     if not asked:
@@ -263,6 +272,7 @@ def test_no_kernel_is_fetched_unless_the_user_asks(asked, tmp_path, monkeypatch)
 
 
 def test_on_mps_sdxl_decodes_in_fp32(tiny_model, tmp_path, monkeypatch):
+    # Only the pipeline is told that this is a Mac, since its own branch for that is what would round the VAE.
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: sys._getframe(1).f_code.co_name == "__call__")
     flags = f"--pretrained_model_name_or_path {tiny_model('sdxl')} --mixed_precision fp16 --resolution 16 "
     run = train(tmp_path, flags + SAMPLES + "--max_train_steps 1")

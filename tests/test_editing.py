@@ -27,7 +27,10 @@ def before(tmp_path):
 
 @pytest.fixture
 def small_references(monkeypatch):
-    """Have Qwen's pipelines take a reference at the tests' area where they would take a million pixels."""
+    """Have Qwen's pipelines take a reference at the tests' area where they would take a million pixels.
+
+    Their own function still gives the sides. Only the area differs, for the trainer and the stock pipeline alike.
+    """
     for kind in (diffusers.QwenImageEditPipeline, diffusers.QwenImageEditPlusPipeline):
         module = importlib.import_module(kind.__module__)
 

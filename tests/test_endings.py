@@ -13,6 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from runs import (
     DATA,
+    FULL_CARD,
     KOHYA,
     LORA,
     SAMPLES,
@@ -102,12 +103,12 @@ def test_a_finished_run_is_exported_again_if_its_lora_is_gone_or_wanted_in_anoth
     assert snapshot(tmp_path) == before
 
 
-def test_a_failed_upload_is_tried_again(tmp_path, monkeypatch, no_plot):
-    uploads = [failing(trainer.UserError("no network")), lambda *_: uploads.append("done")]
-    monkeypatch.setattr(trainer, "create_repo", lambda _: "someone/out")
-    monkeypatch.setattr(trainer, "push_to_hub", lambda *given: uploads.pop(0)(*given))
-    codes = [command(monkeypatch, tmp_path, LATEST + "--push_to_hub") for _ in range(3)]
-    assert codes == ["Error: no network", 0, 0] and uploads == ["done"]
+def test_a_failed_upload_is_tried_again(hub, tmp_path, monkeypatch, no_plot):
+    hub.refuses_commits = True
+    assert command(monkeypatch, tmp_path / "out", LATEST + "--push_to_hub").startswith("Error: --push_to_hub failed")
+    hub.refuses_commits = False
+    assert command(monkeypatch, tmp_path / "out", LATEST + "--push_to_hub") == 0 and hub.files.pop(LORA)
+    assert command(monkeypatch, tmp_path / "out", LATEST + "--push_to_hub") == 0 and LORA not in hub.files
 
 
 def test_a_finished_run_goes_on_bit_for_bit(tmp_path, no_plot):
@@ -132,6 +133,19 @@ def test_latest_refuses_a_finished_run_of_another_subject(steps, photos, tmp_pat
     with pytest.raises(trainer.UserError, match="end of a run on other photos"):
         train(tmp_path / "out", flags)
     assert snapshot(tmp_path / "out") == before
+
+
+def test_latest_refuses_a_killed_run_of_another_subject_and_keeps_its_checkpoint(tmp_path, monkeypatch, no_plot):
+    flags = "--max_train_steps 4 --checkpointing_steps 1 --checkpoints_total_limit 1 "
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(trainer, "after_step", lambda run, _: 1 / (2 - run.progress.step))
+        train(tmp_path, flags + LATEST)
+    before = snapshot(tmp_path)
+    for other in ("--instance_prompt 'a photo of zwx cone'", f"--instance_data_dir {DATA / 'second_subject'}"):
+        with pytest.raises(trainer.UserError, match="checkpoint-1 is part of a run on .* give that flag checkpoint-1"):
+            train(tmp_path, flags + LATEST + other)
+    assert snapshot(tmp_path) == before
+    assert train(tmp_path, flags + other + " --resume_from_checkpoint checkpoint-1").progress.step == 4
 
 
 def test_the_state_is_saved_whatever_the_export_does(tmp_path, monkeypatch, capsys, no_plot):
@@ -190,16 +204,13 @@ def test_a_pipeline_is_exported_from_casts_after_its_state_is_safe(tmp_path, mon
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_side_job_that_fails_gives_one_warning(owner, name, job, baseline, tmp_path, monkeypatch, capsys, no_plot):
-    uploaded = []
-    monkeypatch.setattr(trainer, "create_repo", lambda _: "someone/out")
-    monkeypatch.setattr("huggingface_hub.create_commit", lambda _, files, **__: uploaded.extend(files))
+def test_a_failed_side_job_gives_one_warning(owner, name, job, baseline, hub, tmp_path, monkeypatch, capsys, no_plot):
     monkeypatch.setattr(owner, name, failing(RuntimeError("it broke")))
     flags = "--validation_prompt a --validation_inference_steps 1 --num_validation_images 1 --report_to tensorboard"
     train(tmp_path, flags + " --push_to_hub")
     warnings = [line for line in capsys.readouterr().out.splitlines() if "Warning" in line and "too short" not in line]
     assert warnings == [f"Warning: {job} failed (it broke). The run goes on."]
-    assert LORA in [file.path_in_repo for file in uploaded]
+    assert LORA in hub.files
     assert_same(tmp_path, baseline(""))
 
 
@@ -289,6 +300,14 @@ def test_start_up_does_not_grow_with_the_steps(tmp_path, baseline, monkeypatch, 
 def test_running_out_of_main_memory_gets_one_line(place, allocate, tmp_path, monkeypatch):
     monkeypatch.setattr(*((Image, "open") if place == "decode" else (trainer, place)), lambda *_: allocate())
     assert command(monkeypatch, tmp_path, "").startswith("Error: out of main memory. Try")
+
+
+@pytest.mark.parametrize("words", FULL_CARD)
+def test_a_full_card_gets_one_line_whichever_library_finds_it(words, tmp_path, monkeypatch, no_plot):
+    monkeypatch.setattr(trainer, "generate", failing(RuntimeError(words)))
+    assert command(monkeypatch, tmp_path, SAMPLES).startswith("Error: out of memory. Try --gpu_memory_gb auto")
+    with pytest.raises(RuntimeError, match=words[:12]), trainer.blame("Cannot draw", "Change the sampler."):
+        trainer.generate()
 
 
 def test_a_caption_that_is_not_valid_text_is_named(photos, tmp_path, no_model):

@@ -8,9 +8,25 @@ import real_shapes
 import simulated_tables
 import tiny
 import torch
+import torch.distributed
 from counts import Work
-from runs import DATA, LINEAR, SAMPLES, assert_same, each, lora, metrics, pairs, prior, snapshot, train, trainer
+from runs import (
+    DATA,
+    FULL_CARD,
+    LINEAR,
+    SAMPLES,
+    assert_same,
+    each,
+    lora,
+    metrics,
+    pairs,
+    prior,
+    snapshot,
+    train,
+    trainer,
+)
 from simulated_device import METER, without_values
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from dreambooth_tools import compare
 
@@ -86,6 +102,43 @@ def test_prefetching_copies_no_block_in_vain(tiny_model, per_step, tmp_path):
     train(tmp_path / "b", flags + "--swap_prefetch")
     assert per_step("in")[-1] == plain
     assert_same(tmp_path / "a", tmp_path / "b")
+
+
+def test_prefetching_pins_two_buffers_and_not_the_model(tmp_path, monkeypatch):
+    pinned, before = [], METER.pinned
+    monkeypatch.setattr(trainer, "after_step", lambda *_: pinned.append(METER.pinned - before))
+    flags = f"--pretrained_model_name_or_path {real_shapes.save_hollow('sdxl', tmp_path / 'base')} --resolution 64 "
+    with without_values():
+        run = train(tmp_path, flags + "--mixed_precision fp16 --blocks_to_swap 70 --swap_prefetch --max_train_steps 1")
+    sizes = [sum(weight.nbytes for weight in frozen([block])) for block in trainer._blocks(run.family.denoiser)]
+    assert 2 * max(sizes) <= pinned[0] <= 4 * max(sizes) < sum(sizes) / 10
+
+
+@pytest.mark.oldest
+def test_ddp_takes_swapped_blocks(tiny_model, tmp_path, monkeypatch):
+    def wrap(run):
+        """As accelerate does on several GPUs. The fake group sends nothing, which tests on the CPU's gloo cover."""
+        torch.distributed.init_process_group("cpu:fake,sim:fake", rank=0, world_size=2, store=FakeStore())
+        assert {weight.device.type for weight in run.model.parameters()} == {"cpu", "sim"}
+        try:
+            wrapped.append(torch.nn.parallel.DistributedDataParallel(run.model, device_ids=[0]).device_type)
+        finally:
+            torch.distributed.destroy_process_group()
+
+    wrapped = []
+    monkeypatch.setattr(trainer, "before_training", wrap)
+    train(tmp_path, f"--pretrained_model_name_or_path {tiny_model('flux')} --resolution 16 --blocks_to_swap 2")
+    assert wrapped == ["sim"]
+
+
+@pytest.mark.parametrize("words", FULL_CARD)
+def test_the_fitting_takes_any_librarys_word_for_a_full_card(words, tmp_path):
+    def fail_on_a_batch(module, given):
+        if type(module).__name__ == "UNet2DConditionModel" and len(given[0]) > 1:
+            raise RuntimeError(words)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(fail_on_a_batch):
+        assert train(tmp_path, "--gpu_memory_gb auto --resolution 16 --max_train_steps 1").args.batch_splits == 2
 
 
 @pytest.mark.parametrize("name", ["flux", "klein", "qwen_image"])
@@ -275,6 +328,21 @@ def test_a_real_size_fits_a_small_card_in_every_phase(name, more, tmp_path, monk
         run = train(tmp_path / "out", flags + " --num_validation_images 1")
     assert 0 < run.args.blocks_to_swap < len(trainer._blocks(run.family.denoiser))
     assert len(list(tmp_path.glob("out/samples/*"))) == 1 and lora(tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_the_preset_fits_sdxl_into_a_mac_of_16_gb(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(METER, "is_a_mac", True)
+    monkeypatch.setattr(METER, "capacity", 2 / 3 * 16 * GIB)  # what macOS recommends there
+    monkeypatch.setattr(METER, "allowed", 1.7)  # and what torch allows of that
+    peaks = []
+    monkeypatch.setattr(trainer, "before_training", lambda _: METER.reset())
+    monkeypatch.setattr(trainer, "after_step", lambda *_: peaks.append(METER.peak))
+    flags = f"--pretrained_model_name_or_path {real_shapes.save_hollow('sdxl', tmp_path / 'base')} --preset subject "
+    flags += "--resolution 1024 --train_batch_size 1 --max_train_steps 1 --num_validation_images 1 --center_crop "
+    with without_values():
+        run = train(tmp_path / "out", flags + "--validation_prompt a --validation_inference_steps 1")
+    assert run.args.gradient_checkpointing and peaks[0] < METER.capacity and METER.allowed == 1.7
 
 
 @pytest.mark.slow

@@ -44,9 +44,9 @@ def test_every_part_passes_or_says_what_it_needs():
     result, parts = check(ROOT / "tools" / "gpu_check.py")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.startswith("Device: simulated device") and "s a step" not in result.stdout
-    assert len(parts) == 31
+    assert len(parts) == 36
     skipped = {name for name, (verdict, _) in parts.items() if verdict != "ok"}
-    assert skipped == {"tf32", "xformers", "flux-prefetch", "compile", "graphs"}
+    assert skipped == {"tf32", "xformers", "flux-prefetch", "compile", "graphs", "prefetch-race", "ddp", "full-card"}
     for part, names in {"families": tiny.PIPELINES, "editing": tiny.EDITORS}.items():
         assert re.findall(r"(\w+) \d\.\de", parts[part][1]) == list(names)
     assert 6 < float(re.match(r"peak (\S+) GiB", parts["flux-swap"][1])[1]) <= 7

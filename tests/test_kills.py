@@ -1,6 +1,7 @@
 """Real processes, killed and resumed."""
 
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -37,6 +38,32 @@ def stuck(run, *rest):
         hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
     return accumulate(run, *rest)
 trainer.accumulate_gradients = stuck
+"""
+# The CPU in the place of a Mac's GPU, which would crash where this tells of an operator in a second thread.
+AS_ON_A_MAC = """
+import threading, torch
+import train_dreambooth_lora as trainer
+trainer.SaveOnSignal._SINGLE_THREADED = ("cpu",)
+isfinite = torch.Tensor.isfinite
+def watched(tensor):
+    print("operator in", threading.current_thread().name)
+    return isfinite(tensor)
+trainer.before_training = lambda run: setattr(torch.Tensor, "isfinite", watched)
+trainer.cli()
+"""
+# On Windows, psutil's `terminate` is its `kill`. Ctrl-C reaches the script too there, but leaves it no time.
+WINDOWS_LAUNCHER = """
+import psutil
+from accelerate.commands.launch import main
+psutil.Process.terminate = psutil.Process.kill
+main()
+"""
+ON_WINDOWS = """
+import platform, sys, types
+sys.path.insert(0, ".")
+import train_dreambooth_lora as trainer
+trainer.platform = types.SimpleNamespace(system=lambda: "Windows", libc_ver=platform.libc_ver)
+trainer.cli()
 """
 SLOW_SAVE = 'trainer.save_checkpoint = lambda run: ((run.folder / "saving").touch(), time.sleep(600))\n'
 
@@ -112,7 +139,7 @@ def test_under_nohup_a_hangup_changes_nothing(tmp_path, monkeypatch, request):
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     monkeypatch.setattr(trainer, "after_step", lambda *_: os.kill(os.getpid(), signal.SIGHUP))
-    monkeypatch.setattr(os, "_exit", lambda _: None)
+    monkeypatch.setattr(os, "_exit", lambda _: None)  # reached only if this test fails, when it would end pytest
     assert train(tmp_path, "--max_train_steps 3").progress.step == 3 and checkpoints(tmp_path) == []
 
 
@@ -122,6 +149,28 @@ def test_sigterm_does_not_wait_for_the_step(start, tmp_path):
     process.terminate()
     assert process.wait(60) == 128 + signal.SIGTERM
     assert checkpoints(tmp_path / "a") == ["checkpoint-3"]
+    assert_resumes_exactly(tmp_path)
+
+
+def test_on_a_mac_the_main_thread_saves(start, tmp_path, on_cpu):
+    process = start([*PYTHON, "-c", AS_ON_A_MAC], ENDLESS)
+    wait_for(lambda: "| 3/3000" in (tmp_path / "log").read_text(), process)
+    process.terminate()
+    assert process.wait(60) == 128 + signal.SIGTERM
+    assert set(re.findall(r"operator in (\S+)", (tmp_path / "log").read_text())) == {"MainThread"}
+    assert_resumes_exactly(tmp_path)
+
+
+@pytest.mark.slow
+def test_on_windows_the_launcher_kills_at_once_which_the_run_has_said(start, tmp_path):
+    (tmp_path / "script.py").write_text(ON_WINDOWS)
+    command = [*PYTHON, "-c", WINDOWS_LAUNCHER, "--quiet", "--num_processes", 1, tmp_path / "script.py"]
+    process = start(command, ENDLESS + "--checkpointing_steps 2")
+    wait_for(lambda: "| 3/3000" in (tmp_path / "log").read_text(), process)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 130
+    printed = (tmp_path / "log").read_text()
+    assert "start it with python instead" in printed and "Stopped. Saved" not in printed
     assert_resumes_exactly(tmp_path)
 
 
@@ -159,6 +208,7 @@ def signalled_in(method, owner, tmp_path, monkeypatch):
         patch.setattr(trainer, "before_training", runs.append)
         patch.setattr(trainer, "log_validation", wait_for_the_save)
         patch.setattr(owner, method, lambda *a, **k: within(*a, **k) if runs else real(*a, **k))
+        # The real one ends the process, as other tests see. This run goes on, to be the unbroken one.
         patch.setattr(os, "_exit", lambda _: runs.append(len(runs[0].accelerator.trackers)))
         train(tmp_path / "whole", FLAGS + SAMPLES + "--max_train_steps 4 --validation_steps 3 --report_to tensorboard")
     return runs[1]
@@ -176,6 +226,7 @@ def test_a_signal_amid_the_optimizer_or_the_average_saves_a_whole_step(owner, me
 
 def test_a_file_is_on_the_disk_before_it_takes_its_name(tmp_path, monkeypatch):
     synced = []
+    # The real one also waits for the disk, which no test can see.
     monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, (tmp_path / "a").exists())))
     with trainer.written_aside(tmp_path / "a") as aside:
         aside.mkdir()

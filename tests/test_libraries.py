@@ -1,20 +1,17 @@
-"""Machines as people have them: libraries that are old or broken, and a GPU that torch does not see."""
+"""Machines as people have them: libraries that are old or broken, and precisions that overflow."""
 
 import importlib.metadata
 import os
-import shutil
 import subprocess
 
 import pytest
-import torch
-from real_shapes import random_pipeline
 from runs import PYTHON, ROOT, launch, options, step_of, train, trainer
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
 
 def with_package(folder, name, version, code=""):
-    """The environment of a process in which this package is installed."""
+    """The environment of a process in which this package is installed. It does on import what the real one does."""
     for path, text in {
         f"{name}/__init__.py": code,
         f"{name}-{version}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
@@ -32,6 +29,7 @@ def test_the_script_knows_the_bounds_of_requirements_txt():
 
 def test_an_old_library_is_named(tmp_path, monkeypatch, no_model):
     versions, real = {"peft": "0.9.0", "torch": "2.8.0a0+nv25"}, importlib.metadata.version
+    # A real peft 0.9 would also lack functions, but the run stops before it is imported.
     monkeypatch.setattr(importlib.metadata, "version", lambda name: versions.get(name) or real(name))
     with pytest.raises(trainer.UserError, match=r'script, peft 0.9.0 is too old. Run: pip install "peft>=0.20.0"$'):
         train(tmp_path)
@@ -94,36 +92,9 @@ def test_an_error_shows_its_innermost_cause():
 
 
 @pytest.mark.parametrize("flag", ["--mixed_precision", "--prior_generation_precision"])
-def test_z_image_in_fp16_is_warned_of_before_it_loads(flag, tiny_model, tmp_path, monkeypatch, capsys):
+def test_a_family_that_overflows_in_fp16_is_warned_of_before_it_loads(flag, tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(trainer, "load_pipeline", lambda *_: 1 / 0)
-    for name in ("z_image", "flux"):
+    for name in ("z_image", "qwen_image", "flux"):
         with pytest.raises(ZeroDivisionError):
             train(tmp_path, f"--pretrained_model_name_or_path {tiny_model(name)} {flag} fp16")
-        assert (f"NaN in fp16. Use {flag} bf16" in capsys.readouterr().out) == (name == "z_image")
-
-
-@pytest.mark.parametrize(
-    ("gpu", "card", "cuda", "visible", "cause"),
-    [
-        (True, True, "13.0", None, "accelerate config"),
-        (False, True, None, None, "built without CUDA"),
-        (False, True, "13.0", "", "CUDA_VISIBLE_DEVICES=''"),
-        (False, True, "13.0", None, "driver may be too old"),
-        (False, False, "13.0", None, "No GPU was found"),
-    ],
-)
-def test_a_real_size_model_on_the_cpu_is_warned_of(gpu, card, cuda, visible, cause, monkeypatch, capsys):
-    if not card and os.path.exists("/proc/driver/nvidia/version"):
-        pytest.skip("this machine has a card")
-    monkeypatch.setattr(trainer, "has_gpu", lambda: gpu)
-    monkeypatch.setattr(shutil, "which", lambda name: card and name)
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    trainer.load_family(options(), trainer.StableDiffusion, torch.device("cpu"), torch.float32)
-    assert "on the CPU" not in capsys.readouterr().out
-    monkeypatch.setattr(trainer, "load_pipeline", lambda *_: random_pipeline("sd15", "meta", torch.float32))
-    trainer.load_family(options(), trainer.StableDiffusion, torch.device("cpu"), torch.float32)
-    printed = capsys.readouterr().out
-    assert "about to train on the CPU" in printed and cause in printed
+        assert (f"NaN in fp16. Use {flag} bf16" in capsys.readouterr().out) == (name != "flux")

@@ -33,15 +33,19 @@ def test_the_notebook_survives_stop_and_ends_in_a_picture(tmp_path, monkeypatch)
     _, settings, training, progress, drawing = (cell for cell in book.cells if cell.cell_type == "code")
     settings.source += f"""
 base, photos, output, guidance = "data/base", "data/subject", {str(tmp_path)!r}, 2
-subject, scene = {PROMPT!r}, "{PROMPT} in the snow"
-more_flags = "--resolution 32 --max_train_steps 20 --num_validation_images 1 --validation_inference_steps 2".split()
+subject, its_class, scene = {PROMPT!r}, "a photo of ball", "{PROMPT} in the snow"
+more_flags = "--max_train_steps 20 --num_validation_images 1 --validation_inference_steps 2".split()
 {STOP}"""
     stopped = nbformat.v4.new_code_cell(training.source, metadata={"tags": ["raises-exception"]})
     book.cells.insert(book.cells.index(training), stopped)
     NotebookClient(book, timeout=300, resources={"metadata": {"path": ROOT / "examples"}}).execute()
     assert stopped.outputs[-1].ename == "KeyboardInterrupt"
     printed = "".join(output.get("text", "") for output in training.outputs if output.name == "stdout")
-    assert "Resuming from" in printed and "step 20 of 20" in printed.splitlines()[-1]
+    assert (
+        "--preset subject sets" in printed
+        and "Resuming from" in printed
+        and "step 20 of 20" in printed.splitlines()[-1]
+    )
     assert step_of(tmp_path) == 20 and "image/png" in progress.outputs[-1].data
     assert place_of(Image.open(io.BytesIO(base64.b64decode(drawing.outputs[-1].data["image/png"])))) == "in the snow"
 

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -26,13 +27,6 @@ def settled(output, flags=""):
     """The options of a run that is about to load."""
     args = trainer.parse_args(line(output, flags))
     return trainer.check_job(args, trainer.start_accelerator(args)).args
-
-
-@pytest.fixture
-def hub(tiny_model, monkeypatch):
-    """A tiny model in the place of the preset's scorer."""
-    start = trainer.Embedder.__init__
-    monkeypatch.setattr(trainer.Embedder, "__init__", lambda own, _, *a, **k: start(own, tiny_model("dino"), *a, **k))
 
 
 def test_one_flag_trains_samples_scores_and_keeps_each_step(hub, tmp_path, capsys):
@@ -119,10 +113,31 @@ def test_each_family_adapts_all_attention_and_feed_forward_layers(name, hub, tin
 
 
 @pytest.mark.parametrize(
-    ("family", "has_bf16", "expected"),
-    [(trainer.Flux, True, "bf16"), (trainer.Flux, False, "fp16"), (trainer.ZImage, False, "bf16")],
+    ("family", "capability", "expected"),
+    [
+        (trainer.Flux, 8, "bf16"),
+        (trainer.Flux, 7, "fp16"),
+        (trainer.ZImage, 7, "bf16"),
+        (trainer.QwenImage, 7, "bf16"),
+        (trainer.QwenImageEditPlus, 7, "bf16"),
+    ],
 )
-def test_the_precision_is_what_the_card_has(family, has_bf16, expected, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation or has_bf16)
+def test_the_precision_is_what_the_card_has(family, capability, expected, monkeypatch):
+    # What a card tells torch's own `is_bf16_supported`. A T4 can hold bf16 tensors, and emulates their arithmetic.
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=capability))
+    monkeypatch.setattr(torch.cuda, "_check_bf16_tensor_supported", lambda _: True)
     assert trainer._best_precision(family, torch.device("cuda")) == expected
     assert trainer._best_precision(family, torch.device("cpu")) == "no"
+
+
+@pytest.mark.parametrize(
+    ("family", "macos", "expected"),
+    [(trainer.Flux, 14, "bf16"), (trainer.Flux, 13, "fp16"), (trainer.ZImage, 13, "no")],
+)
+def test_a_mac_has_bf16_from_macos_14_on(family, macos, expected, monkeypatch):
+    # The system's version, which is all that accelerate's own check of bf16 reads there.
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, minor: macos >= major)
+    assert trainer._best_precision(family, torch.device("mps")) == expected

@@ -71,7 +71,7 @@ def test_the_auto_shift_is_the_one_that_the_pipeline_samples_with(name, tiny_mod
         return batch
 
     monkeypatch.setattr(trainer, "collate_fn", look)
-    monkeypatch.setattr(trainer, "uniform", lambda *_: 0.5)
+    monkeypatch.setattr(trainer, "uniform", lambda *_: 0.5)  # in place of a random time, the pipeline's middle one
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --weighting_scheme none --timestep_shift auto"
     at_several(tmp_path, flags + " --resolutions 16,32 --max_train_steps 10 --train_batch_size 1")
     pipe = diffusers.DiffusionPipeline.from_pretrained(tiny_model(name))

@@ -86,6 +86,7 @@ def test_fused_adapters_give_pefts_gradients(alpha):
 @pytest.mark.skipif("config.getoption('--simulated')", reason="nothing compiles for it")
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compile_has_no_break_no_recompilation_and_the_same_result(backend, tiny_model, tmp_path, monkeypatch):
+    # The eager back end traces as inductor does, and generates no kernels. The slow case runs the real one.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     torch.compiler.reset()
     graphs, flags = [], LINEAR + f"--pretrained_model_name_or_path {tiny_model('sd')} --max_train_steps 4 "
@@ -103,6 +104,7 @@ def test_compile_has_no_break_no_recompilation_and_the_same_result(backend, tiny
 @pytest.mark.skipif("config.getoption('--simulated')", reason="nothing compiles for it")
 def test_the_compile_mode_reaches_torch_and_swapped_blocks_compile(tiny_model, tmp_path, monkeypatch):
     modes, real = set(), torch.compile
+    # The modes choose CUDA graphs and tuned kernels, which a CPU lacks. `make gpu-check` runs the graphs.
     monkeypatch.setattr(torch, "compile", lambda f, mode, **more: modes.add(mode) or real(f, backend="eager", **more))
     flags = LINEAR + f"--pretrained_model_name_or_path {tiny_model('sd3')} "
     train(tmp_path / "a", flags)

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import diffusers
-import huggingface_hub
 import pytest
 from runs import DATA, LINEAR, LORA, SAMPLES, assert_same, differ, metrics, train, trainer
 
@@ -36,20 +35,17 @@ def test_it_trains_as_on_the_merged_base_and_samples_as_on_the_bare_one(name, la
     assert helped == bare != merged
 
 
-def test_it_is_found_on_the_hub_and_a_run_with_it_resumes(tmp_path, monkeypatch):
-    train(tmp_path / "helper", "--learning_rate 0.05")
-    asked = []
-
-    def download(repo_id, filename, **_):
-        asked.append((repo_id, filename))
-        return tmp_path / "helper" / LORA
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+def test_it_is_found_on_the_hub_and_a_run_with_it_resumes(hub, tmp_path):
+    helper = hub.repos["someone/helper"] = train(tmp_path / "helper", "--learning_rate 0.05").folder
+    (helper / "more").mkdir()
+    names = ["v2.safetensors", "more/v2.safetensors"]
+    for name in names:
+        shutil.copy(helper / LORA, helper / name)
     train(tmp_path / "a", f"--training_adapter {tmp_path / 'helper'} --checkpointing_steps 1")
     for words in ("someone/helper v2.safetensors", "someone/helper/more/v2.safetensors", "someone/helper"):
         train(tmp_path / "b", f"--training_adapter {words} --resume_from_checkpoint {tmp_path / 'a/checkpoint-1'}")
         assert_same(tmp_path / "a", tmp_path / "b")
-    assert asked == [("someone/helper", name) for name in ("v2.safetensors", "more/v2.safetensors", LORA)]
+    assert hub.downloaded == [f"someone/helper/{name}" for name in (*names, LORA)]
 
 
 def test_one_that_cannot_serve_is_refused_before_the_base_loads(tiny_model, tmp_path, request):

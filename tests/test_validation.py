@@ -132,6 +132,7 @@ def test_copies_of_the_photos_count_as_memorised(tiny_model):
 )
 def test_the_best_step(subject, copy, best, tiny_model, tmp_path, monkeypatch, capsys, no_plot):
     scores = iter({"subject_score": a, "copy_score": b} for a, b in zip(subject, copy, strict=True))
+    # A real scorer's numbers cannot be chosen. Other tests check them; this one checks what is made of them.
     monkeypatch.setattr(trainer.Scorer, "__call__", lambda *_: next(scores))
     flags = f"--subject_score_model {tiny_model('dino')} --validation_steps 1 --checkpointing_steps 1" + SAMPLES
     train(tmp_path, flags)

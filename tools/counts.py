@@ -55,7 +55,10 @@ def watch_main_memory(figures: dict[str, Any]) -> None:
 
 
 def load_transformers_in_bf16() -> None:
-    """diffusers' scripts load one in fp32 and cast it afterwards, which takes 44 GiB of main memory for FLUX."""
+    """diffusers' scripts load one in fp32 and cast it afterwards, which takes 44 GiB of main memory for FLUX.
+
+    The weights end in bf16 either way, so the counts of a step are the same.
+    """
     from diffusers import ModelMixin
 
     load = ModelMixin.from_pretrained.__func__

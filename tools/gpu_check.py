@@ -10,13 +10,15 @@ import multiprocessing
 import os
 import platform
 import shlex
+import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import cache, partial
@@ -29,6 +31,7 @@ sys.path.insert(0, str(ROOT))
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # read when the libraries are imported
 
 import psutil  # noqa: E402
+import safetensors.torch  # noqa: E402
 import simulated_device  # noqa: E402
 import torch  # noqa: E402
 
@@ -78,7 +81,7 @@ def train(flags: str, setting: Setting) -> trainer.Run:
     """One run, into a folder of its own."""
     output = tempfile.mkdtemp(dir=setting.folder)
     words = [*shlex.split(flags), "--output_dir", output, "--report_to", "none"]
-    with mock.patch.object(trainer, "draw_progress"):
+    with mock.patch.object(trainer, "draw_progress"):  # matplotlib's work, which never touches the device
         return trainer.main(trainer.parse_args(words))
 
 
@@ -187,16 +190,95 @@ def resumed(setting: Setting) -> Result:
 
 def fitted(setting: Setting) -> Result:
     """A run that is held to three quarters of the memory that it would take, against the free one."""
-    backend: Any = torch.get_device_module(device())
-    if not hasattr(backend, "mem_get_info"):
+    if not trainer._can_limit(device()):
         raise Skipped(f"torch cannot limit the memory of {device().type}")
     # Large enough to stand out from the libraries' own workspaces.
     flags, peaks = f"{SHORT_RUN} --max_train_steps 2 --train_batch_size {16 if setting.small else 512} ", []
-    with mock.patch.object(trainer, "after_step", lambda *_: peaks.append(backend.max_memory_allocated())):
+
+    def note_peak(memory: trainer.TorchTracemalloc) -> str:
+        peaks.append(memory.usage["GPU"]["peak"])
+        return ""
+
+    with mock.patch.object(trainer.TorchTracemalloc, "report", note_peak):
         expected = learnt(train(flags, setting))
         budget = 0.75 * peaks[-1]
         passed, figures = agrees(train(f"{flags} --gpu_memory_gb {budget / trainer.GIB}", setting), expected, 0.02)
     return passed and peaks[-1] <= budget, f"it took {peaks[-1] / budget:.0%} of its budget, and {figures}"
+
+
+def quantized_flux(setting: Setting) -> Result:
+    """FLUX.1's starting flags on a tiny pipeline, as a folder and as one file, against the unquantized run."""
+    import tiny
+
+    if not importlib.util.find_spec("bitsandbytes"):
+        raise Skipped("needs pip install bitsandbytes")
+    tiny.save("flux", base := Path(tempfile.mkdtemp(dir=setting.folder)))
+    folder = shlex.quote(str(base))
+    file = shlex.quote(str(base / "transformer" / "diffusion_pytorch_model.safetensors"))
+    flags = f"{THREE_STEPS} {SAMPLED} --mixed_precision bf16 --train_batch_size 1 --gradient_checkpointing "
+    flags += "--guidance_scale 1 --pretrained_model_name_or_path"
+    expected = learnt(train(f"{flags} {folder}", setting))
+    sources = (folder, f"{file} --single_file_config {folder}")
+    errors = [distance(train(f"{flags} {source} --quantize 4bit", setting), expected) for source in sources]
+    return max(errors) <= 0.7, f"the LoRAs differ by {errors[0]:.1e} and {errors[1]:.1e} of their size (limit 0.7)"
+
+
+def command(flags: str, output: str, setting: Setting) -> list[str]:
+    """The script and its flags, for a process of its own."""
+    simulator = ["tools/simulated_device.py"] if setting.simulated else []
+    return [*simulator, "train_dreambooth_lora.py", *shlex.split(flags), "--output_dir", output, "--report_to", "none"]
+
+
+def distributed(setting: Setting) -> Result:
+    """Swapped blocks under DDP and NCCL, on two cards if there are two, against one plain process."""
+    processes, output = min(2, torch.cuda.device_count()), tempfile.mkdtemp(dir=setting.folder)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local_addr", "127.0.0.1"]
+    flags = f"{SHORT_RUN} {SWAPPED} --train_batch_size {2 // processes}"
+    words = [*launcher, "--nproc_per_node", str(processes), *command(flags, output, setting)]
+    result = subprocess.run(words, capture_output=True, text=True)
+    if result.returncode:
+        return False, next(line for line in [*result.stderr.splitlines(), "Error"] if "Error" in line)
+    halves = []
+    for folder in (Path(output), train(SHORT_RUN, setting).folder):
+        lora = safetensors.torch.load_file(folder / "pytorch_lora_weights.safetensors")
+        halves.append(torch.cat([lora[key].flatten() for key in sorted(lora) if "lora_B" in key]))
+    error = (halves[0] - halves[1]).norm() / halves[1].norm()
+    return bool(error <= 0.02), f"on {processes} of the cards, the LoRA differs by {error:.1e} (limit 0.02)"
+
+
+def stopped(setting: Setting) -> Result:
+    """SIGTERM in the midst of a step saves a checkpoint. On a Mac, a save from a second thread would crash."""
+    if platform.system() == "Windows":
+        raise Skipped("Windows has no SIGTERM to catch")
+    output = Path(tempfile.mkdtemp(dir=setting.folder))
+    words = command(f"{SHORT_RUN} --max_train_steps 2000 --logging_steps 1", str(output), setting)
+    with subprocess.Popen([sys.executable, *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not any(path.stat().st_size for path in output.glob("metrics.jsonl")):
+            time.sleep(0.05)
+        process.terminate()
+    steps = [trainer.read_checkpoint(folder).progress.step for folder in trainer.checkpoints_in(output).values()]
+    passed = bool(steps) and process.returncode == 128 + signal.SIGTERM
+    return passed, f"exit code {process.returncode}, with whole checkpoints of the steps {steps}"
+
+
+def on_a_full_card(setting: Setting) -> Result:
+    """Whatever torch, cuBLAS and cuDNN raise on a card that is full is taken for running out of memory."""
+    x = torch.ones(1, 8, 8, 8, device=device())
+    trainer.release_memory()
+    ballast = []
+    for size in (2**30, 2**25, 2**21):
+        while torch.cuda.mem_get_info()[0] > 2 * size:
+            try:
+                ballast.append(torch.empty(size, dtype=torch.uint8, device=device()))
+            except torch.OutOfMemoryError:
+                break
+    work = [lambda: x.new_empty(2**28), lambda: x @ x, lambda: torch.conv2d(x, x)]
+    with ThreadPoolExecutor(1) as thread:  # the libraries allocate their handles anew in each thread
+        errors = [error for each in work if (error := thread.submit(each).exception())]
+    ballast.clear()
+    trainer.release_memory()
+    words = "; ".join(f"{type(error).__name__}: {str(error).splitlines()[0][:50]}" for error in errors)
+    return all(map(trainer._is_out_of_device_memory, errors)), words or "nothing failed, as memory spilt over"
 
 
 def only_on_nvidia(part: Callable[[Setting], Result], setting: Setting) -> Result:
@@ -208,10 +290,33 @@ def only_on_nvidia(part: Callable[[Setting], Result], setting: Setting) -> Resul
 # Speed and memory at real shapes
 
 
-def real_shapes(name: str, flags: str, setting: Setting) -> Result:
-    """The time and the memory of a step, with random weights that are made on the device."""
+def train_at_real_shapes(name: str, flags: str, setting: Setting) -> trainer.Run:
+    """One run on random weights, which are the same each time and are made on the device."""
     from real_shapes import random_pipeline
 
+    with simulated_device.without_values() if setting.simulated else nullcontext():
+        try:
+            torch.manual_seed(0)
+            pipe = random_pipeline(name, device(), torch.bfloat16)
+            if "--gpu_memory_gb" in flags:  # a loaded base starts in main memory, and the budget counts from there
+                size = torch.get_device_module(device()).memory_allocated()
+                if not setting.simulated and size > psutil.virtual_memory().available:
+                    raise Skipped(f"needs {size / trainer.GIB:.0f} GiB of free main memory")
+                pipe.to("cpu")
+            pipe.save_config(base := tempfile.mkdtemp(dir=setting.folder))
+            flags += f" --pretrained_model_name_or_path {shlex.quote(base)} --instance_data_dir data/subject"
+            flags += " --instance_prompt sks --mixed_precision bf16 --center_crop --seed 0"
+            # Real weights are read from files, as they are in the parts above. A step does not depend on that.
+            with mock.patch.object(trainer, "load_pipeline", lambda *_: pipe):
+                return train(flags, setting)
+        except RuntimeError as error:
+            if trainer._is_out_of_device_memory(error):
+                raise Skipped("does not fit this card") from None
+            raise
+
+
+def real_shapes(name: str, flags: str, setting: Setting) -> Result:
+    """The time and the memory of a step."""
     backend: Any = torch.get_device_module(device())
     if not hasattr(backend, "max_memory_allocated"):
         raise Skipped(f"torch keeps no peak for {device().type}")
@@ -223,25 +328,25 @@ def real_shapes(name: str, flags: str, setting: Setting) -> Result:
         moments.append(time.perf_counter())
         peaks.append(backend.max_memory_allocated())
 
-    with simulated_device.without_values() if setting.simulated else nullcontext():
-        try:
-            pipe = random_pipeline(name, device(), torch.bfloat16)
-            if "--gpu_memory_gb" in flags:  # a loaded base starts in main memory, and the budget counts from there
-                if not setting.simulated and (size := backend.memory_allocated()) > psutil.virtual_memory().available:
-                    raise Skipped(f"needs {size / trainer.GIB:.0f} GiB of free main memory")
-                pipe.to("cpu")
-            pipe.save_config(base := tempfile.mkdtemp(dir=setting.folder))
-            flags += f" --pretrained_model_name_or_path {shlex.quote(base)} --instance_data_dir data/subject"
-            flags += f" --instance_prompt sks --mixed_precision bf16 --max_train_steps {2 if setting.small else 15}"
-            with mock.patch.multiple(trainer, load_pipeline=lambda *_: pipe, after_step=note):
-                train(f"{flags} --train_batch_size 1 --center_crop --seed 0", setting)
-        except torch.OutOfMemoryError:
-            raise Skipped("does not fit this card") from None
+    steps = 2 if setting.small else 6 if "--gpu_memory_gb" in flags else 15
+    with mock.patch.object(trainer, "after_step", note):
+        train_at_real_shapes(name, f"{flags} --train_batch_size 1 --max_train_steps {steps}", setting)
     figures = f"peak {peaks[-1] / trainer.GIB:.2f} GiB while training"
     if not setting.simulated:  # the first steps choose kernels and grow the allocator's pool
         seconds = [later - earlier for earlier, later in zip(moments, moments[1:], strict=False)][-10:]
         figures = f"{statistics.median(seconds):.3f} s a step, {figures}"
-    return True, f"{figures} (bf16, batch 1, rank 4, {flags.partition(' --pretrained')[0]})"
+    return True, f"{figures} (bf16, batch 1, rank 4, {flags})"
+
+
+def prefetched_at_real_shapes(setting: Setting) -> Result:
+    """SDXL with and without --swap_prefetch. Tiny blocks are copied too soon for a race between streams to show."""
+    flags = "--resolution 1024 --train_batch_size 2 --max_train_steps 4 --gradient_checkpointing --blocks_to_swap 70 "
+    flags += "--adam_epsilon 1e-2 --learning_rate 1e-2 "
+    expected = learnt(train_at_real_shapes("sdxl", flags, setting))
+    run = train_at_real_shapes("sdxl", flags + "--swap_prefetch", setting)
+    passed, figures = agrees(run, expected, 0.05)
+    pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"] / trainer.GIB
+    return passed, f"{figures}; {pinned:.2f} GiB of main memory is pinned"
 
 
 # A limit is a guess at what rounding can do, far below the 1 or so of a LoRA that learnt something else.
@@ -260,7 +365,11 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     ),
     "swap": partial(against_plain, SWAPPED, 0.02),
     "prefetch": partial(against_plain, f"{SWAPPED} --swap_prefetch", 0.02),
+    "prefetch-race": partial(only_on_nvidia, prefetched_at_real_shapes),
+    "ddp": partial(only_on_nvidia, distributed),
+    "signal": stopped,
     "fit": fitted,
+    "full-card": partial(only_on_nvidia, on_a_full_card),
     "resume": resumed,
     "preservation": partial(against_cpu, f"{SHORT_RUN} {PRESERVED} --gradient_checkpointing", 0.02),
     "training-adapter": with_training_adapter,
@@ -269,6 +378,7 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     "editing": partial(each_family, True, 0.1),
     "4bit": partial(against_plain, f"--quantize 4bit --offload {SAMPLED}", 0.7, needs="bitsandbytes"),
     "4bit-swap": partial(against_plain, SWAPPED, 0.02, both="--quantize 4bit", needs="bitsandbytes"),
+    "4bit-flux": quantized_flux,
     "8bit": partial(against_plain, f"--quantize 8bit --offload {SAMPLED}", 0.3, needs="bitsandbytes"),
     "adamw8bit": partial(against_plain, "--use_8bit_adam", 0.1, both="--rank 96", needs="bitsandbytes"),
     "xformers": partial(against_plain, "--enable_xformers_memory_efficient_attention", 0.02, needs="xformers"),

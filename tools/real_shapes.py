@@ -214,7 +214,15 @@ def deepfloyd(make: Make) -> Any:
 
 
 BUILDERS = (sd15, sdxl, sd35, flux, z_image, klein, qwen_image, flux2, chroma, krea2, kontext, qwen_edit, deepfloyd)
-PIPELINES: dict[str, Callable[..., Any]] = {build.__name__: build for build in BUILDERS}
+PIPELINES: dict[str, Callable[..., Any]] = {build.__name__: build for build in BUILDERS} | {"z_image_turbo": z_image}
+# The parts that are not published in bf16. Of SD 1.5 and SDXL these are the fp16 variants, which the preset takes.
+STORED_AS = {
+    "sd15": dict.fromkeys(["unet", "vae", "text_encoder"], torch.float16),
+    "sdxl": dict.fromkeys(["unet", "vae", "text_encoder", "text_encoder_2"], torch.float16),
+    "sd35": dict.fromkeys(["text_encoder", "text_encoder_2", "text_encoder_3"], torch.float16),
+    "z_image_turbo": {"transformer": torch.float32},
+    "flux2": {"vae": torch.float32},
+}
 
 
 def random_pipeline(name: str, device: torch.device | str, dtype: torch.dtype, **options: Any) -> Any:
@@ -232,13 +240,13 @@ def random_pipeline(name: str, device: torch.device | str, dtype: torch.dtype, *
 
 
 def save_hole(weights: dict[str, torch.Tensor], path: Path) -> None:
-    """A safetensors file of bf16 zeros that is a header and a hole."""
+    """A safetensors file of zeros that is a header and a hole."""
     entries, end = {}, 0
     for name, weight in weights.items():
         entries[name] = {
-            "dtype": "BF16",
+            "dtype": {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}[weight.dtype],
             "shape": weight.shape,
-            "data_offsets": [end, end := end + 2 * weight.numel()],
+            "data_offsets": [end, end := end + weight.nbytes],
         }
     header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
     header += b" " * (-len(header) % 8)
@@ -247,34 +255,36 @@ def save_hole(weights: dict[str, torch.Tensor], path: Path) -> None:
         file.truncate(file.tell() + end)
 
 
-def save_zeros(model: torch.nn.Module, path: Path) -> None:
-    """A model's weights as bf16 zeros, in shards as on the Hub: a system refuses to map a file over its memory."""
+def save_zeros(model: torch.nn.Module, path: Path, dtype: torch.dtype) -> None:
+    """A model's weights as zeros, in shards as on the Hub: a system refuses to map a file over its memory."""
     buffers = {name: value for name, value in model.named_buffers() if name in model.state_dict()}
     shards: dict[int, dict[str, torch.Tensor]] = {}
     size = 0
     for name, weight in (dict(model.named_parameters()) | buffers).items():
-        shards.setdefault(size // SHARD_BYTES, {})[name] = weight
-        size += 2 * weight.numel()
+        shards.setdefault(size // SHARD_BYTES, {})[name] = weight.to(dtype)
+        size += dtype.itemsize * weight.numel()
     files: dict[str, str] = {}
     for number, weights in shards.items():
-        save_hole(weights, shard := path.with_stem(f"{path.stem}-{number}") if len(shards) > 1 else path)
+        shard = path.with_stem(f"{path.stem}-{number + 1:05d}-of-{len(shards):05d}") if len(shards) > 1 else path
+        save_hole(weights, shard)
         files |= dict.fromkeys(weights, shard.name)
     if len(shards) > 1:
         Path(f"{path}.index.json").write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}))
 
 
 def save_hollow(name: str, folder: Path) -> Path:
-    """Write a pipeline of zeros in diffusers' layout."""
+    """Write a pipeline of zeros in diffusers' layout, and in the types that it is published in."""
     pipe = random_pipeline(name, "meta", torch.bfloat16)
     pipe.save_config(folder)
     for title, part in pipe.components.items():
+        dtype = STORED_AS.get(name, {}).get(title, torch.bfloat16)
         if isinstance(part, diffusers.ModelMixin):
             part.save_config(folder / title)
-            save_zeros(part, folder / title / "diffusion_pytorch_model.safetensors")
+            save_zeros(part, folder / title / "diffusion_pytorch_model.safetensors", dtype)
         elif isinstance(part, transformers.PreTrainedModel):
             part.config.architectures = [type(part).__name__]
             part.config.save_pretrained(folder / title)
-            save_zeros(part, folder / title / "model.safetensors")
+            save_zeros(part, folder / title / "model.safetensors", dtype)
         elif part is not None:
             part.save_pretrained(folder / title)
     return folder

@@ -22,12 +22,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 NAME = "sim"
@@ -60,7 +61,9 @@ class Meter:
     reads: Counter[str] = field(default_factory=Counter)  # by file and line
     capacity: float = 80 * 2**30  # lower it to run out of memory
     allowed: float = 1.0  # the share of that which the process has limited itself to
+    pinned: int = 0  # main memory that is pinned now
     has_values: bool = True
+    is_a_mac: bool = False  # then it offers what `torch.mps` does, and keeps attention's scores for the backward pass
     refusal: str = ""  # from a backward pass, which raises it at its end
 
     def reset(self) -> None:
@@ -71,11 +74,16 @@ class Meter:
         if self.held + size > self.allowed * self.capacity:
             problem = f"{NAME} is out of memory: {self.held} bytes are held, {size} more wanted"
             if internals._current_graph_task_id() < 0:
-                raise torch.OutOfMemoryError(problem)
+                raise self.out_of_memory(problem)
             self.refusal = self.refusal or problem
         self.held += size
         if not self.refusal:
             self.peak, self.highest = max(self.peak, self.held), max(self.highest, self.held)
+
+    def out_of_memory(self, problem: str) -> Exception:
+        if self.is_a_mac:
+            return RuntimeError(f"MPS backend out of memory ({problem})")
+        return torch.OutOfMemoryError(problem)
 
     def free(self, size: int) -> None:
         self.held -= size
@@ -195,7 +203,7 @@ class Kernel:
 
     def shapes(self, args: Any, kwargs: Any) -> Any:
         """The result for hollow tensors. Working it out is slow, and a model's blocks ask the same again and again."""
-        if self.name == "all" and len(args) == 1:  # such as "all finite"
+        if self.name == "all" and len(args) == 1:  # "all finite": real values may not be, which runs with values test
             return torch.tensor(True, device="cpu")
         if self.op._schema.is_mutable or self.name == "index":
             return self.compute(args, kwargs, set())
@@ -294,10 +302,14 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attention in one kernel that keeps no matrix of scores, as on a GPU."""
+    """Attention in one kernel that keeps no matrix of scores, where an NVIDIA card from the RTX 30s on has one.
+
+    Older cards have none for bf16, so the figures of memory hold for them only in fp16.
+    """
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
-    if dropout_p or query.ndim != 4:
+    has_no_kernel = query.ndim != 4 or (enable_gqa and attn_mask is not None) or METER.is_a_mac
+    if dropout_p or has_no_kernel:  # a card fuses dropout too, so this only overstates its memory
         plain = torch.ops.aten._scaled_dot_product_attention_math
         return plain(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
     query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
@@ -306,11 +318,23 @@ def attention(
 
 
 def backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Run out of memory only once the pass is over. An error within it would abort the process, in torch's guard."""
+    """Run out of memory only once the pass is over. An error within it would abort the process, in torch's guard.
+
+    A card raises in the midst of the pass. Either way `backward` raises, and its callers discard the gradients.
+    """
     original(*args, **kwargs)
     problem, METER.refusal = METER.refusal, ""
     if problem:
-        raise torch.OutOfMemoryError(problem)
+        raise METER.out_of_memory(problem)
+
+
+def pin_memory(tensor: Tensor) -> Tensor:
+    """Count what CUDA's host allocator would pin: the next power of two. Copies here never overlap, pinned or not."""
+    size = 1 << (tensor.nbytes - 1).bit_length()
+    pinned = tensor.clone()
+    METER.pinned += size
+    weakref.finalize(pinned, lambda: setattr(METER, "pinned", METER.pinned - size))
+    return pinned
 
 
 def autocast(op: Any, dtype: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -328,7 +352,7 @@ def autocast(op: Any, dtype: torch.dtype | None, /, *args: Any, **kwargs: Any) -
 
 
 class Backend:
-    """What `torch.sim` offers, after `torch.cuda`."""
+    """What `torch.sim` offers, after `torch.cuda` or, if the meter says so, `torch.mps`."""
 
     def __getattr__(self, name: str) -> Any:
         functions: dict[str, Callable[..., Any]] = {
@@ -340,20 +364,43 @@ class Backend:
             "device": lambda index: nullcontext(),
             "get_device_name": lambda device=None: "simulated device",
             "get_amp_supported_dtype": lambda: list(HALVES),
-            "get_rng_state": lambda device=None: torch.get_rng_state(),  # it draws from the CPU's generator
+            # It draws from the CPU's generator. A card draws other numbers, but only dropout draws on the device.
+            "get_rng_state": lambda device=None: torch.get_rng_state(),
             "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+            "manual_seed_all": lambda seed: None,
+            # Nothing is cached or queued here. A card's cache and its gaps are what the fitting leaves a margin for.
+            "empty_cache": lambda: None,
+            "synchronize": lambda device=None: None,
+        }
+        functions |= self.of_a_mac() if METER.is_a_mac else self.of_a_card()
+        if name not in functions:
+            raise AttributeError(name)
+        return functions[name]
+
+    @staticmethod
+    def of_a_card() -> dict[str, Callable[..., Any]]:
+        return {
+            "is_bf16_supported": lambda including_emulation=True: True,
             "memory_allocated": lambda device=None: METER.held,
             "memory_reserved": lambda device=None: METER.held,
             "mem_get_info": lambda device=None: (METER.capacity - METER.held, METER.capacity),
             "set_per_process_memory_fraction": lambda share, device=None: setattr(METER, "allowed", share),
             "max_memory_allocated": lambda device=None: METER.peak,
             "reset_peak_memory_stats": lambda device=None: setattr(METER, "peak", METER.held),
+            # The CPU's, which do nothing. A race between a card's streams is for `make gpu-check` to find.
+            "Stream": lambda device=None: torch.cpu.Stream(),
+            "Event": torch.cpu.Event,
+            "stream": torch.cpu.stream,
+            "current_stream": torch.cpu.current_stream,
         }
-        if name in ("manual_seed_all", "empty_cache", "synchronize"):
-            return lambda *_: None
-        if name not in functions:
-            raise AttributeError(name)
-        return functions[name]
+
+    @staticmethod
+    def of_a_mac() -> dict[str, Callable[..., Any]]:
+        return {
+            "current_allocated_memory": lambda: METER.held,
+            "recommended_max_memory": lambda: METER.capacity,
+            "set_per_process_memory_fraction": lambda share: setattr(METER, "allowed", share),
+        }
 
 
 def find_op(full_name: str) -> Any:
@@ -389,7 +436,7 @@ def register_kernels() -> None:
 
 
 def register_autocast() -> None:
-    """Follow CUDA's lists, which torch ships in a header."""
+    """Follow CUDA's lists, which torch ships in a header. Without its list of promotions, this only refuses more."""
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text().replace("\\\n", " ")
     for title, dtype in {
         "LOWER_PRECISION_FP": None,
@@ -404,25 +451,37 @@ def register_autocast() -> None:
     libraries[-1].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
 
 
+def with_cuda_available(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run a library's own function, which knows a GPU only by the name of CUDA."""
+    with mock.patch.multiple(torch.cuda, is_available=lambda: True, current_device=lambda: 0):
+        return original(*args, **kwargs)
+
+
+def renaming_cuda(original: Callable[..., Any], *args: Any) -> dict[str, str]:
+    """The device map that diffusers would choose, with this device in the card's place."""
+    return {part: str(place).replace("cuda", NAME) for part, place in with_cuda_available(original, *args).items()}
+
+
 def pose_as_a_gpu() -> None:
-    """Have accelerate and diffusers' quantizers take the device for a GPU."""
+    """Have accelerate and diffusers' quantizers take the device for a GPU. All their other checks still run."""
     import accelerate
     from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer
 
     os.environ["ACCELERATE_TORCH_DEVICE"] = f"{NAME}:0"
-    accelerate.accelerator.is_bf16_available = lambda *_: True
+    for quantizer in (BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer):
+        quantizer.validate_environment = partialmethod(partial(with_cuda_available, quantizer.validate_environment))
+        quantizer.update_device_map = partialmethod(partial(renaming_cuda, quantizer.update_device_map))
+    if Version(accelerate.__version__) >= Version("1.16"):
+        return
     start = accelerate.Accelerator.__init__
 
     def start_as_if_on_cuda(self: Any, *args: Any, **kwargs: Any) -> None:
-        """accelerate 1.14 allows fp16 only on the devices that it knows by name."""
+        """Older ones allow fp16 only on devices that they know by name. The scaler that they make is never used."""
         named = property(lambda own: torch.device("cuda") if own.state.device.type == NAME else own.state.device)
         with mock.patch.object(accelerate.Accelerator, "device", named), warnings.catch_warnings(action="ignore"):
             start(self, *args, **kwargs)
 
     accelerate.Accelerator.__init__ = start_as_if_on_cuda
-    for quantizer in (BnB4BitDiffusersQuantizer, BnB8BitDiffusersQuantizer):
-        quantizer.validate_environment = lambda *_, **__: None
-        quantizer.update_device_map = lambda *_: {"": f"{NAME}:0"}
 
 
 def install() -> None:
@@ -430,10 +489,13 @@ def install() -> None:
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
     _setup_privateuseone_for_python_backend(NAME, Backend())
-    # The engine would give the device a thread of its own, which has no Python state when the process ends.
+    # The engine would give the device a thread of its own, which has no Python state when the process ends. A card
+    # has that thread, but torch hands it the caller's state, and the trainer keeps none of its own by thread.
     torch.autograd.set_multithreading_enabled(False)
     torch.autograd.backward = partial(backward, torch.autograd.backward)
-    torch.accelerator.empty_cache = lambda: None
+    torch.accelerator.empty_cache = lambda: None  # torch's would ask for an allocator; there is no cache to empty
+    tensors: Any = Tensor
+    tensors.pin_memory = pin_memory
     storages: Any = torch.UntypedStorage
     clone = storages.clone
     storages.clone = lambda storage: clone_storage(clone, storage)

@@ -26,6 +26,7 @@ LAYERS = {  # attention and feed-forward
     "sd35": f"{ATTENTION},{JOINT},net.0.proj,net.2",
     "flux": f"{ATTENTION},{JOINT},net.0.proj,net.2,proj_mlp,proj_out",
     "z_image": f"{ATTENTION},w1,w2,w3",
+    "z_image_turbo": f"{ATTENTION},w1,w2,w3",
     "klein": f"{ATTENTION},{JOINT},linear_in,linear_out,to_qkv_mlp_proj,attn.to_out",
     "qwen_image": f"{ATTENTION},{JOINT},net.0.proj,net.2",
     "flux2": f"{ATTENTION},{JOINT},linear_in,linear_out,to_qkv_mlp_proj,attn.to_out",
