@@ -20,6 +20,7 @@ the run. That is why a resume is exact, why sampling cannot disturb training, an
     a model family                     a subclass of Family, FAMILIES         Models
     how a reference picture enters     View.reference, _with_reference        Data, Models
     where its parts come from          load_pipeline                          Loading a base
+    what a machine must have           _check_machine                         The machine
     the time, the noise or its weight  DDPM, FlowMatching, collate_fn         Objectives
     the adapter, or its layers         add_adapters, Family.targets           Adapter
     the files that are exported        export_files, loading_the_result       Adapter, Reports
@@ -799,7 +800,7 @@ def build_parser() -> Parser:
         refused=_missing("pretrained_model_name_or_path"))
     add("--revision", str, None, "Branch, tag or commit of a Hub model.",
         idle={"on a local model": lambda args: Path(args.pretrained_model_name_or_path).exists()})
-    add("--variant", str, None, "Variant of the weight files, such as fp16.",
+    add("--variant", str, None, "Variant of the weight files, such as fp16; '' insists on the plain ones.",
         idle={"on a .safetensors base": _is_single_file})
     add("--cache_dir", path_text, None, "Where downloaded models and data sets are kept.", resume="accept")
     add("--single_file_config", path_text, None, "Folder or Hub id with the configs and parts that a file lacks.",
@@ -1335,7 +1336,7 @@ def _subject_preset(args: Args, family: type[Family], device: torch.device) -> d
     if all(subject.class_prompt and not subject.classes for subject in _subjects(args)):
         values["output_preservation_weight"] = 1.0
     values["mixed_precision"] = _best_precision(family, device)
-    if not args.variant and _prefers_fp16_files(args, family, args.mixed_precision or values["mixed_precision"]):
+    if args.variant is None and _prefers_fp16_files(args, family, args.mixed_precision or values["mixed_precision"]):
         values["variant"] = "fp16"
     if _can_limit(device):
         values["gpu_memory_gb"] = "auto"
@@ -3882,7 +3883,7 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype, ready: d
         if rest := [name for name in _index(args) if name.startswith(("vae", "text_encoder")) and name not in parts]:
             say(f"  from {source}: {', '.join(rest)}")
     else:
-        options["variant"] = args.variant
+        options["variant"] = args.variant or None
         if settings:
             mapping = {family.denoiser_name: settings}
             options["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=mapping)
@@ -4140,21 +4141,20 @@ def _leaner_loadings(files: _BaseFiles, args: Args, device: torch.device) -> dic
         halves = _BaseFiles(args, files.family, "fp16")
         if halves.is_complete:
             needs["--mixed_precision fp16 --variant fp16"] = halves.private_bytes(torch.float16, _bits(args))
-    if _bits(args):
-        needs |= {
-            f"--mixed_precision {name} and no quantizing": files.private_bytes(DTYPES[name]) for name in precisions
-        }
-    elif device.type != "cpu":
-        needs |= {
-            f"--mixed_precision {name} --quantize 4bit": files.private_bytes(DTYPES[name], 4) for name in precisions
-        }
+    for name in precisions:
+        if _bits(args):
+            needs[f"--mixed_precision {name} and no quantizing"] = files.private_bytes(DTYPES[name])
+        elif device.type != "cpu":
+            needs[f"--mixed_precision {name} --quantize 4bit"] = files.private_bytes(DTYPES[name], 4)
     return needs
 
 
 def _bits(args: Args) -> int | None:
     """What the denoiser is quantized to."""
     settings = quantization(args, torch.float32)
-    return settings and (4 if settings.load_in_4bit else 8)
+    if settings is None:
+        return None
+    return 4 if settings.load_in_4bit else 8
 
 
 def _check_main_memory(files: _BaseFiles, args: Args, device: torch.device, dtype: torch.dtype) -> None:
@@ -4173,17 +4173,17 @@ def _check_main_memory(files: _BaseFiles, args: Args, device: torch.device, dtyp
     raise UserError(f"{problem}, and {free / GIB:.3g} GiB is free. {remedy}.")
 
 
-def _check_mapping(files: _BaseFiles, args: Args) -> None:
-    """Ask the system for a mapping as large as the files will need. Linux judges each alone, and Windows their sum."""
-    sizes = [file.size for file in files.files]
-    size = sum(sizes) if platform.system() == "Windows" else max(sizes, default=0)
+def _check_mapping(files: _BaseFiles, args: Args, dtype: torch.dtype) -> None:
+    """Ask the system for a mapping as large as the weights will need. Linux judges each file alone."""
+    size = max((file.size for file in files.files), default=1)
+    if platform.system() == "Windows" and not _bits(args):  # it reserves room for all of them, mapped or not
+        tensors = [tensor for part in files.parts.values() for tensor in part.values()]
+        size = max(size, sum(tensor.numel() for tensor in tensors) * dtype.itemsize)
     try:
-        mmap.mmap(-1, max(size, 1)).close()
+        mmap.mmap(-1, size).close()
     except OSError:
-        problem = (
-            f"{args.pretrained_model_name_or_path} needs {size / GIB:.3g} GiB of main memory and swap to be mapped"
-        )
-        raise UserError(f"{problem}, which the system refuses. {_MORE_SWAP}") from None
+        problem = f"{args.pretrained_model_name_or_path} needs {size / GIB:.3g} GiB of main memory and swap"
+        raise UserError(f"{problem} to be mapped, which the system refuses. {_MORE_SWAP}") from None
 
 
 def _check_disk(files: _BaseFiles, args: Args) -> None:
@@ -4215,7 +4215,7 @@ def _check_machine(args: Args, family: type[Family], device: torch.device, draws
     _check_main_memory(files, args, device, dtype)
     if draws_classes and prior_dtype != dtype and missing_class_images(args):
         _check_main_memory(files, args, device, prior_dtype)
-    _check_mapping(files, args)
+    _check_mapping(files, args, dtype)
     _check_disk(files, args)
 
 

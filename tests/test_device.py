@@ -51,6 +51,8 @@ def test_the_device_refuses_what_cuda_refuses():
         torch.randn(3, device="sim", generator=torch.Generator())
     with pytest.raises(RuntimeError, match="dtype"):
         here[None].half() @ here[:, None]
+    with pytest.raises(RuntimeError, match="mask of dtype"):
+        torch.nn.functional.scaled_dot_product_attention(*[here.half().view(1, 1, 1, 3)] * 3, here[None, :1])
     assert (here * torch.tensor(2.0))[torch.tensor([0])].tolist() == [2]
 
 

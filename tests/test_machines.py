@@ -141,14 +141,18 @@ def test_a_download_without_room_is_refused_and_what_is_there_does_not_count(mac
     assert train(tmp_path, BASE + "someone/sd").progress.step == 2
 
 
-def test_a_downloaded_base_trains_without_a_connection(hub, tmp_path, monkeypatch):
+def test_the_presets_fp16_files_serve_without_a_connection_and_can_be_declined(hub, tmp_path, monkeypatch):
     hub.repos["someone/sd"] = hub_layouts.save("sd15", tmp_path / "repository")
     flags = BASE + "someone/sd --preset subject --mixed_precision bf16 --resolution 16 --validation_prompt a "
     flags += "--validation_inference_steps 2 --num_validation_images 1"
     assert train(tmp_path / "a", flags).args.variant == "fp16"
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    train(tmp_path / "b", flags)
+    with monkeypatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        train(tmp_path / "b", flags)
     assert_same(tmp_path / "a", tmp_path / "b")
+    assert all(".fp16." in name for name in weights_downloaded(hub))
+    train(tmp_path / "c", flags + " --variant ''")
+    assert "someone/sd/unet/diffusion_pytorch_model.safetensors" in hub.downloaded
 
 
 def test_the_preset_takes_fp16_files_only_if_every_part_has_them_and_they_save_something(hub, tmp_path):
@@ -187,7 +191,21 @@ def test_a_file_too_large_to_map_is_not_called_damaged(hub, machine, tiny_model,
     assert not weights_downloaded(hub)
 
 
-def test_windows_words_for_that():
+@linux_only
+def test_windows_is_asked_for_all_the_weights_at_once(real_size, machine, monkeypatch):
+    # Linux stands in for Windows, with a limit on the address space in the place of main memory and the page file.
+    resource = pytest.importorskip("resource")
+    flags, limits = BASE + f"{real_size('flux')} --mixed_precision bf16", resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 48 * GIB, limits[1]))
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    try:
+        with pytest.raises(trainer.UserError, match="needs 31.4 GiB .* enlarge the page file"):
+            check(flags)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def test_windows_words_for_a_refused_mapping():
     with pytest.raises(trainer.UserError, match="enlarge the page file"), trainer.blame("Cannot", "Download it."):
         raise OSError("The paging file is too small for this operation to complete. (os error 1455)")
 

@@ -4,12 +4,13 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 
 import diffusers
 import pytest
 import wandb
 from original_layouts import save_single_file
-from runs import DATA, LORA, SAMPLES, pairs, train, trainer
+from runs import DATA, LORA, PYTHON, SAMPLES, SCRIPT, pairs, train, trainer, wait_for, words
 from wandb.proto.wandb_internal_pb2 import Record
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -132,3 +133,14 @@ def test_wandb_gets_how_a_run_ended_the_same_run_on_a_resume_and_no_path(home, m
     sent = "".join(str(record) for run in wandb_records(home / "out") for record in run)
     sent += "".join(path.read_text() for path in home.glob("out/logs/wandb/offline-run-*/files/*.*"))
     assert "learning_rate" in sent and not re.findall(f".*{SECRET}.*", sent)
+
+
+@pytest.mark.slow
+def test_wandb_hears_of_sigterm(tmp_path):
+    command = [*PYTHON, SCRIPT, *words(tmp_path, "--report_to wandb --max_train_steps 3000 --logging_steps 1")]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for(lambda: any(path.stat().st_size for path in tmp_path.glob("metrics.jsonl")), process)
+        finally:
+            process.terminate()
+    assert [codes for _, codes in endings(tmp_path)] == [[128 + signal.SIGTERM]]

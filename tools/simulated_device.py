@@ -308,6 +308,8 @@ def attention(
     """
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+    if attn_mask is not None and attn_mask.dtype != query.dtype:  # the CPU's kernel would take fp32 too
+        raise RuntimeError(f"attention: expected a mask of dtype {query.dtype}, but found {attn_mask.dtype}")
     has_no_kernel = query.ndim != 4 or (enable_gqa and attn_mask is not None) or METER.is_a_mac
     if dropout_p or has_no_kernel:  # a card fuses dropout too, so this only overstates its memory
         plain = torch.ops.aten._scaled_dot_product_attention_math
