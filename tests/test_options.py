@@ -41,6 +41,7 @@ def test_the_docs_name_only_flags_that_exist():
         *re.findall(r'"--(?:no_)?(\w+)', tools),
         *launchers.split(),
         "help",
+        "index",  # pip's --index-url
         "huber_c",
         *"nmwhdlsx",
         *trainer._EQUIVALENTS,
