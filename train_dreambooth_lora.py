@@ -35,7 +35,6 @@ import argparse
 import ast
 import copy
 import csv
-import ctypes
 import difflib
 import hashlib
 import importlib
@@ -6907,16 +6906,9 @@ def _nothing_to_do(job: Job, is_command: bool) -> Run:
 # =====================================================================================================================
 
 
-def glibc() -> ctypes.CDLL | None:
-    """The C library, where it is the one whose allocator can be tuned."""
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
 def release_memory() -> None:
     """Give back what is no longer used, on the device and in main memory."""
     accelerate.utils.memory.clear_device_cache(garbage_collection=True)
-    if libc := glibc():
-        libc.malloc_trim(0)
 
 
 class TorchTracemalloc:
@@ -7207,8 +7199,6 @@ def start_accelerator(args: Args) -> Any:
         args.mixed_precision = accelerator.mixed_precision  # so that config.yaml holds what the launcher chose
     if args.allow_tf32 and accelerator.device.type == "cuda":
         torch.set_float32_matmul_precision("high")
-    if accelerator.device.type == "cpu":
-        keep_freed_memory()
     return accelerator
 
 
@@ -7554,16 +7544,11 @@ class FrozenConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
-        ctx.winograd = suits_winograd(x, weight)
-        if ctx.winograd:
-            return winograd_conv(x, weight, transposed=False) + bias[:, None, None]
         return F.conv2d(x, weight, bias, padding=weight.shape[2] // 2)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         weight = ctx.saved_tensors[0].to(grad.dtype)
-        if ctx.winograd:
-            return winograd_conv(grad, weight, transposed=True), None, None
         return F.conv_transpose2d(grad, weight, padding=weight.shape[2] // 2), None, None
 
 
@@ -8119,53 +8104,6 @@ def _dry_run(job: Job) -> Run:
     say(f"This was --dry_run: nothing in {run.folder} has changed.")
     job.accelerator.end_training()
     return run
-
-
-# =====================================================================================================================
-# Appendix C: what only speeds up a CPU
-# =====================================================================================================================
-
-# The transforms of Winograd's F(4, 3) for the input, the filter (times 24) and the output (Lavin and Gray 2016).
-WINOGRAD = (
-    [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ],
-    [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]],
-    [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
-)
-
-
-def winograd_conv(x: Tensor, weight: Tensor, transposed: bool) -> Tensor:
-    """A padded 3 x 3 convolution, or its transpose, in a quarter of the multiplications. cuDNN has this built in."""
-    to_tiles, to_filters, to_pixels = (torch.kron(x.new_tensor(rows), x.new_tensor(rows)) for rows in WINOGRAD)
-    to_filters = (to_filters.flip(1) if transposed else to_filters) / 24**2
-    batch, channels, height, width = x.shape
-    tiles = F.pad(x, (1, 1, 1, 1)).unfold(2, 6, 4).unfold(3, 6, 4).permute(4, 5, 1, 0, 2, 3)  # 6 x 6, overlapping
-    tiles = (to_tiles @ tiles.reshape(36, -1)).view(36, channels, -1)
-    filters = (to_filters @ weight.reshape(-1, 9).T).view(36, *weight.shape[:2])
-    tiles = to_pixels @ torch.bmm(filters.mT if transposed else filters, tiles).view(36, -1)
-    tiles = tiles.view(4, 4, -1, batch, height // 4, width // 4)  # 4 x 4, side by side
-    return tiles.permute(3, 2, 4, 0, 5, 1).reshape(batch, -1, height, width)
-
-
-def suits_winograd(x: Tensor, weight: Tensor) -> bool:
-    """Where it is exact to rounding, and the saving outweighs the transforms: CPU, fp32, wide layers, many pixels."""
-    exact = x.is_cpu and x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    tiled = weight.shape[2] == 3 and x.shape[2] % 4 == 0 and x.shape[3] % 4 == 0
-    return exact and tiled and min(weight.shape[:2]) >= 256 and 1024 * x.shape[1] <= x.numel() <= 2**25
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. It would hand each back to the system, and fault it in again page by page."""
-    if libc := glibc():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then aligns to pages, which leaves fewer holes
-        libc.mallopt(-4, 0)  # M_MMAP_MAX
-        libc.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
 if __name__ == "__main__":

@@ -101,7 +101,6 @@ def test_the_device_counts_bytes_alike_with_and_without_values():
 
 
 def test_a_hollow_tensors_copy_is_counted_but_takes_no_main_memory():
-    trainer.keep_freed_memory()  # as a run on the CPU has, earlier in the process
     process, counted = psutil.Process(), METER.hollow_on_host
     with without_values():
         on_device = torch.ones(2**13, device="sim").expand(2**12, -1)

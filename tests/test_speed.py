@@ -21,22 +21,14 @@ def forward_and_backward(layer, x):
     return (y, *torch.autograd.grad(y, x, torch.randn(y.shape, generator=torch.manual_seed(1)).to(y))), kept
 
 
-@pytest.mark.parametrize(
-    ("shape", "winograd", "autocast"),
-    [
-        ((2, 256, 16, 36), True, False),
-        ((1, 256, 30, 38), False, False),
-        ((2, 8, 5, 7), False, False),
-        ((2, 256, 16, 36), False, True),
-    ],
-)
-def test_frozen_convolution(shape, winograd, autocast):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_frozen_convolution(autocast):
+    shape = 2, 8, 5, 7
     torch.manual_seed(0)
     plain = torch.nn.Conv2d(shape[1], shape[1] + 8, 3, padding=1).requires_grad_(False)
     trainer.use_lean_layers(tuned := copy.deepcopy(plain))
     x = torch.randn(shape, requires_grad=True)
     with torch.autocast("cpu", enabled=autocast):
-        assert trainer.suits_winograd(x, plain.weight) == winograd
         (expected, plain_kept), (actual, tuned_kept) = (forward_and_backward(layer, x) for layer in (plain, tuned))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0.02 if autocast else 1e-4)
     assert x.shape in plain_kept and x.shape not in tuned_kept
