@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
-ON_DEVICE := tests/test_device.py tests/test_fitting.py tests/test_published.py
-ELSEWHERE := $(addprefix --ignore ,$(ON_DEVICE))
+ON_DEVICE := tests/simulated
+ELSEWHERE := --ignore $(ON_DEVICE)
 PYTEST := -m pytest -q -n 2 --dist worksteal
 # Plugins of the newer libraries would be found too, and fail to load.
 ONLY_OLDEST := -m oldest --disable-plugin-autoload -p xdist
 
-.PHONY: demo test test-slow test-oldest gpu-check lint
+.PHONY: demo test test-slow test-oldest gpu-check single-file lint
 
 demo: .venv/runtime
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -28,6 +28,9 @@ test-oldest: $(OLDEST)/installed
 
 gpu-check: .venv/runtime
 	@$(BIN)/python tools/gpu_check.py $(PARTS)
+
+single-file:
+	$(PYTHON) tools/single_file.py dist/train_dreambooth_lora.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

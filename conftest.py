@@ -31,6 +31,8 @@ pytest.register_assert_rewrite("runs")
 import runs  # noqa: E402
 import tiny  # noqa: E402
 
+from dreambooth_tools.sources.weight_files import remote_tensors  # noqa: E402
+
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -99,7 +101,7 @@ def hub(tiny_model, tmp_path_factory, monkeypatch):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
-        runs.trainer._remote_tensors.cache_clear()  # every mock repository has the same commit
+        remote_tensors.cache_clear()  # every mock repository has the same commit
         yield server
 
 
@@ -112,13 +114,13 @@ def photos(tmp_path):
 @pytest.fixture
 def no_model(monkeypatch):
     """Fail if the base is loaded: for mistakes that must be found before."""
-    monkeypatch.setattr(runs.trainer, "load_pipeline", lambda *_: pytest.fail("the model was loaded"))
+    runs.replace_everywhere(monkeypatch, "load_pipeline", lambda *_: pytest.fail("the model was loaded"))
 
 
 @pytest.fixture
 def no_plot(monkeypatch):
     """Skip progress.png, which takes longer than a short run's training. Nothing reads it, and other tests draw it."""
-    monkeypatch.setattr(runs.trainer, "draw_progress", lambda *_: None)
+    runs.replace_everywhere(monkeypatch, "draw_progress", lambda *_: None)
 
 
 # For the tests on the simulated device

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ CLASS_PROMPT = "a photo of ball"
 NEW_PLACE = "in the snow"
 
 
+@pytest.mark.slow
 def test_the_demo_learns_its_subject_and_keeps_the_class(tmp_path):
     flags = ["--config", "data/demo.yaml", "--output_dir", tmp_path, "--class_data_dir", tmp_path / "class"]
     result = subprocess.run([*LAUNCHER, SCRIPT, *flags], cwd=ROOT, capture_output=True, text=True)
@@ -43,7 +43,7 @@ def test_one_run_learns_two_subjects_and_keeps_them_apart(tmp_path):
 
 
 @pytest.mark.oldest
-def test_copied_alone_under_the_launcher(tmp_path):
+def test_a_copy_of_the_script_under_the_launcher(tmp_path):
     script = shutil.copy(SCRIPT, tmp_path)
     flags = SAMPLES + "--max_train_steps 12 --checkpointing_steps 12 --report_to tensorboard"
     result = launch("out", flags, LAUNCHER, script, cwd=tmp_path)
@@ -51,6 +51,7 @@ def test_copied_alone_under_the_launcher(tmp_path):
     assert {int(step) for step in re.findall(r"Steps:.*?\| (\d+)/12 \[", result.stderr)} == set(range(13))
     assert re.search(r"CPU memory .* before training, .* consumed at the end, .* peak over the start", result.stdout)
     names = {LORA, KOHYA, "lora_config.json", "config.yaml", "metrics.jsonl", "progress.png", "README.md"}
+    names.add(".manifest.jsonl")
     assert set(os.listdir(tmp_path / "out")) == names | {"samples", "checkpoint-12", "last-step-12", "logs"}
     events = EventAccumulator(str(tmp_path / "out" / "logs" / "dreambooth-lora")).Reload()
     assert [event.step for event in events.Scalars("loss")] == [10, 12]
@@ -94,7 +95,9 @@ def test_a_file_is_fetched_from_its_page_and_its_part_is_not_downloaded_again(ti
     ("flags", "message"),
     [
         ("--rank 0", "--rank"),
-        ("--pretrained_model_name_or_path someone/gated", "someone/gated.*HF_TOKEN"),
+        pytest.param(
+            "--pretrained_model_name_or_path someone/gated", "someone/gated.*HF_TOKEN", marks=pytest.mark.slow
+        ),
         pytest.param("--push_to_hub --hub_token hf_wrong", "--push_to_hub.*HF_TOKEN", marks=pytest.mark.slow),
         pytest.param(
             "--learning_rate 1e30 --max_train_steps 9 --report_to wandb",
@@ -112,27 +115,51 @@ def test_a_mistake_ends_in_one_line(flags, message, tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
-@pytest.mark.slow
-def test_the_installed_commands_train_and_compare(tmp_path):
-    source = tmp_path / "source"
-    source.mkdir()
+def install(kind, folder):
+    """Install the project into folder/site, from outside the checkout, and return the environment that finds it."""
+    source = folder / "source"
+    shutil.copytree(ROOT / "dreambooth_tools", source / "dreambooth_tools", ignore=shutil.ignore_patterns("*.pyc"))
     for name in ("pyproject.toml", "requirements.txt", "README.md", SCRIPT.name):
         shutil.copy(ROOT / name, source)
-    shutil.copytree(ROOT / "dreambooth_tools", source / "dreambooth_tools")
-    pip = [*PYTHON, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--no-index"]
-    subprocess.run([*pip, "--target", tmp_path / "site", source], check=True)
-    command = tmp_path / "site" / "bin" / "train-dreambooth-lora"
-    result = launch("out", "", [sys.executable], command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "site"})
+    pip, offline = [*PYTHON, "-m", "pip", "-q"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    if kind == "wheel":
+        subprocess.run([*pip, "wheel", *offline, "--wheel-dir", folder, source], check=True)
+        (requirement,) = folder.glob("*.whl")
+    else:
+        author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in (["init", "-q"], ["add", "."], [*author, "commit", "-q", "-m", "Release"]):
+            subprocess.run(["git", *command], cwd=source, check=True)
+        requirement = f"git+{source.as_uri()}"
+    subprocess.run([*pip, "install", *offline, "--target", folder / "site", requirement], check=True)
+    return os.environ | {"PYTHONPATH": str(folder / "site")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_an_installation_has_every_module_and_command(kind, tmp_path):
+    install(kind, tmp_path)
+    site = tmp_path / "site"
+    sources = [SCRIPT, *ROOT.glob("dreambooth_tools/**/*.py")]
+    assert all((site / path.relative_to(ROOT)).read_bytes() == path.read_bytes() for path in sources)
+    commands = {"train-dreambooth-lora", "dreambooth-caption", "dreambooth-compare", "dreambooth-evaluate"}
+    assert set(os.listdir(site / "bin")) == commands
+
+
+@pytest.mark.slow
+def test_the_installed_commands_train_and_compare_which_needs_no_script(tmp_path):
+    environment, commands = install("wheel", tmp_path), tmp_path / "site" / "bin"
+    result = launch("out", "", PYTHON, commands / "train-dreambooth-lora", cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     assert step_of(Path(tmp_path, "out")) == 2
+    (tmp_path / "site" / SCRIPT.name).write_text("raise ImportError('a side command has imported the script')")
     for name, flags, printed in [
         ("compare", "out --validation_inference_steps 1", "out-comparison.png"),
         ("caption", "--help", "--instance_data_dir"),
         ("evaluate", "--help", "--identifier"),
     ]:
-        words = [sys.executable, command.with_name(f"dreambooth-{name}"), *flags.split()]
-        result = subprocess.run(words, cwd=tmp_path, env=os.environ | {"PYTHONPATH": "site"}, capture_output=True)
-        assert result.returncode == 0 and printed in result.stdout.decode(), result.stderr
+        words = [*PYTHON, commands / f"dreambooth-{name}", *flags.split()]
+        result = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0 and printed in result.stdout, result.stderr
 
 
 def test_the_base_is_small():

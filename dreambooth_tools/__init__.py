@@ -1,1 +1,3 @@
-"""The jobs before and after training. Each module is a command, and imports the trainer."""
+"""The library behind train_dreambooth_lora.py, and the commands for before and after training."""
+
+__version__ = "0.2.0"

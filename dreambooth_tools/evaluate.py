@@ -4,21 +4,26 @@ dreambooth-evaluate --model stable-diffusion-v1-5/stable-diffusion-v1-5 --lora l
     --photos photos --prompts prompts.txt --identifier sks
 """
 
-import argparse
 from pathlib import Path
 
-import diffusers
+import accelerate
 import torch
-from accelerate import PartialState
 from PIL import Image
 
-import train_dreambooth_lora as trainer
+from dreambooth_tools.basics.console import progress_bar
+from dreambooth_tools.basics.definitions import DTYPES, MIB, Args
+from dreambooth_tools.basics.errors import UserError, blame
+from dreambooth_tools.basics.files import atomic_write, read_text
+from dreambooth_tools.basics.process import check_versions, run_command, set_up_libraries
+from dreambooth_tools.data.images import Photo, load_image
+from dreambooth_tools.data.listing import images_in, list_files
+from dreambooth_tools.options.parser import Parser
+from dreambooth_tools.options.types import COUNT, WHOLE
+from dreambooth_tools.validation.embedder import Embedder
 
-from . import _command
 
-
-def parse_args() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse_args() -> Args:
+    parser = Parser(__doc__)
     add = parser.add_argument
     add("--model", required=True, help="The base: Hub id or folder.")
     add("--lora", required=True, help="The LoRA: file, folder or Hub id.")
@@ -27,51 +32,55 @@ def parse_args() -> argparse.Namespace:
     add("--identifier", required=True, help="The trigger word, which is left out of the prompts for CLIP-T.")
     add("--dino", default="facebook/dino-vits16", help="Default: the paper's, %(default)s.")
     add("--clip", default="openai/clip-vit-base-patch32", help="Default: %(default)s.")
-    add("--images_per_prompt", type=trainer.COUNT, default=4)
-    add("--steps", type=trainer.COUNT, default=50, help="Sampling steps.")
-    add("--seed", type=trainer.WHOLE, default=0)
-    add("--dtype", choices=trainer.DTYPES, default="fp32", help="Precision of the base.")
+    add("--images_per_prompt", type=COUNT, default=4)
+    add("--steps", type=COUNT, default=50, help="Sampling steps.")
+    add("--seed", type=WHOLE, default=0)
+    add("--dtype", choices=DTYPES, default="fp32", help="Precision of the base.")
     add("--output_dir", type=Path, help="Keep the pictures here.")
     return parser.parse_args()
 
 
-def draw(prompts: list[str], args: argparse.Namespace, device: torch.device) -> list[Image.Image]:
+def generate_pictures(prompts: list[str], args: Args, device: torch.device) -> list[Image.Image]:
     """A picture for each entry, from the stock pipeline."""
-    with trainer.blame(f"Cannot load --model {args.model} with --lora {args.lora}", "Check both."):
-        pipe = diffusers.DiffusionPipeline.from_pretrained(args.model, torch_dtype=trainer.DTYPES[args.dtype])
+    import diffusers
+
+    with blame(f"Cannot load --model {args.model} with --lora {args.lora}", "Check both."):
+        pipe = diffusers.DiffusionPipeline.from_pretrained(args.model, torch_dtype=DTYPES[args.dtype])
         pipe.load_lora_weights(args.lora)
     pipe.to(device).set_progress_bar_config(disable=True)
     if hasattr(pipe, "safety_checker"):
         pipe.safety_checker = None  # a blacked-out picture would be scored as one
     images = []
-    for number, prompt in enumerate(trainer.progress_bar("Pictures", prompts)):
-        generator = torch.Generator().manual_seed(args.seed + number)
+    for index, prompt in enumerate(progress_bar("Pictures", prompts)):
+        generator = torch.Generator().manual_seed(args.seed + index)
         images += pipe(prompt=prompt, num_inference_steps=args.steps, generator=generator).images
         if args.output_dir:
-            with trainer.written_aside(args.output_dir / f"{number:04d}.png") as path:
-                images[-1].save(path, "PNG")
+            with atomic_write(args.output_dir / f"{index:04d}.png") as temporary:
+                images[-1].save(temporary, "PNG")
     return images
 
 
-def evaluate(args: argparse.Namespace) -> dict[str, float]:
+def evaluate(args: Args) -> dict[str, float]:
     """Mean cosines: of pictures and photos under DINO and under CLIP, and of pictures and their prompts."""
-    trainer._set_up_libraries()
-    device = PartialState().device
-    lines = filter(str.strip, trainer.read_text(args.prompts, trainer.MIB).splitlines())
+    check_versions()
+    set_up_libraries()
+    device = accelerate.PartialState().device
+    lines = [line for line in read_text(args.prompts, MIB).splitlines() if line.strip()]
     prompts = [line for line in lines for _ in range(args.images_per_prompt)]
-    paths = trainer.images_in(trainer.list_files(args.photos, "--photos"))
-    photos = [trainer.load_image(trainer.Photo(str(path)), 256) for path in paths]
+    paths = images_in(list_files(args.photos, "--photos", left_out=[]))
+    photos = [load_image(Photo(str(path)), 256) for path in paths]
     if not prompts or not photos:
-        raise trainer.UserError("--prompts or --photos is empty. Give at least one of each.")
-    with trainer.blame("Cannot load --dino or --clip", "Check their Hub ids or folders."):
-        dino, clip = trainer.Embedder(args.dino, device), trainer.Embedder(args.clip, device, texts=True)
-    images = draw(prompts, args, device)
+        raise UserError("--prompts or --photos is empty. Give at least one of each.")
+    with blame("Cannot load --dino or --clip", "Check their Hub ids or folders."):
+        dino = Embedder(args.dino, device)
+        clip = Embedder(args.clip, device, texts=True)
+    images = generate_pictures(prompts, args, device)
     texts = [" ".join(word for word in prompt.split() if word != args.identifier) for prompt in prompts]
-    seen = clip.images(images)
+    clip_vectors = clip.images(images)
     return {
         "DINO": (dino.images(images) @ dino.images(photos).T).mean().item(),
-        "CLIP-I": (seen @ clip.images(photos).T).mean().item(),
-        "CLIP-T": (seen * clip.texts(texts)).sum(dim=1).mean().item(),
+        "CLIP-I": (clip_vectors @ clip.images(photos).T).mean().item(),
+        "CLIP-T": (clip_vectors * clip.texts(texts)).sum(dim=1).mean().item(),
     }
 
 
@@ -81,7 +90,7 @@ def main() -> None:
 
 
 def cli() -> None:
-    _command.run(main, "Try --dtype bf16.")
+    run_command(main, "Try --dtype bf16.")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import train_dreambooth_lora as trainer
+from dreambooth_tools.basics import manifest
+from dreambooth_tools.loading.detection import with_family_defaults
+from dreambooth_tools.loading.pipeline import load_family
+from dreambooth_tools.optimisation.plan import Plan
+from dreambooth_tools.run.state import Progress
+from dreambooth_tools.speed.budget import MemoryLog
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "data"
@@ -50,7 +58,47 @@ def words(output, flags="", *more):
 
 def options(flags="", family=trainer.StableDiffusion):
     """Parsed options, with the family's defaults."""
-    return trainer.with_family_defaults(trainer.parse_args(words("unused", flags)), family)
+    return with_family_defaults(trainer.parse_args(words("unused", flags)), family, trainer.FAMILIES)
+
+
+def checked_job(argv):
+    """What the script has made of a command line by the time that it would load the base."""
+    with mock.patch.object(trainer, "run_job", lambda job, _: job):
+        return run_words(argv)
+
+
+def loaded_family(args, kind):
+    """A base, loaded on the CPU in fp32."""
+    return load_family(args, kind, torch.float32, MemoryLog(None, torch.device("cpu")))
+
+
+def batches_of(dataset, steps, position=0, process=0, processes=1):
+    """One process's batches of the next steps."""
+    args = dataset.args
+    plan = Plan(steps, 1, args.train_batch_size * args.gradient_accumulation_steps * processes)
+    accelerator = SimpleNamespace(process_index=process, num_processes=processes)
+    return dataset.remaining_batches(Progress(position=position), plan, accelerator)
+
+
+def replace_everywhere(monkeypatch, name, replacement):
+    """Replace a function of the library in its own module, and in each that has imported it."""
+    modules = [module for key, module in sys.modules.items() if key.startswith("dreambooth_tools.")]
+    holders = [module for module in (trainer, *modules) if name in vars(module)]
+    assert holders, name
+    for module in holders:
+        monkeypatch.setattr(module, name, replacement)
+
+
+def watch_gradients(monkeypatch):
+    """A list that gets all the gradients of each step, unscaled and not yet clipped, as one vector."""
+    gradients, clip = [], torch.nn.utils.clip_grad_norm_
+
+    def watched(parameters, limit):
+        gradients.append(torch.cat([weight.grad.flatten().cpu() for weight in parameters]))
+        return clip(parameters, limit)
+
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", watched)
+    return gradients
 
 
 def run_words(argv):
@@ -145,5 +193,5 @@ LINEAR = " --adam_epsilon 1e-2 --learning_rate 1e-2 "
 
 def snapshot(folder):
     """Each file below a folder, with what would show that it was moved, replaced or changed."""
-    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != manifest.NAME)
     return {path.relative_to(folder).as_posix(): (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}

@@ -36,6 +36,11 @@ import simulated_device  # noqa: E402
 import torch  # noqa: E402
 
 import train_dreambooth_lora as trainer  # noqa: E402
+from dreambooth_tools.basics.definitions import DTYPES, GIB  # noqa: E402
+from dreambooth_tools.basics.devices import why_no_gpu  # noqa: E402
+from dreambooth_tools.basics.errors import is_out_of_device_memory  # noqa: E402
+from dreambooth_tools.run.paths import checkpoints_in  # noqa: E402
+from dreambooth_tools.speed.budget import can_limit_memory  # noqa: E402
 
 PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "xformers")
 PROMPT, CLASS_PROMPT = "a photo of sks ball", "a photo of ball"
@@ -81,7 +86,9 @@ def train(flags: str, setting: Setting) -> trainer.Run:
     """One run, into a folder of its own."""
     output = tempfile.mkdtemp(dir=setting.folder)
     words = [*shlex.split(flags), "--output_dir", output, "--report_to", "none"]
-    with mock.patch.object(trainer, "draw_progress"):  # matplotlib's work, which never touches the device
+    with mock.patch(
+        "dreambooth_tools.reports.reporting.draw_progress"
+    ):  # matplotlib's work, which never touches the device
         return trainer.main(trainer.parse_args(words))
 
 
@@ -99,7 +106,7 @@ def demo(precision: str, setting: Setting) -> Result:
     run = train(flags, setting)
     if run.family.device.type != device().type:
         return False, f"it trained on {run.family.device}"
-    pictures = partial(draw, lora=run.folder, device=device(), dtype=trainer.DTYPES[precision])
+    pictures = partial(draw, lora=run.folder, device=device(), dtype=DTYPES[precision])
     if setting.small:
         (snowy,) = pictures([f"{PROMPT} in the snow"], count=4)
         placed = sum(place_of(picture) == "in the snow" for picture in snowy)
@@ -190,7 +197,7 @@ def resumed(setting: Setting) -> Result:
 
 def fitted(setting: Setting) -> Result:
     """A run that is held to three quarters of the memory that it would take, against the free one."""
-    if not trainer._can_limit(device()):
+    if not can_limit_memory(device()):
         raise Skipped(f"torch cannot limit the memory of {device().type}")
     # Large enough to stand out from the libraries' own workspaces.
     flags, peaks = f"{SHORT_RUN} --max_train_steps 2 --train_batch_size {16 if setting.small else 512} ", []
@@ -202,7 +209,7 @@ def fitted(setting: Setting) -> Result:
     with mock.patch.object(trainer.TorchTracemalloc, "report", note_peak):
         expected = learnt(train(flags, setting))
         budget = 0.75 * peaks[-1]
-        passed, figures = agrees(train(f"{flags} --gpu_memory_gb {budget / trainer.GIB}", setting), expected, 0.02)
+        passed, figures = agrees(train(f"{flags} --gpu_memory_gb {budget / GIB}", setting), expected, 0.02)
     return passed and peaks[-1] <= budget, f"it took {peaks[-1] / budget:.0%} of its budget, and {figures}"
 
 
@@ -256,7 +263,7 @@ def stopped(setting: Setting) -> Result:
         while process.poll() is None and not any(path.stat().st_size for path in output.glob("metrics.jsonl")):
             time.sleep(0.05)
         process.terminate()
-    steps = [trainer.read_checkpoint(folder).progress.step for folder in trainer.checkpoints_in(output).values()]
+    steps = [trainer.read_checkpoint(folder).progress.step for folder in checkpoints_in(output).values()]
     passed = bool(steps) and process.returncode == 128 + signal.SIGTERM
     return passed, f"exit code {process.returncode}, with whole checkpoints of the steps {steps}"
 
@@ -278,7 +285,7 @@ def on_a_full_card(setting: Setting) -> Result:
     ballast.clear()
     trainer.release_memory()
     words = "; ".join(f"{type(error).__name__}: {str(error).splitlines()[0][:50]}" for error in errors)
-    return all(map(trainer._is_out_of_device_memory, errors)), words or "nothing failed, as memory spilt over"
+    return all(map(is_out_of_device_memory, errors)), words or "nothing failed, as memory spilt over"
 
 
 def only_on_nvidia(part: Callable[[Setting], Result], setting: Setting) -> Result:
@@ -301,17 +308,17 @@ def train_at_real_shapes(name: str, flags: str, setting: Setting) -> trainer.Run
             if "--gpu_memory_gb" in flags:  # a loaded base starts in main memory, and the budget counts from there
                 size = torch.get_device_module(device()).memory_allocated()
                 if not setting.simulated and size > psutil.virtual_memory().available:
-                    raise Skipped(f"needs {size / trainer.GIB:.0f} GiB of free main memory")
+                    raise Skipped(f"needs {size / GIB:.0f} GiB of free main memory")
                 pipe.to("cpu")
             pipe.save_config(base := tempfile.mkdtemp(dir=setting.folder))
             flags += f" --pretrained_model_name_or_path {shlex.quote(base)} --instance_data_dir data/subject"
             flags += " --instance_prompt sks --mixed_precision bf16 --center_crop --seed 0"
             # Real weights are read from files, as they are in the parts above. A step does not depend on that.
-            with mock.patch.object(trainer, "load_pipeline", lambda *_: pipe):
+            with mock.patch("dreambooth_tools.loading.pipeline.load_pipeline", lambda *_: pipe):
                 return train(flags, setting)
         except RuntimeError as error:
-            if trainer._is_out_of_device_memory(error):
-                raise Skipped("does not fit this card") from None
+            if is_out_of_device_memory(error):
+                raise Skipped("does not fit this GPU") from None
             raise
 
 
@@ -331,7 +338,7 @@ def real_shapes(name: str, flags: str, setting: Setting) -> Result:
     steps = 2 if setting.small else 6 if "--gpu_memory_gb" in flags else 15
     with mock.patch.object(trainer, "after_step", note):
         train_at_real_shapes(name, f"{flags} --train_batch_size 1 --max_train_steps {steps}", setting)
-    figures = f"peak {peaks[-1] / trainer.GIB:.2f} GiB while training"
+    figures = f"peak {peaks[-1] / GIB:.2f} GiB while training"
     if not setting.simulated:  # the first steps choose kernels and grow the allocator's pool
         seconds = [later - earlier for earlier, later in zip(moments, moments[1:], strict=False)][-10:]
         figures = f"{statistics.median(seconds):.3f} s a step, {figures}"
@@ -345,7 +352,7 @@ def prefetched_at_real_shapes(setting: Setting) -> Result:
     expected = learnt(train_at_real_shapes("sdxl", flags, setting))
     run = train_at_real_shapes("sdxl", flags + "--swap_prefetch", setting)
     passed, figures = agrees(run, expected, 0.05)
-    pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"] / trainer.GIB
+    pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"] / GIB
     return passed, f"{figures}; {pinned:.2f} GiB of main memory is pinned"
 
 
@@ -406,11 +413,11 @@ def start_worker(setting: Setting) -> None:
 def describe_machine() -> str:
     """The report's head."""
     if not torch.accelerator.is_available():
-        raise trainer.UserError(f"{trainer._why_no_gpu()} Or try the check itself with --simulated --small.")
+        raise trainer.UserError(f"{why_no_gpu()} Or try the check itself with --simulated --small.")
     backend = torch.get_device_module(device())
     card = backend.get_device_name() if hasattr(backend, "get_device_name") else device().type
     if device().type == "cuda":
-        card += f", {torch.cuda.mem_get_info()[1] / trainer.GIB:.0f} GiB, CUDA {torch.version.cuda}"
+        card += f", {torch.cuda.mem_get_info()[1] / GIB:.0f} GiB, CUDA {torch.version.cuda}"
     versions = [f"{name} {importlib.metadata.version(name)}" for name in PACKAGES if importlib.util.find_spec(name)]
     return f"Device: {card}\n\nPython {platform.python_version()} on {platform.system()}; {', '.join(versions)}"
 

@@ -1,0 +1,117 @@
+"""Reading text, and writing files so that a kill never leaves half of one."""
+
+import hashlib
+import json
+import math
+import os
+import re
+import secrets
+import shutil
+import time
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import yaml
+from PIL import Image
+
+from dreambooth_tools.basics.definitions import KIB, P, T
+from dreambooth_tools.basics.errors import UserError, blame, error_chain
+
+PARTIAL = ".partial-"  # starts the name of whatever is still being written
+
+
+def is_valid_text(text: str) -> bool:
+    """False if it holds bytes that were not UTF-8, or half of a surrogate pair. No tokenizer takes those."""
+    return not re.search("[\ud800-\udfff]", text)
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The text of a UTF-8 or UTF-16 file of at most `limit` bytes, with Unix line ends."""
+    with blame(f"Cannot read {path}", "Check the path."), path.open("rb") as file:
+        data = file.read(limit + 1)
+    if len(data) > limit:
+        raise UserError(f"{path} is over the limit of {limit // KIB:,} KiB. Check that it is the right file.")
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    with blame(f"{path} is not UTF-8 or UTF-16 text", "Save it as UTF-8."):
+        text = data.decode(encoding)
+    if "\0" in text:
+        raise UserError(f"{path} is binary, or UTF-16 without a byte order mark. Save it as UTF-8.")
+    return re.sub(r"\r+\n|\r", "\n", text)
+
+
+def to_yaml(values: dict[str, Any]) -> str:
+    """YAML that reads back as it was. Text is left unescaped unless it holds characters that YAML would fold."""
+    needs_escapes = re.search("[\x85\u2028\u2029\ufeff]", json.dumps(values, ensure_ascii=False))
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=not needs_escapes, width=math.inf)
+
+
+def sha256(path: Path) -> str:
+    """A file's checksum."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def path_key(path: Path) -> str:
+    """A path as macOS and Windows compare it."""
+    return unicodedata.normalize("NFC", os.path.abspath(path)).casefold()
+
+
+def read_png_text(path: Path) -> dict[Any, Any]:
+    """A PNG's text chunks, or nothing if it cannot be read."""
+    with suppress(OSError, Image.DecompressionBombError), Image.open(path) as image:
+        return image.info
+    return {}
+
+
+def with_retries(operation: Callable[P, T], *given: P.args, **more: P.kwargs) -> T:
+    """Try a file operation for three seconds. Windows refuses it while a virus scanner or a viewer holds the file."""
+    for pause in (0.05, 0.1, 0.2, 0.4, 0.8, 1.6):
+        with suppress(PermissionError):
+            return operation(*given, **more)
+        time.sleep(pause)
+    return operation(*given, **more)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        with_retries(shutil.rmtree, path)
+    else:
+        with_retries(path.unlink, missing_ok=True)
+
+
+def temporary_name(path: Path) -> Path:
+    """A hidden name beside a path."""
+    return path.with_name(PARTIAL + secrets.token_hex(4))
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary path for a file or folder, which is renamed to `path` once it is whole and on disk."""
+    temporary = temporary_name(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        for written in [temporary, *temporary.rglob("*")]:
+            if written.is_file():
+                with with_retries(open, written, "r+b") as file:
+                    os.fsync(file.fileno())
+        with_retries(temporary.replace, path)
+    except Exception as error:
+        if not any(isinstance(cause, OSError | safetensors.SafetensorError) for cause in error_chain(error)):
+            raise  # a bug in the code that writes
+        with blame(f"Cannot write {path}", "Check the free space and the permissions there."):
+            raise
+    finally:
+        with suppress(OSError):
+            remove(temporary)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    """Replace a file in one move."""
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)

@@ -1,0 +1,82 @@
+"""The list of what runs have written in an output folder. Only what it lists is ever moved or replaced.
+
+Each line of the manifest holds a name within the folder and that file's size, so a file that the user has edited or
+replaced is the user's. Checkpoints need no entry, since their state.json says what they are.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dreambooth_tools.basics import earlier_releases
+from dreambooth_tools.basics.files import atomic_write, write_file
+
+NAME = ".manifest.jsonl"
+SUBFOLDERS = ("best", "samples", "steps")
+# metrics.jsonl grows, and an edited config is still the run's.
+LISTED_WITHOUT_SIZE = ("metrics.jsonl", *earlier_releases.CONFIG_NAMES)
+
+
+def output_folder_of(path: Path) -> Path:
+    """The folder whose manifest would list a path."""
+    if path.parent.name in SUBFOLDERS and not path.with_name(NAME).exists():
+        return path.parent.parent
+    return path.parent
+
+
+def entry(name: str, content: Path) -> bytes:
+    """The manifest's line for a name, whose file or folder is now at `content`."""
+    has_size = content.is_file() and name not in LISTED_WITHOUT_SIZE
+    size = content.stat().st_size if has_size else None
+    return json.dumps({"name": name, "size": size}).encode()
+
+
+def add(folder: Path, name: str, content: Path) -> None:
+    with (folder / NAME).open("ab") as file:
+        file.write(entry(name, content) + b"\n")
+
+
+def replace_all(folder: Path, paths: Iterable[Path]) -> None:
+    """Write a manifest that lists these paths alone."""
+    lines = [entry(path.relative_to(folder).as_posix(), path) + b"\n" for path in paths]
+    write_file(folder / NAME, b"".join(lines))
+
+
+@contextmanager
+def writing(folder: Path, name: str) -> Iterator[Path]:
+    """`atomic_write` for a file of a run. It is listed before it takes its name, so a kill leaves none unlisted."""
+    with atomic_write(folder / name) as temporary:
+        yield temporary
+        add(folder, name, temporary)
+
+
+def write(folder: Path, name: str, content: str | bytes) -> None:
+    """Replace and list a file."""
+    with writing(folder, name) as temporary:
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def is_saved_state(folder: Path) -> bool:
+    """Whether a folder that is named like a checkpoint is one of this script's, even a damaged one."""
+    with suppress(OSError):
+        if not os.listdir(folder) or earlier_releases.read_run_config(folder / "config.yaml"):
+            return True
+        return (folder / "state.json").read_bytes().startswith(b'{"format_version"')
+    return False
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a run wrote what stands at a path."""
+    if path.is_dir() and path.name.startswith(("checkpoint-", "last-step-")):
+        return is_saved_state(path)
+    if path.is_dir() and path.name == "best":
+        return all(is_ours(inner) for inner in path.iterdir() if not inner.name.startswith("."))
+    folder = output_folder_of(path)
+    if not (folder / NAME).exists():
+        return earlier_releases.looks_like_ours(path)
+    name = path.relative_to(folder).as_posix()
+    if name in earlier_releases.CONFIG_NAMES and not earlier_releases.read_run_config(path):
+        return False  # the user's own config has taken its place
+    return entry(name, path) in (folder / NAME).read_bytes().splitlines()

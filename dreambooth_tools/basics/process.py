@@ -1,0 +1,138 @@
+"""Starting and ending a command, and leaving the process fit for another run, as a notebook needs."""
+
+import importlib.metadata
+import logging
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
+
+import torch
+from packaging.version import Version
+
+from dreambooth_tools.basics import patches
+from dreambooth_tools.basics.console import tolerant_console
+from dreambooth_tools.basics.definitions import P, T
+from dreambooth_tools.basics.devices import release_memory
+from dreambooth_tools.basics.errors import (
+    UserError,
+    error_chain,
+    failed_side_jobs,
+    is_out_of_device_memory,
+    is_out_of_memory,
+    shows_tracebacks,
+)
+
+# As in requirements.txt, for a single-file script that pip never saw.
+OLDEST_VERSIONS = {
+    "accelerate": "1.14.0",
+    "diffusers": "0.39.0",
+    "huggingface_hub": "1.27.0",
+    "peft": "0.20.0",
+    "Pillow": "11.3.0",
+    "safetensors": "0.8.0",
+    "torch": "2.8.0",
+    "transformers": "5.15.0",
+}
+IGNORED_WARNINGS = (
+    "`(broadcast_buffers|torch_dtype|FluxPosEmbed)` is deprecated",
+    "MatMul8bitLt: inputs will",
+    "The `local_dir_use_symlinks` argument is deprecated",  # diffusers passes it, whatever the caller does
+    r"\s*(Found GPU\d|.* with CUDA capability)",  # `check_kernels` says that in one line
+)
+at_end_of_run = ExitStack()  # undoes what a run has set for the whole process
+
+
+def check_versions() -> None:
+    """Name the libraries that are missing or too old."""
+    problems = []
+    requirements = []
+    for package, oldest in OLDEST_VERSIONS.items():
+        try:
+            installed = importlib.metadata.version(package)
+            if Version(Version(installed).base_version) >= Version(oldest):
+                continue
+            problems.append(f"{package} {installed} is too old")
+        except importlib.metadata.PackageNotFoundError:
+            problems.append(f"{package} is not installed")
+        requirements.append(f'"{package}>={oldest}"')
+    if problems:
+        raise UserError(f"For this script, {' and '.join(problems)}. Run: pip install {' '.join(requirements)}")
+
+
+def set_up_libraries() -> None:
+    """Keep the libraries quiet, and from fetching native code that the user has not asked for."""
+    import diffusers
+    import transformers
+
+    for message in IGNORED_WARNINGS:
+        warnings.filterwarnings("ignore", message)
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # an 8-bit layer would log each of its casts
+    wants_kernels = os.environ.setdefault("USE_HUB_KERNELS", "NO").upper() in ("1", "ON", "YES", "TRUE")
+    transformers.logging.set_verbosity_error()
+    diffusers.logging.set_verbosity_error()
+    if not wants_kernels:
+        with patches.hidden_package("kernels"), suppress(Exception):  # `require` reports it, if a flag needs it
+            importlib.import_module("bitsandbytes")  # on some CPUs its import fetches a kernel, whatever is set
+
+
+def repeatable(function: Callable[P, T]) -> Callable[P, T]:
+    """Have a run restore the process's settings, and free the device if it fails."""
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        matmul_precision = torch.get_float32_matmul_precision()
+        failed_side_jobs.clear()
+        try:
+            with tolerant_console():
+                return function(*args, **kwargs)
+        except BaseException as error:
+            is_expected = isinstance(error, UserError | KeyboardInterrupt) or is_out_of_memory(error)
+            if is_expected and not shows_tracebacks():
+                drop_tracebacks(error)
+                release_memory()
+            raise
+        finally:
+            torch.set_float32_matmul_precision(matmul_precision)
+            at_end_of_run.close()
+
+    return wrapper
+
+
+def drop_tracebacks(error: BaseException) -> None:
+    """A notebook keeps the last traceback, whose frames would keep the model on the device. Text does not."""
+    if is_out_of_memory(error):
+        error.add_note("It ran out here:\n" + "".join(traceback.format_tb(error.__traceback__)))
+    for cause in error_chain(error):
+        cause.__traceback__ = None
+
+
+@contextmanager
+def errors_in_one_line(device_remedy: str, main_memory_remedy: str) -> Iterator[None]:
+    """End a command with one line and no traceback, after a user's mistake or when memory has run out."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        if is_out_of_device_memory(error):
+            line = f"out of memory. {device_remedy}"
+        elif is_out_of_memory(error):
+            line = f"out of main memory. {main_memory_remedy}"
+        elif isinstance(error, UserError | OSError):
+            line = " ".join(str(error).splitlines())
+        else:
+            raise
+        if shows_tracebacks():
+            traceback.print_exc()
+        sys.exit(f"Error: {line}")
+
+
+def run_command(command: Callable[[], object], memory_remedy: str) -> None:
+    """Run one of the side commands as the trainer is run."""
+    with errors_in_one_line(memory_remedy, memory_remedy):
+        repeatable(command)()

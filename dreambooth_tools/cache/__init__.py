@@ -1,0 +1,1 @@
+"""Encoded prompts and crops, kept in main memory and on disk."""

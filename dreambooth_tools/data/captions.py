@@ -1,0 +1,174 @@
+"""Captions, from files beside the images and from metadata files."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dreambooth_tools.basics.console import format_first_few, warn
+from dreambooth_tools.basics.definitions import KIB, MIB, Args
+from dreambooth_tools.basics.errors import UserError, blame
+from dreambooth_tools.basics.files import is_valid_text, path_key, read_text
+from dreambooth_tools.data.listing import images_in
+from dreambooth_tools.options.parser import Parser
+
+MAX_CAPTION_BYTES = 64 * KIB
+MAX_METADATA_BYTES = 64 * MIB
+METADATA_NAMES = {"metadata.jsonl", "metadata.csv"}
+FILE_COLUMNS = ["file_name", "filename", "file", "image", "path"]
+CAPTION_COLUMNS = ["text", "caption", "prompt"]
+CAPTION_SUFFIXES = (".txt", ".caption")
+Rows = Iterator[tuple[int, dict[str, Any]]]  # each with the number of its line
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.section("Photos and captions")
+    add("--image_column", str, "image", "Column of the images, or of their file names.")
+    add("--caption_column", str, None, "Column of the captions, in the data set or the metadata file.")
+
+
+def column_key(name: str) -> str:
+    """A column's name, whatever its case and spacing."""
+    return re.sub(r"[-\s]+", "_", name.strip().lower())
+
+
+def find_csv_header(path: Path, lines: list[str], file_columns: Sequence[str]) -> tuple[int, str, list[str]]:
+    """The index, separator and columns of the header: the first line that names a file column and another."""
+    for index, line in enumerate(lines[:20]):
+        for separator in ",;\t|":
+            cells = next(csv.reader([line], delimiter=separator), [])
+            header = [column_key(cell).strip('"') for cell in cells]
+            names = set(header) - {""}
+            if len(names) > 1 and names.intersection(file_columns):
+                return index, separator, header
+    raise UserError(f"{path} has no header that names its columns. Begin it with the line: file_name,text")
+
+
+def read_csv(path: Path, text: str, file_columns: Sequence[str]) -> Rows:
+    lines = text.split("\n")
+    start, separator, header = find_csv_header(path, lines, file_columns)
+    for name, count in Counter(header).items():
+        if name and count > 1:
+            raise UserError(f"{path} has two columns called {name}. Rename one.")
+    body = io.StringIO("\n".join(lines[start + 1 :]))
+    rows = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
+    for cells in rows:
+        line = start + 1 + rows.line_num
+        if "".join(cells[len(header) :]).strip():
+            raise UserError(f"{path}, line {line}, has more cells than the header. Put quotes around the caption.")
+        if "".join(cells).strip():
+            row = itertools.zip_longest(header, cells, fillvalue="")
+            yield line, {name: cell for name, cell in row if name}
+
+
+def read_jsonl(path: Path, text: str) -> Rows:
+    for line, content in enumerate(text.split("\n"), start=1):
+        if not content.strip():
+            continue
+        with blame(f"Cannot parse {path}, line {line}", 'Write each line as {"file_name": "...", "text": "..."}.'):
+            row = json.loads(content, parse_int=str)
+            if not isinstance(row, dict):
+                raise ValueError("it is not an object")
+        yield line, {column_key(key): value for key, value in row.items()}
+
+
+def read_metadata(path: Path, image_column: str, caption_column: str | None) -> dict[Path, str]:
+    """The captions of a metadata file, by the path of their image."""
+    text = read_text(path, MAX_METADATA_BYTES)
+    file_columns = FILE_COLUMNS if image_column == "image" else [column_key(image_column), "file_name"]
+    with blame(f"Cannot parse {path}", "Check its quotes and the length of its captions."):
+        is_csv = path.suffix.lower() == ".csv"
+        rows = list(read_csv(path, text, file_columns) if is_csv else read_jsonl(path, text))
+
+    columns = {column for _, row in rows for column in row}
+    if caption_column:
+        candidates = columns & {column_key(caption_column)}
+    else:
+        candidates = columns.intersection(CAPTION_COLUMNS) or columns.difference(file_columns)
+    if rows and len(candidates) != 1:
+        raise UserError(f"{path} has the columns {sorted(columns)}. Choose the captions with --caption_column.")
+
+    captions: dict[Path, str] = {}
+    for line, row in rows:
+        name = next((row[column] for column in file_columns if row.get(column)), None)
+        caption = row.get(min(candidates)) or ""
+        if not isinstance(name, str) or not isinstance(caption, str) or len(caption) > MAX_CAPTION_BYTES:
+            raise UserError(f"{path}, line {line}: give a file_name and a caption, both plain text under 64 KiB.")
+        if not is_valid_text(caption):
+            raise UserError(f"{path}, line {line}: the caption is not valid text. Mend its \\u escapes.")
+        image = path.parent / name.strip().replace("\\", "/")
+        if captions.setdefault(image, caption) != caption:
+            raise UserError(f"{path}, line {line}, gives {name} a second caption. Keep one.")
+    if not any(captions.values()):
+        warn(f"{path} holds no captions.")
+    return captions
+
+
+class FileIndex:
+    """Finds a file by its exact name, or else as macOS and Windows would."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self.exact = set(files)
+        self.by_key = {path_key(path): path for path in files}
+
+    def find(self, path: Path) -> Path | None:
+        return path if path in self.exact else self.by_key.get(path_key(path))
+
+
+def read_sidecars(image: Path, index: FileIndex) -> list[str]:
+    """The texts of the caption files beside an image, such as a.txt and a.png.txt."""
+    texts = []
+    for suffix in CAPTION_SUFFIXES:
+        for candidate in (image.with_suffix(suffix), Path(f"{image}{suffix}")):
+            path = index.find(candidate)
+            if path:
+                texts.append(read_text(path, MAX_CAPTION_BYTES))
+    return texts
+
+
+def read_listed_captions(files: Sequence[Path], index: FileIndex, args: Args) -> dict[Path, str]:
+    """The captions in all the metadata files among `files`."""
+    listed: dict[Path, str] = {}
+    for metadata in files:
+        if metadata.name.lower() not in METADATA_NAMES:
+            continue
+        for path, caption in read_metadata(metadata, args.image_column, args.caption_column).items():
+            image = index.find(path) or path
+            if listed.setdefault(image, caption) != caption:
+                raise UserError(f"{metadata} gives {image} a second caption. Keep one.")
+    absent = sorted(path for path in listed if not path.exists())
+    if absent:
+        warn(f"The metadata names images that are not there: {format_first_few(absent)}.")
+    return listed
+
+
+def read_captions(files: Sequence[Path], args: Args, only_listed: bool = False) -> dict[Path, str]:
+    """Each image's caption: from the file beside it, or else the metadata. `only_listed` drops what that omits."""
+    images = images_in(files)
+    index = FileIndex(files)
+    listed = read_listed_captions(files, index, args)
+    captions = {}
+    disputed = []
+    for image in images:
+        texts = [*read_sidecars(image, index), listed.get(image, "")]
+        texts = [" ".join(text.split()) for text in texts if text.strip()]
+        captions[image] = texts[0] if texts else ""
+        if len(set(texts)) > 1:
+            disputed.append(image)
+    if disputed:
+        names = format_first_few(disputed)
+        warn(f"Of two captions, that of the .txt (or else the .caption) file is used for {names}.")
+
+    unlisted = [image for image in images if image not in listed and not captions[image]]
+    if unlisted and any(image in listed for image in images):
+        fate = "left out" if only_listed else "trained with no caption"
+        warn(f"Not in the metadata, and {fate}: {format_first_few(unlisted)}.")
+        if only_listed:
+            for image in unlisted:
+                del captions[image]
+    return captions

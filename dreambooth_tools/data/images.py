@@ -1,0 +1,121 @@
+"""Decoding an image so that it looks as it does in a viewer."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from dreambooth_tools.basics.console import progress_bar
+from dreambooth_tools.basics.definitions import Size
+from dreambooth_tools.basics.errors import UserError, blame, require
+from dreambooth_tools.basics.files import sha256
+from dreambooth_tools.basics.sequences import threaded_map, unique
+from dreambooth_tools.data.subjects import Subject
+
+MAX_PIXELS = 250_000_000  # above the 200 million of the largest phone sensors
+HEIC_SUFFIXES = {".heic", ".heif", ".hif"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff", ".bmp", ".gif", *HEIC_SUFFIXES}
+
+
+@dataclass(frozen=True, eq=False)
+class Photo:
+    """An image that can be opened again, and what is known of it."""
+
+    name: str  # its path, or its place in a data set
+    caption: str = ""
+    opener: Callable[[], IO[bytes] | str] | None = None  # for an image that is no file
+    size: Size = (0, 0)  # as a viewer shows it
+    mask: "Photo | None" = None
+    digest: str = ""  # of its bytes
+    subject: Subject = Subject("")  # a mask or a reference has the empty one
+    reference: "Photo | None" = None  # the picture that it is an edit of
+
+    def source(self) -> IO[bytes] | str:
+        return self.opener() if self.opener else self.name
+
+
+def subjects_of(photos: Iterable[Photo]) -> list[Subject]:
+    return unique(photo.subject for photo in photos)
+
+
+def decode(photo: Photo, side: int) -> tuple[Image.Image, Size]:
+    """The upright image, shrunk cheaply while its short side stays above `side`, and its full size."""
+    if Path(photo.name).suffix.lower() in HEIC_SUFFIXES:
+        require("pillow_heif", "pillow-heif", photo.name).register_heif_opener()
+    Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS takes its place
+    with blame(f"Cannot decode {photo.name}", "Replace the image or remove it."), Image.open(photo.source()) as file:
+        if file.width * file.height > MAX_PIXELS:
+            raise UserError(f"{photo.name} has over {MAX_PIXELS // 10**6} million pixels. Save a smaller copy.")
+        short, long = sorted(file.size)
+        file.draft(None, (side, side))  # JPEG decodes at 1/2, 1/4 or 1/8 scale for nearly nothing
+        image = ImageOps.exif_transpose(file)
+    full_size = (long, short) if image.height > image.width else (short, long)
+    return image, full_size
+
+
+def to_8_bit_grey(image: Image.Image) -> Image.Image:
+    """Scale a 16-bit or floating-point image. `convert` would clip it."""
+    values = np.asarray(image, dtype=np.float32)
+    scale = 255 if image.mode == "F" else 1 / 257
+    grey = np.clip(values * scale, 0, 255).round()
+    grey = np.where(values == image.info.get("transparency"), 255, grey)
+    return Image.fromarray(grey.astype(np.uint8))
+
+
+def to_srgb(image: Image.Image) -> Image.Image:
+    """The image as a viewer shows it on a white page: 8 bits, sRGB, nothing transparent."""
+    profile = image.info.get("icc_profile")
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = to_8_bit_grey(image)
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if image.mode in ("1", "LA"):
+        image = image.convert("L")
+    elif image.mode not in ("RGB", "L", "CMYK"):
+        image = image.convert("RGBA").convert("RGB")
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+    image = image.convert("RGB")
+    if alpha:
+        return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    return image
+
+
+def to_mask(image: Image.Image) -> Image.Image:
+    """A mask's weights: the opacity of a cut-out, otherwise the brightness."""
+    if image.has_transparency_data:
+        alpha = image.convert("RGBA").getchannel("A")
+        if np.asarray(alpha).min() < 255:
+            return alpha
+    return to_srgb(image).convert("L")
+
+
+@lru_cache(maxsize=4)  # the crops of one photo are encoded in a row
+def load_image(photo: Photo, side: int, convert: Callable[[Image.Image], Image.Image] = to_srgb) -> Image.Image:
+    """The photo as a viewer shows it, at no less than twice `side`, which leaves the last resize its quality."""
+    image, _ = decode(photo, 2 * side)
+    image = convert(image)
+    return image.reduce(max(1, min(image.size) // (2 * side)))
+
+
+def with_size_and_digest(photo: Photo) -> Photo:
+    _, size = decode(photo, 64)
+    source = photo.source()
+    digest = sha256(Path(source)) if isinstance(source, str) else hashlib.sha256(source.read()).hexdigest()
+    return replace(photo, size=size, digest=digest)
+
+
+def measure(photos: Sequence[Photo]) -> list[Photo]:
+    """The photos with their sizes. Each is decoded to its end, so a truncated one is found before the model loads."""
+    measured = threaded_map(with_size_and_digest, photos, workers=min(4, os.cpu_count() or 1))
+    with progress_bar("Checking images", measured, total=len(photos), delay=2) as bar:
+        return list(bar)

@@ -1,0 +1,168 @@
+"""The three ways to say what a run learns: the flags for one subject, a list of concepts, or sd-scripts' folders."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.errors import UserError, blame
+from dreambooth_tools.basics.files import is_valid_text
+from dreambooth_tools.basics.sequences import unique
+from dreambooth_tools.data.subjects import Subject, mentions
+from dreambooth_tools.options.config import flag_name, parse_pairs, read_tree
+from dreambooth_tools.options.parser import Parser
+from dreambooth_tools.options.rules import generates_class_images
+from dreambooth_tools.options.types import path_text, up_to
+
+CONCEPT_KEYS = ("instance_prompt", "instance_data_dir", "class_prompt", "class_data_dir", "repeats")
+COUNTED_FOLDER = re.compile(r"(\d{1,4})_(.*\S.*)")  # sd-scripts' "<repeats>_<prompt>"
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.section("Photos and captions")
+    add(
+        "--concepts_list",
+        path_text,
+        None,
+        "JSON or YAML list of subjects, each with its folder, prompt and class.",
+        excludes=["dataset_name", "train_data_dir"],
+    )
+    add(
+        "--train_data_dir",
+        path_text,
+        None,
+        "Folder of subjects as sd-scripts has them: '10_ohwx dog' and so on.",
+        excludes=["dataset_name"],
+    )
+    add("--repeats", up_to(10_000), 1, "Times that each photo counts in an epoch, times its subject's own.")
+
+    add = parser.section("Keeping the class")
+    add(
+        "--reg_data_dir",
+        path_text,
+        None,
+        "Folder of classes as sd-scripts has them: '1_dog'. Nothing is generated.",
+        excludes=["class_data_dir"],
+    )
+
+
+def concept_parser() -> Parser:
+    """Reads one entry of --concepts_list."""
+    parser = Parser()
+    add = parser.section("Concept")
+    add("--instance_prompt", str, None, "")
+    add("--instance_data_dir", path_text, None, "")
+    add("--class_prompt", str, None, "")
+    add("--class_data_dir", path_text, None, "")
+    add("--repeats", up_to(10_000), 1, "")
+    return parser
+
+
+def parse_concept(entry: Iterable[tuple[Any, Any]], where: str, args: Args) -> Subject:
+    """One entry as a subject. The class flags serve one that names no class of its own."""
+    pairs = [(flag_name(key), value) for key, value in entry]
+    for key, _ in pairs:
+        if key not in CONCEPT_KEYS:
+            raise UserError(f"{where}, has the key {key}. Use only {', '.join(CONCEPT_KEYS)}.")
+    values = {"class_prompt": args.class_prompt, "class_data_dir": args.class_data_dir, "repeats": 1}
+    values |= parse_pairs(concept_parser(), [(key, value) for key, value in pairs if value != ""], where)
+
+    needed = ["instance_prompt", "instance_data_dir"]
+    if values["class_data_dir"] and generates_class_images(args):
+        needed.append("class_prompt")
+    for key in needed:
+        if not (values.get(key) or "").strip():
+            raise UserError(f"{where}, has no {key}. Add it.")
+
+    prompt = " ".join(values["instance_prompt"].split())
+    class_prompt = values["class_prompt"] and " ".join(values["class_prompt"].split())
+    classes: tuple[Subject, ...] = ()
+    if values["class_data_dir"]:
+        classes = (Subject(class_prompt, values["class_data_dir"], "--class_data_dir"),)
+    return Subject(prompt, values["instance_data_dir"], "instance_data_dir", values["repeats"], class_prompt, classes)
+
+
+def read_concepts(args: Args) -> list[Subject]:
+    """The subjects of --concepts_list."""
+    path = Path(args.concepts_list)
+    entries = read_tree(path, "--concepts_list", "a JSON list of objects", "a '- instance_prompt: ...' per subject")
+    if isinstance(entries, tuple):  # one subject, without the list around it
+        entries = [entries]
+    if not entries or not isinstance(entries, list) or not all(isinstance(entry, tuple) for entry in entries):
+        raise UserError(f"--concepts_list {path} is not a list of subjects. Give each {', '.join(CONCEPT_KEYS)}.")
+    subjects = []
+    for index, entry in enumerate(entries, start=1):
+        subjects.append(parse_concept(entry, f"--concepts_list {path}, subject {index}", args))
+    return subjects
+
+
+def concept_folders(args: Args) -> list[str]:
+    """The folders that --concepts_list names, while it can be read."""
+    folders = []
+    with suppress(UserError):
+        for subject in read_concepts(args) if args.concepts_list else []:
+            folders.append(subject.folder)
+            folders += [its_class.folder for its_class in subject.classes]
+    return folders
+
+
+def read_counted_folders(root: str, flag: str) -> list[Subject]:
+    """The subjects or classes of sd-scripts' layout, in which a folder is named by its repeats and its prompt."""
+    with blame(f"Cannot list {flag} {root}", "Check the path."):
+        folders = [path for path in sorted(Path(root).iterdir()) if path.is_dir()]
+    subjects = []
+    for folder in folders:
+        match = COUNTED_FOLDER.fullmatch(folder.name)
+        if not match or int(match[1]) == 0:
+            continue
+        if not is_valid_text(folder.name):
+            raise UserError(f"The name of {folder} is not valid text, and so is no prompt. Rename it.")
+        prompt = unicodedata.normalize("NFC", match[2].strip())
+        subjects.append(Subject(prompt, str(folder), flag, repeats=int(match[1])))
+    if not subjects:
+        deeper = sorted({str(path.parent) for path in Path(root).glob("*/[0-9]*_*/")})
+        plain_flag = "--class_data_dir" if flag == "--reg_data_dir" else "--instance_data_dir"
+        remedy = f"Give it {' or '.join(deeper)}" if deeper else f"Give a plain folder of images to {plain_flag}"
+        raise UserError(f"{flag} {root} holds no folder named like '10_ohwx dog'. {remedy}.")
+    return subjects
+
+
+def with_reg_folders(subjects: list[Subject], args: Args) -> list[Subject]:
+    """Give each subject the classes that its prompt names, or else those that no prompt names."""
+    classes = read_counted_folders(args.reg_data_dir, "--reg_data_dir")
+    unnamed = [each for each in classes if not any(mentions(subject.prompt, each.trigger) for subject in subjects)]
+    result = []
+    for subject in subjects:
+        own = [each for each in classes if mentions(subject.prompt, each.trigger)] or unnamed
+        class_prompt = subject.class_prompt or (own[0].prompt if own else None)
+        result.append(replace(subject, classes=tuple(own), class_prompt=class_prompt))
+    return result
+
+
+def find_subjects(args: Args) -> list[Subject]:
+    """What the run learns, however the options say it."""
+    if args.concepts_list:
+        subjects = read_concepts(args)
+    else:
+        if args.train_data_dir:
+            subjects = read_counted_folders(args.train_data_dir, "--train_data_dir")
+        elif args.dataset_name:
+            subjects = [Subject(args.instance_prompt or "", args.dataset_name, "--dataset_name")]
+        else:
+            subjects = [Subject(args.instance_prompt or "", args.instance_data_dir, "--instance_data_dir")]
+        classes = (Subject(args.class_prompt, args.class_data_dir, "--class_data_dir"),)
+        subjects = [replace(subject, class_prompt=args.class_prompt, classes=classes) for subject in subjects]
+    if args.reg_data_dir:
+        return with_reg_folders(subjects, args)
+    if args.with_prior_preservation:
+        return subjects
+    return [replace(subject, classes=()) for subject in subjects]
+
+
+def find_classes(args: Args) -> list[Subject]:
+    """The classes whose images are trained on, each once."""
+    return unique(its_class for subject in find_subjects(args) for its_class in subject.classes)

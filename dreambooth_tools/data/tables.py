@@ -1,0 +1,101 @@
+"""Photos from a data set of the datasets library."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from dreambooth_tools.basics.console import warn
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.errors import UserError, blame, require
+from dreambooth_tools.data.captions import CAPTION_COLUMNS
+from dreambooth_tools.data.folders import folder_photos
+from dreambooth_tools.data.images import Photo
+from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
+from dreambooth_tools.data.subjects import mentions
+from dreambooth_tools.options.hub import hub_options
+from dreambooth_tools.options.parser import Parser
+from dreambooth_tools.options.rules import without
+from dreambooth_tools.options.types import path_text
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.section("Photos and captions")
+    add("--dataset_name", path_text, None, "A data set of the datasets library: Hub id or folder.")
+    add("--dataset_config_name", str, None, "Which configuration of that data set.", idle=without("dataset_name"))
+
+
+def load_train_split(args: Args, files: Sequence[Path]) -> Any:
+    """The rows to train on. `files` are those of a local data set."""
+    datasets = require("datasets", "datasets", "--dataset_name")
+    name = args.dataset_name
+    tables = [path for path in files if path.suffix == ".parquet" and path.stem != "metadata"]
+    tables = [path for path in tables if mentions(str(path.relative_to(name)), "train")] or tables
+    with blame(f"Cannot load --dataset_name {name}", "Check the name and --dataset_config_name."):
+        if any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json")):
+            splits = datasets.load_from_disk(name)
+        elif tables and images_in(files) and not args.dataset_config_name:  # it might go by the cover's format
+            splits = datasets.load_dataset("parquet", data_files=[str(path) for path in tables], **hub_options(args))
+        else:
+            splits = datasets.load_dataset(name, args.dataset_config_name, **hub_options(args))
+    if isinstance(splits, datasets.Dataset):
+        return splits
+    split = "train" if "train" in splits else next(iter(splits))
+    if len(splits) > 1:
+        warn(f"Of the splits of --dataset_name ({', '.join(splits)}), only {split} is trained on.")
+    return splits[split]
+
+
+def column_photos(rows: Any, flag: str, label: str, args: Args) -> list[Photo]:
+    """The images in the column that a flag names."""
+    import datasets
+    from datasets.utils.file_utils import DownloadConfig, xopen
+
+    column = getattr(args, flag)
+    with blame(f"--{flag} {column} holds no images", "Name another column."):
+        rows = rows.select_columns(column).cast_column(column, datasets.Image(decode=False))
+
+    def open_row(index: int) -> IO[bytes] | str:
+        cell = rows[index][column]
+        if not cell:
+            raise UserError(f"Row {index} of {args.dataset_name} has no image in --{flag} {column}. Fill or drop it.")
+        if cell["bytes"]:
+            return io.BytesIO(cell["bytes"])
+        if "://" not in cell["path"]:
+            return cell["path"]
+        with xopen(cell["path"], "rb", download_config=DownloadConfig(token=args.hub_token)) as file:  # as in a zip
+            return io.BytesIO(file.read())
+
+    photos = []
+    for index in range(len(rows)):
+        photos.append(Photo(f"{label} {index} of {args.dataset_name}", opener=partial(open_row, index)))
+    return photos
+
+
+def dataset_photos(args: Args) -> list[Photo]:
+    """The images of --dataset_name."""
+    folder = Path(args.dataset_name)
+    files = list_files(folder, "--dataset_name", folders_in_use(args)) if folder.is_dir() else []
+    has_tables = any(path.suffix in (".parquet", ".arrow", ".tar") for path in files)
+    if images_in(files) and not (has_tables or args.dataset_config_name or args.cond_image_column):
+        return folder_photos(folder, "--dataset_name", args)  # `datasets` would drop some by their names or formats
+
+    rows = load_train_split(args, files)
+    for flag in ("image_column", "caption_column", "cond_image_column"):
+        column = getattr(args, flag)
+        if column is not None and column not in rows.column_names:
+            raise UserError(f"--{flag} {column} is not in the data set. Choose from {rows.column_names}.")
+    if not args.caption_column and any(column in CAPTION_COLUMNS for column in rows.column_names):
+        warn("The data set's captions are not used without --caption_column.")
+    captions = list(rows[args.caption_column]) if args.caption_column else [""] * len(rows)
+    if not captions or not all(isinstance(caption, str | None) for caption in captions):
+        raise UserError("--dataset_name is empty, or its --caption_column is not plain text. Choose another.")
+
+    photos = column_photos(rows, "image_column", "row", args)
+    if args.cond_image_column:
+        references = column_photos(rows, "cond_image_column", "the reference in row", args)
+        photos = [replace(photo, reference=other) for photo, other in zip(photos, references, strict=True)]
+    captions = [" ".join((caption or "").split()) for caption in captions]
+    return [replace(photo, caption=caption) for photo, caption in zip(photos, captions, strict=True)]

@@ -1,0 +1,354 @@
+"""What a model family is."""
+
+import importlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from dreambooth_tools.basics import patches
+from dreambooth_tools.basics.console import say, warn
+from dreambooth_tools.basics.definitions import Args, Tensors
+from dreambooth_tools.basics.errors import UserError, require
+from dreambooth_tools.data.views import PromptKey, View
+from dreambooth_tools.families.tokens import count_tokens, stack_text
+from dreambooth_tools.options.rules import has_pairs, training_resolutions
+from dreambooth_tools.options.values import changed_flags
+from dreambooth_tools.speed.budget import MemoryLog
+from dreambooth_tools.speed.placement import Placement
+from dreambooth_tools.speed.tuned_layers import use_lean_layers
+
+QKVO = ("to_q", "to_k", "to_v", "to_out.0")
+TEXT_STREAM = ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
+JOINT_ATTENTION = tuple(f"attn.{name}" for name in (*QKVO, *TEXT_STREAM))
+FEED_FORWARD = ("net.0.proj", "net.2")
+JOINT_FEED_FORWARD = ("ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
+
+# Flags that only some families read.
+DDPM_FLAGS = {"snr_gamma", "prediction_type"}
+FLOW_FLAGS = {
+    "weighting_scheme",
+    "logit_mean",
+    "logit_std",
+    "mode_scale",
+    "precondition_outputs",
+    "timestep_shift",
+    "max_sequence_length",
+    "pretrained_vae_model_name_or_path",
+}
+CFG_FLAGS = {"validation_negative_prompt"}
+SD_FLAGS = {"clip_skip", "pretrained_vae_model_name_or_path", "output_kohya_format", "validation_sampler"}
+EDITING_FLAGS = {"reference_dir", "cond_image_column", "validation_image", "validation_reference_dir"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """How a prompt's pictures are generated."""
+
+    prompt: str
+    negative_prompt: str
+    lora_scale: float
+    sampler: str
+    steps: int
+    guidance_scale: float
+    height: int
+    width: int
+    seed: int | None = None  # of the first, if it is not the flags'
+    reference: View | None = None  # the picture that it edits
+
+    def record(self) -> dict[str, Any]:
+        """The settings as JSON would hold them."""
+        settings = {name: value for name, value in vars(self).items() if name != "reference"}
+        if self.reference:
+            settings["reference"] = self.reference.photo.name
+        return settings
+
+
+@dataclass(frozen=True)
+class Distillation:
+    """How a base samples in a few steps, and how to keep training from undoing that."""
+
+    remedy: str
+    steps: int
+    guidance: float
+
+
+def has_trainable(model: nn.Module | None) -> bool:
+    return model is not None and any(parameter.requires_grad for parameter in model.parameters())
+
+
+def check_channels(wanted: float, given: int) -> None:
+    """Refuse a denoiser that takes more than a picture's latents, or other latents."""
+    if wanted == given:
+        return
+    is_inpainting = wanted in (2 * given + 1, 2 * given + 64)
+    kind = "an inpainting model" if is_inpainting else "an editing model or another VAE's"
+    problem = f"The base takes {wanted:g} channels where the VAE gives {given}, so it is {kind}"
+    raise UserError(f"{problem}. Train on the text-to-image base that it was made from, with that one's VAE.")
+
+
+class Family:
+    """A loaded pipeline, and all that differs between model families.
+
+    A subclass states its facts, and overrides `encode_prompt`, `predict` and, if need be, `encode_image` and
+    `sample_kwargs`. Text is a dict of tensors with a batch axis, named as the pipeline's `__call__` names them.
+    In editing, the text that `predict` gets also holds the reference's latents: see `append_reference`.
+    """
+
+    # The model
+    pipeline: ClassVar[str]  # the class named in model_index.json
+    flow_matching: ClassVar[bool] = True
+    denoiser_name: ClassVar[str] = "transformer"
+    multiple: ClassVar[int] = 16  # of each side of a picture
+    works_in_fp16: ClassVar[bool] = True
+    left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
+    references: ClassVar[Literal["none", "optional", "required"]] = "none"  # pictures that it edits
+    has_processor: ClassVar[bool] = False  # for pictures; transformers loads none without torchvision
+    text_width_key: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
+    latents_per_patch: ClassVar[int | None] = None  # latent pixels that the denoiser takes side by side
+    is_host_bound: ClassVar[bool] = False  # whether one picture leaves a GPU idle, so that a batch comes cheap
+
+    # The adapter
+    targets: ClassVar[tuple[str, ...]] = QKVO
+    preset_targets: ClassVar[tuple[str, ...]] = ()  # the rest of the attention and feed-forward layers
+    blocks: ClassVar[str] = "transformer_blocks"  # what a number in --lora_blocks counts
+    clip_names: ClassVar[tuple[str, ...]] = ()  # the encoders that the stock loader takes a LoRA for
+    kohya_prefixes: ClassVar[dict[str, str]] = {}
+
+    # Options
+    flags: ClassVar[set[str]] = FLOW_FLAGS | CFG_FLAGS  # of the flags that only some families read
+    defaults: ClassVar[dict[str, Any]] = {}
+    preset: ClassVar[dict[str, Any]] = {}  # where --preset departs from the other families
+    adamw: ClassVar[dict[str, float]] = {"lr": 1e-4, "weight_decay": 1e-4}
+    adamw_for_text: ClassVar[dict[str, float]] = {"lr": 5e-6, "weight_decay": 1e-3}
+    default_rank: ClassVar[int | None] = None  # that of diffusers' script for this family, if not the flag's
+    fork_alpha: ClassVar[int | None] = 4  # the default in diffusers' script for this family, if not the rank
+
+    # Sampling
+    guidance: ClassVar[float] = 4.0  # the pipeline's own default
+    guidance_name: ClassVar[str] = "guidance_scale"
+    generates_singly: ClassVar[bool] = False  # whether its pipeline refuses a batch
+
+    def __init__(self, pipe: Any, args: Args, device: torch.device, dtype: torch.dtype) -> None:
+        self.pipe = pipe
+        self.args = args
+        self.device = device
+        self.dtype = dtype
+        self.denoiser = getattr(pipe, self.denoiser_name)
+        self.scheduler = pipe.scheduler  # the model's own; sampling swaps others in
+        self.is_sampling = False  # which switches --training_adapter off
+        self.placement = Placement(pipe, self.denoiser_name, args, device)
+        self.memory = MemoryLog(None, device)
+
+        models = {name: part for name, part in pipe.components.items() if isinstance(part, nn.Module)}
+        self.encoder_names = [name for name in models if name.startswith("text_encoder")]
+        self.vae_names = [name for name in models if name == "vae"]
+        self.weight_bytes = sum(weight.nbytes for model in models.values() for weight in model.parameters())
+        for name, model in models.items():
+            self.prepare_component(name)
+            if getattr(model, "is_quantized", False):  # in 8 bits, bitsandbytes loads straight onto the device
+                self.placement.offload([name])
+        patches.set_execution_device(pipe, device)
+
+    def prepare_component(self, name: str) -> None:
+        """Freeze a component that has been loaded, and tune it."""
+        model = getattr(self.pipe, name).requires_grad_(False)
+        if self.args.tuned_layers:
+            use_lean_layers(model)
+        if name in self.vae_names:
+            model.enable_slicing()
+            model.decode = partial(self.decode_latents, model.decode)
+
+    # ---- Checks
+
+    @classmethod
+    def check_options(cls, args: Args) -> None:
+        """Refuse what this family cannot do, before anything is loaded. `args` is as the user gave it."""
+        import diffusers
+
+        changed = changed_flags(args)
+        if cls.pipeline not in dir(diffusers):
+            problem = f"diffusers {diffusers.__version__} is too old for a {cls.pipeline}"
+            raise UserError(f"{problem}. Run: pip install --upgrade diffusers")
+        if cls.references == "none" and changed & EDITING_FLAGS:
+            flag = min(changed & EDITING_FLAGS)
+            remedy = "Remove it, or train on FLUX.1 Kontext, FLUX.2 or Qwen-Image-Edit."
+            raise UserError(f"--{flag} is for editing, which a {cls.pipeline} cannot do. {remedy}")
+        if cls.references == "required" and not has_pairs(args):
+            raise UserError(f"A {cls.pipeline} only edits. Give it pairs, by --reference_dir or --cond_image_column.")
+        if cls.has_processor:
+            require("torchvision", "torchvision", f"A {cls.pipeline}")
+        for flag in ("resolution", "validation_height", "validation_width"):
+            if (getattr(args, flag) or 0) % cls.multiple:
+                raise UserError(f"--{flag} must be a multiple of {cls.multiple} for a {cls.pipeline}. Round it.")
+        if args.resolutions and any(side % cls.multiple for side in training_resolutions(args)):
+            raise UserError(f"--resolutions must be multiples of {cls.multiple} for a {cls.pipeline}. Round them.")
+        if args.train_text_encoder and not cls.clip_names:
+            raise UserError(f"A {cls.pipeline} cannot load a text encoder's LoRA. Remove --train_text_encoder.")
+
+        if cls.generates_singly and "sample_batch_size" in changed and args.sample_batch_size > 1:
+            warn(f"--sample_batch_size has no effect on a {cls.pipeline}, which generates one picture at a time.")
+        for flag in ("mixed_precision", "prior_generation_precision"):
+            if getattr(args, flag) == "fp16" and not cls.works_in_fp16:
+                warn(f"A {cls.pipeline} can give NaN in fp16. Use --{flag} bf16.")
+        distillation = None if args.training_adapter else cls.distillation(args)
+        if distillation:
+            warn(f"This base is distilled, and trained bare it loses its few-step sampling. {distillation.remedy}.")
+        if cls.fork_alpha not in (None, args.rank) and args.lora_alpha is None:
+            case = "Only if this command was tuned for diffusers' script for this family"
+            say(f"Note: alpha is the rank, as is usual. {case}, --lora_alpha {cls.fork_alpha} keeps its scale.")
+
+    @classmethod
+    def distillation(cls, args: Args) -> Distillation | None:
+        """What is known of the base, if it is known to be distilled."""
+        return None
+
+    def check_base(self) -> None:
+        """Refuse what only the loaded base can rule out."""
+        for name, part in self.pipe.components.items():
+            tokenizer = getattr(part, "tokenizer", part)  # a processor holds one
+            is_tokenizer = name.startswith("tokenizer") and tokenizer is not None
+            if is_tokenizer and len(tokenizer) <= len(tokenizer.all_special_tokens):
+                remedy = "Restore its files in the base, or check --tokenizer_name."
+                raise UserError(f"The {name} has no vocabulary. {remedy}")
+        if self.latents_per_patch:
+            vae_channels = self.pipe.vae.config.get("z_dim") or self.pipe.vae.config.latent_channels
+            check_channels(self.denoiser.config.in_channels / self.latents_per_patch, vae_channels)
+        for key, width in self.text_widths().items():
+            wanted = self.denoiser.config[key]
+            if wanted != width:
+                problem = f"The {self.denoiser_name}'s {key} is {wanted}, but its text encoders give {width}"
+                raise UserError(f"{problem}. Give a base whose parts belong together.")
+        encoder = self.pipe.text_encoder.config
+        if self.args.clip_skip and self.args.clip_skip >= encoder.num_hidden_layers:
+            raise UserError(f"--clip_skip must be below the encoder's {encoder.num_hidden_layers} layers. Lower it.")
+        if "guidance_scale" in changed_flags(self.args) and not self.denoiser.config.get("guidance_embeds"):
+            warn("--guidance_scale has no effect on a base without a guidance embedding.")
+
+    def text_widths(self) -> dict[str, int]:
+        """What the encoders give, by the key of the denoiser's config that must equal it."""
+        if not self.text_width_key:
+            return {}
+        last_encoder = getattr(self.pipe, max(self.encoder_names))
+        return {self.text_width_key: last_encoder.config.get_text_config().hidden_size}
+
+    # ---- Text
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        """One prompt, as inference would encode it."""
+        raise NotImplementedError
+
+    def prompt_key(self, prompt: str, reference: View | None) -> PromptKey:
+        """All that the encoding of a prompt depends on."""
+        return prompt
+
+    def encode_key(self, key: Any) -> Tensors:
+        """Encode what `prompt_key` has given."""
+        return self.encode_prompt(key)
+
+    def encode_with_trained_clip(self, prompts: list[str], frozen: Tensors) -> Tensors:
+        """A batch of prompts, with gradients. `frozen` is their cached encoding, if some encoder does not train."""
+        return self.batch_text([self.encode_prompt(prompt) for prompt in prompts])
+
+    def batch_text(self, texts: Sequence[Tensors]) -> Tensors:
+        """Encoded prompts as a batch."""
+        return stack_text(self.equalize_lengths(texts))
+
+    def equalize_lengths(self, texts: Sequence[Tensors]) -> Sequence[Tensors]:
+        """Give encoded prompts one length, if the family cannot take them padded with zeros."""
+        return texts
+
+    def tokenize(self, prompts: list[str]) -> Any:
+        """Padded token ids and their mask, on the device."""
+        length = self.args.tokenizer_max_length
+        tokens = self.pipe.tokenizer(
+            prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+        )
+        return tokens.to(self.device)
+
+    def spare_tokens(self, prompt: str) -> int:
+        """How many more tokens the prompt could have; negative if it is truncated."""
+        limit = self.args.tokenizer_max_length or self.pipe.tokenizer.model_max_length
+        return limit - count_tokens(self.pipe.tokenizer, prompt)
+
+    def live_encoders(self) -> list[str]:
+        """The encoders that run at every step, since something in one of them trains. The CLIPs run together."""
+        trained = {name for name in self.encoder_names if has_trainable(getattr(self.pipe, name))}
+        if not trained.issubset(self.clip_names):
+            return list(self.encoder_names)
+        if trained or self.args.train_text_encoder:
+            return list(self.clip_names)
+        return []
+
+    # ---- Pictures
+
+    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and deviation of the normalised latents, each (batch, channels, height, width)."""
+        posterior = self.pipe.vae.encode(pixels).latent_dist
+        config = self.pipe.vae.config
+        shift = config.get("shift_factor") or 0.0
+        scale = config.scaling_factor
+        if config.get("latents_mean") and config.get("latents_std"):
+            shift = posterior.mean.new_tensor(config.latents_mean).view(1, -1, 1, 1)
+            scale = scale / posterior.mean.new_tensor(config.latents_std).view(1, -1, 1, 1)
+        return (posterior.mean.float() - shift) * scale, posterior.std.float() * scale
+
+    def decode_latents(self, decode: Callable[..., Any], latents: Tensor, **options: Any) -> Any:
+        """Wraps the VAE's `decode`, since pipelines neither fetch the VAE nor cast to its precision."""
+        with self.placement.using(["vae"]), torch.autocast(self.device.type, enabled=False):
+            return decode(latents.to(self.device, self.pipe.vae.dtype), **options)
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        """The denoiser's output, shaped like `noisy`. Under flow matching, time is the share of noise."""
+        raise NotImplementedError
+
+    # ---- Sampling
+
+    def pipeline_module(self) -> Any:
+        """The pipeline's module, for its helper functions."""
+        import diffusers
+
+        return importlib.import_module(getattr(diffusers, self.pipeline).__module__)
+
+    def shift_mu(self, height: int, width: int) -> float:
+        """The `mu` that the pipeline gives its scheduler for latents of this size."""
+        keys = ("base_image_seq_len", "max_image_seq_len", "base_shift", "max_shift")
+        settings = [self.scheduler.config[key] for key in keys]
+        return self.pipeline_module().calculate_shift(height * width // 4, *settings)
+
+    def resolution_shift(self, height: int, width: int) -> float:
+        """The shift of the times that sampling applies for latents of this size, beyond any static one."""
+        if not self.scheduler.config.get("use_dynamic_shifting"):
+            return 1.0
+        mu = self.shift_mu(height, width)
+        return mu if self.scheduler.config.get("time_shift_type") == "linear" else math.exp(mu)
+
+    def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
+        """The pipeline's arguments for a batch of pictures, other than size, steps and generators."""
+        negatives = {f"negative_{name}": value for name, value in negative.items()}
+        return {**text, **negatives, self.guidance_name: sample.guidance_scale}
+
+    def call_options(self, sample: Sample) -> dict[str, Any]:
+        """What a user's own call needs, beside size, steps and guidance, to generate as the run does."""
+        return {}
+
+    @contextmanager
+    def editing(self, reference: Tensor, sample: Sample) -> Iterator[dict[str, Any]]:
+        """Hand the pipeline a reference's latents as training has them, and yield its further arguments."""
+        with patches.with_reference_latents(self.pipe, reference[:1]):
+            yield {"image": Image.new("RGB", (64, 64))}  # never encoded, and of the least size that FLUX.2 takes
+
+    # ---- The file for ComfyUI and A1111
+
+    def kohya_name(self, component: str, layer: str) -> str:
+        return f"{self.kohya_prefixes[component]}_{layer.replace('.', '_')}"
+
+    def kohya_header(self) -> dict[str, str]:
+        """What tells A1111 which models the LoRA is for."""
+        return {}

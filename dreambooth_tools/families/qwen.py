@@ -1,0 +1,183 @@
+"""Qwen-Image, its editing models, and Krea 2, which shares its latents."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from dreambooth_tools.basics import patches
+from dreambooth_tools.basics.console import warn
+from dreambooth_tools.basics.definitions import Args, Tensors
+from dreambooth_tools.data.views import Instruction, PromptKey, View
+from dreambooth_tools.families.base import FEED_FORWARD, QKVO, TEXT_STREAM, Distillation, Family, Sample
+from dreambooth_tools.families.tokens import append_reference, count_tokens, grid_ids, pack, stack_text, unpack
+from dreambooth_tools.sources.configs import read_index
+
+
+def with_full_mask(embeds: Tensor) -> Tensors:
+    return {"prompt_embeds": embeds, "prompt_embeds_mask": torch.ones_like(embeds[..., 0], dtype=torch.long)}
+
+
+class QwenImage(Family):
+    """Qwen-Image, whose VAE is one for video and whose prompts vary in length."""
+
+    pipeline = "QwenImagePipeline"
+    guidance_name = "true_cfg_scale"
+    works_in_fp16 = False  # its activations outgrow fp16 (ComfyUI's issue 10751); what derives from it is untried
+    preset_targets: ClassVar[tuple[str, ...]] = (*TEXT_STREAM, *FEED_FORWARD)
+    text_width_key = "joint_attention_dim"
+    latents_per_patch = 4
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        embeds, _ = self.pipe.encode_prompt(prompt, self.device, max_sequence_length=self.args.max_sequence_length)
+        return with_full_mask(embeds)
+
+    def batch_text(self, texts: Sequence[Tensors]) -> Tensors:
+        batch = super().batch_text(texts)
+        lengths = {text["prompt_embeds"].shape[1] for text in texts if text}
+        if len(lengths) == 1:
+            batch.pop("prompt_embeds_mask", None)  # even a mask of all ones keeps attention off its fastest kernel
+        return batch
+
+    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        posterior = self.pipe.vae.encode(pixels.unsqueeze(2)).latent_dist
+        config = self.pipe.vae.config
+        shift, spread = torch.tensor([config.latents_mean, config.latents_std], device=self.device)[..., None, None]
+        return (posterior.mean.squeeze(2) - shift) / spread, posterior.std.squeeze(2) / spread
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        rows = noisy.shape[2] // 2
+        columns = noisy.shape[3] // 2
+        tokens, pictures = append_reference(noisy, text, pack)
+        output = self.denoiser(
+            hidden_states=tokens,
+            timestep=time,
+            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states_mask=text.get("prompt_embeds_mask"),
+            img_shapes=[[(1, rows, columns)] * pictures] * len(noisy),
+        ).sample
+        return unpack(output[:, : rows * columns], noisy)
+
+    def call_options(self, sample: Sample) -> dict[str, Any]:
+        return {"negative_prompt": sample.negative_prompt}  # without one it generates unguided
+
+    def sample_kwargs(self, text: Tensors, negative: Tensors, sample: Sample, numbers: range) -> dict[str, Any]:
+        length = {"max_sequence_length": self.args.max_sequence_length}
+        return super().sample_kwargs(text, negative, sample, numbers) | length
+
+    def spare_tokens(self, prompt: str) -> int:
+        tokens = count_tokens(self.pipe.tokenizer, self.pipe.prompt_template_encode.format(prompt))
+        return self.args.max_sequence_length + self.pipe.prompt_template_encode_start_idx - tokens
+
+
+class QwenImageEdit(QwenImage):
+    """Qwen-Image-Edit, whose text encoder looks at the reference too."""
+
+    pipeline = "QwenImageEditPipeline"
+    flags = QwenImage.flags - {"max_sequence_length"}  # its pipeline truncates no prompt
+    defaults = {"resolution": 1024}
+    fork_alpha = None
+    preset = {"resolutions": ["1024"]}
+    references = "required"
+    has_processor = True
+    encoder_area: ClassVar[int] = 1024**2  # of the reference, as the text encoder sees it
+
+    def check_base(self) -> None:
+        super().check_base()
+        if self.args.resolution != 1024:
+            warn("This model's pipeline enlarges a reference to about 1024 px, so use the LoRA at that size.")
+
+    def prompt_key(self, prompt: str, reference: View | None) -> PromptKey:
+        return Instruction(reference, prompt) if reference else prompt
+
+    def encode_key(self, key: Instruction) -> Tensors:
+        pixels, _ = key.reference.load(self.args.image_interpolation_mode)
+        pixels = ((pixels + 1) * 127.5).round().byte()
+        return self.encode_prompt(key.prompt, Image.fromarray(pixels.permute(1, 2, 0).numpy()))
+
+    def encode_prompt(self, prompt: str, reference: Image.Image | None = None) -> Tensors:
+        if reference:
+            ratio = reference.width / reference.height
+            width, height, *_ = self.pipeline_module().calculate_dimensions(self.encoder_area, ratio)
+            reference = self.pipe.image_processor.resize(reference, height, width)
+        embeds, _ = self.pipe.encode_prompt(prompt, image=reference, device=self.device)
+        return with_full_mask(embeds)
+
+    def call_options(self, sample: Sample) -> dict[str, Any]:
+        return super().call_options(sample) | {"height": None, "width": None}  # the size that it gives the reference
+
+    @contextmanager
+    def editing(self, reference: Tensor, sample: Sample) -> Iterator[dict[str, Any]]:
+        with (
+            patches.with_reference_size(self.pipeline_module(), sample.width, sample.height),
+            super().editing(reference.unsqueeze(2), sample) as settings,
+        ):
+            yield settings
+
+    def spare_tokens(self, prompt: str) -> int:
+        return self.pipe.tokenizer.model_max_length - count_tokens(self.pipe.tokenizer, prompt)
+
+
+class QwenImageEditPlus(QwenImageEdit):
+    """Qwen-Image-Edit from 2509 on."""
+
+    pipeline = "QwenImageEditPlusPipeline"
+    encoder_area = 384**2
+    generates_singly = True
+
+
+class Krea2(QwenImage):
+    """Krea 2, which reads twelve layers of its encoder. Its guidance counts from 0."""
+
+    pipeline = "Krea2Pipeline"
+    guidance = 4.5
+    guidance_name = "guidance_scale"
+    default_rank = 32
+    fork_alpha = 32
+    adamw = Family.adamw | {"lr": 3e-4}
+    outside_blocks = ("img_in", "projector", "linear_1", "linear_2", "time_mod_proj", "final_layer.linear")
+    targets = (*QKVO, "to_gate", "ff.up", "ff.down", *outside_blocks)
+    preset_targets = ("ff.gate",)
+    text_width_key = "text_hidden_dim"
+
+    @classmethod
+    def distillation(cls, args: Args) -> Distillation | None:
+        if not read_index(args).get("is_distilled"):
+            return None
+        adapter = "ostris/krea2_turbo_training_adapter and the name of its file"
+        remedy = f"Train on Krea 2 Raw, whose LoRAs load here, or add --training_adapter {adapter}"
+        return Distillation(remedy, steps=8, guidance=0.0)
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        embeds, mask = self.pipe.encode_prompt(prompt, self.device, max_sequence_length=self.args.max_sequence_length)
+        # Text has no positions here, so the padding, which lies in the middle, can go. It is most of the 512 tokens.
+        return {"prompt_embeds": embeds[:, mask[0]], "prompt_embeds_mask": mask[:, mask[0]]}
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        ids = grid_ids(1, noisy.shape[2] // 2, noisy.shape[3] // 2, device=self.device)
+        output = self.denoiser(
+            hidden_states=pack(noisy),
+            timestep=time,
+            encoder_hidden_states=text["prompt_embeds"],
+            encoder_attention_mask=text.get("prompt_embeds_mask"),
+            position_ids=F.pad(ids, (0, 0, text["prompt_embeds"].shape[1], 0)),  # a row of zeros for each word
+        ).sample
+        return unpack(output, noisy)
+
+    def equalize_lengths(self, texts: Sequence[Tensors]) -> Sequence[Tensors]:
+        """Padded alike, since the pipeline gives the negative prompt the other's table of positions."""
+        batch = stack_text(texts)
+        return [{name: value[row, None] for name, value in batch.items()} for row in range(len(texts))]
+
+    def shift_mu(self, height: int, width: int) -> float:
+        return 1.15 if self.pipe.config.is_distilled else super().shift_mu(height, width)
+
+    def spare_tokens(self, prompt: str) -> int:
+        pipe = self.pipe
+        template = pipe.prompt_template_encode_start_idx - pipe.prompt_template_encode_num_suffix_tokens
+        tokens = count_tokens(pipe.tokenizer, pipe.prompt_template_encode_prefix + prompt)
+        return self.args.max_sequence_length + template - tokens

@@ -1,0 +1,77 @@
+"""Stable Diffusion 3 and 3.5."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dreambooth_tools.basics import patches
+from dreambooth_tools.basics.definitions import Tensors
+from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.data.buckets import make_buckets
+from dreambooth_tools.data.views import View
+from dreambooth_tools.families.base import FEED_FORWARD, JOINT_ATTENTION, QKVO, Family
+from dreambooth_tools.families.tokens import count_tokens
+
+
+class StableDiffusion3(Family):
+    """A transformer under two CLIPs and, unless it is left out, T5."""
+
+    pipeline = "StableDiffusion3Pipeline"
+    guidance = 7.0
+    fork_alpha = None
+    clip_names = ("text_encoder", "text_encoder_2")
+    targets = JOINT_ATTENTION
+    preset_targets = (*(f"attn2.{name}" for name in QKVO), *FEED_FORWARD)
+    flags = Family.flags | {"clip_skip"}
+    defaults = {"weighting_scheme": "logit_normal", "precondition_outputs": True, "max_sequence_length": 256}
+    text_width_key = "joint_attention_dim"
+    latents_per_patch = 1
+
+    def text_widths(self) -> dict[str, int]:
+        pooled = sum(getattr(self.pipe, name).config.projection_dim for name in self.clip_names)
+        t5_width = super().text_widths() if self.pipe.text_encoder_3 else {}
+        return {"pooled_projection_dim": pooled} | t5_width
+
+    def check_base(self) -> None:
+        super().check_base()
+        config = self.denoiser.config
+        longest = config.pos_embed_max_size * config.patch_size * self.pipe.vae_scale_factor
+        if any(max(bucket) > longest for bucket in make_buckets(self.args, self.multiple)):
+            raise UserError(f"This base takes no side over {longest} px. Lower --resolution or the buckets.")
+
+    def encode_prompt(self, prompt: str) -> Tensors:
+        embeds, _, pooled, _ = self.pipe.encode_prompt(
+            prompt,
+            prompt_2=None,
+            prompt_3=None,
+            device=self.device,
+            do_classifier_free_guidance=False,
+            clip_skip=self.args.clip_skip,
+            max_sequence_length=self.args.max_sequence_length,
+        )
+        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+    def encode_with_trained_clip(self, prompts: list[str], frozen: Tensors) -> Tensors:
+        options = {"device": self.device, "clip_skip": self.args.clip_skip}
+        first, first_pooled = patches.clip_prompt_embeds(self.pipe, prompts, clip_model_index=0, **options)
+        second, second_pooled = patches.clip_prompt_embeds(self.pipe, prompts, clip_model_index=1, **options)
+        clip = torch.cat([first, second], dim=2)
+        if frozen:
+            t5 = frozen["prompt_embeds"][:, clip.shape[1] :]
+        else:  # a pipeline without T5 puts zeros in its place
+            t5 = clip.new_zeros(len(prompts), self.args.max_sequence_length, self.denoiser.config.joint_attention_dim)
+        clip = F.pad(clip, (0, t5.shape[2] - clip.shape[2]))
+        return {
+            "prompt_embeds": torch.cat([clip, t5], dim=1),
+            "pooled_prompt_embeds": torch.cat([first_pooled, second_pooled], dim=1),
+        }
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
+        return self.denoiser(noisy, text["prompt_embeds"], text["pooled_prompt_embeds"], 1000 * time).sample
+
+    def spare_tokens(self, prompt: str) -> int:
+        if self.pipe.tokenizer_3 is None:
+            return super().spare_tokens(prompt)
+        return self.args.max_sequence_length - count_tokens(self.pipe.tokenizer_3, prompt)

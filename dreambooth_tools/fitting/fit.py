@@ -1,0 +1,119 @@
+"""Fitting each phase of a run, and --dry_run."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+
+import torch
+
+from dreambooth_tools.basics.console import say
+from dreambooth_tools.basics.definitions import GIB
+from dreambooth_tools.data.layouts import find_classes
+from dreambooth_tools.families.base import Family
+from dreambooth_tools.fitting.probes import (
+    BackwardPass,
+    probe_class_images,
+    probe_sampling,
+    probe_step,
+    reserving_optimizer_memory,
+)
+from dreambooth_tools.fitting.search import SAMPLING, STEP, MemorySearch
+from dreambooth_tools.loading.memory_options import set_swapping, stop_swapping
+from dreambooth_tools.options.rules import generates_samples, uses_cuda_graphs
+from dreambooth_tools.run.state import Run
+from dreambooth_tools.speed.blocks import frozen_bytes
+from dreambooth_tools.speed.budget import memory_budget
+from dreambooth_tools.validation.prior import class_sample
+from dreambooth_tools.validation.validator import Validation
+
+
+@contextmanager
+def fitted_for_class_images(family: Family) -> Iterator[None]:
+    """Class images are generated before the run is built, with memory options of their own."""
+    args = family.args
+    as_given = dict(vars(args))
+    set_swapping(family)
+    if args.gpu_memory_gb or args.dry_run:
+        sample, texts = class_sample(find_classes(args)[0].prompt, family)
+        probe = partial(probe_class_images, family, sample, texts)
+        if memory_budget(args, family.device):
+            MemorySearch(family, None, {SAMPLING: probe}).choose()
+        else:
+            with family.memory.phase(SAMPLING):
+                probe()
+        family.memory.peaks["class images"] = family.memory.peaks.pop(SAMPLING)
+    yield
+    vars(args).update(as_given)
+    stop_swapping(family)  # a hook may yet unfreeze some of those weights
+
+
+def say_memory_options(run: Run, given_sample_batch_size: int) -> None:
+    args = run.args
+    flags = []
+    if args.blocks_to_swap:
+        flags.append(f"--blocks_to_swap {args.blocks_to_swap}")
+    if args.gradient_checkpointing:
+        flags.append("--gradient_checkpointing")
+    if 0 < args.gradient_checkpointing_share < 1:
+        flags.append(f"--gradient_checkpointing_share {args.gradient_checkpointing_share:g}")
+    if args.batch_splits > 1:
+        flags.append(f"--batch_splits {args.batch_splits}")
+    if args.offload:
+        flags.append("--offload")
+    if args.sample_batch_size < given_sample_batch_size:
+        flags.append(f"--sample_batch_size {args.sample_batch_size}")
+    budget = memory_budget(args, run.family.device)
+    say(f"  fitted into {budget / GIB:.3g} GiB with: {' '.join(flags) or 'no memory options'}")
+    swapper = run.family.placement.swappers.get(run.family.denoiser_name)
+    if swapper:
+        say(f"  {frozen_bytes(swapper.blocks) / GIB:.3g} GiB of weights wait in main memory, and come in twice a pass")
+
+
+def fit_run(run: Run, validation: Validation, backward_pass: BackwardPass) -> None:
+    """Under --gpu_memory_gb, choose the memory options, and say which."""
+    if not memory_budget(run.args, run.family.device):
+        return
+
+    def probe_sampling_mid_run() -> None:
+        with reserving_optimizer_memory(run):
+            probe_sampling(run, validation)
+
+    probes: dict[str, Callable[[], object]] = {}
+    if run.progress.step < run.plan.steps:
+        probes[STEP] = partial(probe_step, run, backward_pass)
+    if run.accelerator.is_main_process and generates_samples(run.args):
+        probes[SAMPLING] = probe_sampling_mid_run
+    given_sample_batch_size = run.args.sample_batch_size
+    MemorySearch(run.family, run, probes).choose()
+    say_memory_options(run, given_sample_batch_size)
+
+
+def try_sampling(run: Run, validation: Validation) -> None:
+    """Probe the sampling before the first step, unless the fitting has."""
+    if run.accelerator.is_main_process and SAMPLING not in run.family.memory.peaks:
+        with run.family.memory.phase(SAMPLING):
+            probe_sampling(run, validation)
+
+
+def dry_run(run: Run, backward_pass: BackwardPass) -> None:
+    """Time a step, and say what the run needs."""
+    args = run.args
+    backend = torch.get_device_module(run.family.device)
+    with run.family.memory.phase(STEP):
+        for _ in range(3 if uses_cuda_graphs(args) else 2):  # the first chooses kernels, and compiles
+            backend.synchronize()
+            started = time.perf_counter()
+            probe_step(run, backward_pass)
+        backend.synchronize()
+    seconds = (time.perf_counter() - started) * args.gradient_accumulation_steps * args.batch_splits
+
+    say(f"\n{'Peak memory, GiB':<20}{'GPU':>8}{'main':>8}")
+    for phase, peak in run.family.memory.peaks.items():
+        if phase != SAMPLING or generates_samples(args):
+            say(f"{phase:<20}{peak.get('GPU', 0) / GIB:>8.2f}{peak['CPU'] / GIB:>8.2f}")
+    steps = run.plan.steps - run.progress.step
+    length = timedelta(seconds=round(steps * seconds))
+    say(f"A step takes {seconds:.3g} s, so {steps} steps take about {length}, apart from sampling.")
+    say(f"This was --dry_run: nothing in {run.folder} has changed.")

@@ -1,0 +1,183 @@
+"""The search for the fastest memory options that fit."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from dreambooth_tools.basics.console import progress_bar
+from dreambooth_tools.basics.definitions import GIB, Args
+from dreambooth_tools.basics.devices import release_memory, shares_main_memory
+from dreambooth_tools.basics.errors import UserError, is_out_of_device_memory
+from dreambooth_tools.families.base import Family
+from dreambooth_tools.loading.memory_options import set_checkpointing, set_swapping
+from dreambooth_tools.options.rules import uses_cuda_graphs
+from dreambooth_tools.run.state import Run
+from dreambooth_tools.run.steps import smallest_batch
+from dreambooth_tools.speed.blocks import frozen_bytes, repeated_blocks, spread_evenly
+from dreambooth_tools.speed.budget import MemoryLog, lift_the_macs_limit, limit_memory, memory_budget
+
+MARGIN = 0.95  # a probe must fit into this share of the budget; the rest is for the allocator's gaps
+STEP = "a step"
+SAMPLING = "sampling"
+Choices = list[dict[str, Any]]  # values of flags, from the fastest to the most frugal
+
+
+@dataclass
+class MemoryOption:
+    """One way to save memory."""
+
+    phases: set[str]  # those that it bears on
+    choices: Choices
+
+
+def swapping_choices(family: Family) -> Choices:
+    args = family.args
+    can_swap = not (
+        args.full_finetune or uses_cuda_graphs(args) or getattr(family.denoiser, "is_loaded_in_8bit", False)
+    )
+    most = len(repeated_blocks(family.denoiser)) if can_swap else 0
+    return [{"blocks_to_swap": count} for count in range(args.blocks_to_swap, most + 1)]
+
+
+def offloading_choices(args: Args) -> Choices:
+    return [{"offload": is_on} for is_on in sorted({args.offload, True})]
+
+
+def sample_batch_choices(args: Args) -> Choices:
+    sizes = {math.ceil(args.sample_batch_size / parts) for parts in range(1, 9)} | {1}
+    return [{"sample_batch_size": size} for size in sorted(sizes, reverse=True)]
+
+
+def checkpointing_choices(args: Args) -> Choices:
+    least = args.gradient_checkpointing_share if args.gradient_checkpointing else 0
+    shares = [least, *(tenths / 10 for tenths in range(11) if tenths / 10 > least)]
+    return [{"gradient_checkpointing": share > 0, "gradient_checkpointing_share": share} for share in shares]
+
+
+def splitting_choices(run: Run) -> Choices:
+    counts = {run.args.batch_splits}
+    if not run.args.lora_dropout:  # a split batch would drop other inputs
+        examples = smallest_batch(run.dataset.photos, run.args)
+        counts.update(math.ceil(examples / size) for size in range(1, examples + 1))
+    return [{"batch_splits": count} for count in sorted(counts) if count >= run.args.batch_splits]
+
+
+def memory_options(family: Family, run: Run | None) -> list[MemoryOption]:
+    """The options, those that cost the most time first. What the user has asked for stays on."""
+    args = family.args
+    swapping = MemoryOption({STEP, SAMPLING}, swapping_choices(family))
+    offloading = MemoryOption({STEP, SAMPLING}, offloading_choices(args))
+    sample_batches = MemoryOption({SAMPLING}, sample_batch_choices(args))
+    if not run:
+        return [swapping, offloading, sample_batches]
+    checkpointing = MemoryOption({STEP}, checkpointing_choices(args))
+    splitting = MemoryOption({STEP}, splitting_choices(run))
+    for_steps = [splitting, checkpointing] if family.is_host_bound else [checkpointing, splitting]
+    if run.cache.still_needed:  # then offloading costs at every step
+        return [offloading, swapping, *for_steps, sample_batches]
+    return [swapping, *for_steps, MemoryOption({SAMPLING}, offloading.choices), sample_batches]
+
+
+class MemorySearch:
+    """Starts with every memory option, and gives up as much of each as the budget allows.
+
+    `probes` has, for each phase, a function that takes as much memory as the phase does and leaves no trace.
+    """
+
+    def __init__(self, family: Family, run: Run | None, probes: dict[str, Callable[[], object]]) -> None:
+        self.family = family
+        self.run = run
+        self.probes = probes
+        self.args = family.args
+        self.budget = memory_budget(family.args, family.device)
+
+    def apply(self, settings: dict[str, Any]) -> None:
+        vars(self.args).update(settings)
+        set_swapping(self.family)
+        if not self.run:
+            return
+        set_checkpointing(self.family)
+        if self.args.offload:
+            self.family.placement.offload(self.run.cache.still_needed)
+        else:
+            self.family.placement.to_device(self.run.cache.still_needed)
+        self.run.model.place_on_device()
+
+    def fits(self, settings: dict[str, Any], phases: Collection[str]) -> bool:
+        """Probe some phases with these settings."""
+        trial = MemoryLog(self.family.memory.meter, self.family.device)
+        try:
+            self.apply(settings)
+            for phase, probe in self.probes.items():
+                if phase in phases:
+                    with trial.phase(phase), torch.compiler.set_stance("force_eager"):
+                        probe()
+        except RuntimeError as error:
+            if not is_out_of_device_memory(error):
+                raise
+            return False
+        self.family.memory.peaks |= trial.peaks
+        return True
+
+    def refuse(self, need: str) -> NoReturn:
+        remedies = ["a lower --resolution or --rank", "smaller samples"]
+        if self.family.dtype == torch.float32:
+            remedies.append("--mixed_precision bf16")
+        if self.args.full_finetune:
+            remedies.append("a LoRA in place of --full_finetune")
+        problem = (
+            f"--gpu_memory_gb allows {self.budget / GIB:.3g} GiB, but with every memory option this run needs {need}"
+        )
+        raise UserError(f"{problem}. Give it that, or try {', '.join(remedies)}.")
+
+    def check_most_frugal(self, options: list[MemoryOption]) -> None:
+        settings = {}
+        for option in options:
+            settings.update(option.choices[-1])
+        if not self.fits(settings, self.probes):
+            self.refuse("more than the GPU has free")
+        needed = max(peak["GPU"] for peak in self.family.memory.peaks.values()) / MARGIN
+        if needed > self.budget:
+            self.refuse(f"{1.01 * needed / GIB:.3g} GiB")
+
+    def fewest_to_swap(self, choices: Choices) -> int:
+        """The first choice whose blocks have room beside the step that was probed with the last."""
+        step = self.family.memory.peaks.get(STEP, {}).get("GPU", 0)
+        room = max(0, MARGIN * self.budget - step)
+        blocks = repeated_blocks(self.family.denoiser)
+        swapped = [frozen_bytes(spread_evenly(blocks, choice["blocks_to_swap"])) for choice in choices]
+        return next(index for index, size in enumerate(swapped) if swapped[-1] - size <= room)
+
+    def fastest_that_fits(self, option: MemoryOption) -> dict[str, Any]:
+        """A binary search, which tries the likeliest answers first."""
+        low = 0
+        high = len(option.choices) - 1  # this one is known to fit
+        guesses = [low, high - 1]
+        if "blocks_to_swap" in option.choices[0]:
+            low = self.fewest_to_swap(option.choices)
+            guesses = [low, low + 1]
+        while low < high:
+            guess = guesses.pop(0) if guesses else (low + high) // 2
+            if self.fits(option.choices[guess], option.phases):
+                high = guess
+            else:
+                low = guess + 1
+        return option.choices[high]
+
+    def choose(self) -> None:
+        """Set the options, and hold the device to the budget from here on."""
+        device = self.family.device
+        options = memory_options(self.family, self.run)
+        self.check_most_frugal(options)
+        limit_memory(MARGIN * self.budget, device)
+        for option in progress_bar("Fitting", options, leave=False, delay=2):
+            vars(self.args).update(self.fastest_that_fits(option))
+        if shares_main_memory(device):
+            lift_the_macs_limit(device)
+        else:
+            limit_memory(self.budget, device)
+        release_memory()
+        self.apply({})

@@ -1,0 +1,1 @@
+"""From a base's name to a loaded family."""

@@ -1,0 +1,124 @@
+"""The files that loading a base takes, and the main memory that they will need. Only their headers are read."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import huggingface_hub
+import torch
+
+from dreambooth_tools.basics.definitions import DTYPES, Args, Tensors
+from dreambooth_tools.families.base import Family
+from dreambooth_tools.loading.single_file import components_in_file
+from dreambooth_tools.options.hub import hub_options
+from dreambooth_tools.options.rules import is_single_file
+from dreambooth_tools.sources.configs import blame_model, component_names, pipeline_source
+from dreambooth_tools.sources.weight_files import (
+    COMPONENT_PREFIXES,
+    WeightFile,
+    denoiser_tensors,
+    inspect_local,
+    inspect_remote,
+    inspect_single_file,
+)
+
+QUANTIZED_BYTES = {4: 0.5 + 4 / 64, 8: 1.0}  # of a weight, by its bits; NF4 has an fp32 scale for each 64
+
+
+def pipeline_file_names(source: str, revision: str | None, args: Args) -> list[str]:
+    """The files in a pipeline's folders. Without a connection to the Hub, those that were downloaded."""
+    folder = Path(source)
+    if not folder.is_dir():
+        with suppress(Exception):  # the Hub's client has many kinds for it
+            return huggingface_hub.list_repo_files(source, revision=revision, token=args.hub_token)
+        index = huggingface_hub.hf_hub_download(source, "model_index.json", revision=revision, **hub_options(args))
+        folder = Path(index).parent
+    return [path.relative_to(folder).as_posix() for path in folder.glob("*/*") if path.is_file()]
+
+
+def weight_file_names(names: list[str], component: str, variant: str | None) -> list[str]:
+    """A component's files in one variant, or in none. As in diffusers, a pickle is taken only for want of others."""
+    mark = re.escape(f".{variant}" if variant else "")
+    shard = r"-\d+(-of-\d+)?"
+    stem = rf"{component}/(diffusion_pytorch_|pytorch_)?model({mark}({shard})?|{shard}{mark})"
+    safe = [name for name in names if re.fullmatch(rf"{stem}\.safetensors", name)]
+    return safe or [name for name in names if re.fullmatch(rf"{stem}\.bin", name)]
+
+
+class BaseFiles:
+    """A base's files of weights, in a variant or in none, and each component's tensors."""
+
+    def __init__(self, args: Args, family: type[Family], variant: str | None) -> None:
+        self.family = family
+        self.files: list[WeightFile] = []
+        self.components: dict[str, Tensors] = {}
+        self.has_variant = True  # whether every component has it
+        if is_single_file(args):
+            self.add_single_file(inspect_single_file(args))
+        self.add_pipeline_files(args, variant)
+
+    def add_single_file(self, file: WeightFile) -> None:
+        self.files.append(file)
+        denoiser, *others = components_in_file(file.tensors, self.family)
+        self.components[denoiser] = denoiser_tensors(file.tensors)
+        for component in others:
+            prefixes = COMPONENT_PREFIXES[component]
+            self.components[component] = {
+                key: value for key, value in file.tensors.items() if key.startswith(prefixes)
+            }
+
+    def add_pipeline_files(self, args: Args, variant: str | None) -> None:
+        source, options = pipeline_source(args)
+        revision = options.get("revision")
+        replaced = set(self.components)
+        if args.pretrained_vae_model_name_or_path:
+            replaced.add("vae")
+        with blame_model(args):
+            names = pipeline_file_names(source, revision, args)
+            for component in component_names(args):
+                if component in replaced or not component.startswith(
+                    (self.family.denoiser_name, "text_encoder", "vae")
+                ):
+                    continue
+                own = weight_file_names(names, component, variant)
+                if not own:
+                    self.has_variant = False
+                    own = weight_file_names(names, component, None)
+                for name in own:
+                    if Path(source).is_dir():
+                        file = inspect_local(Path(source, name), args)
+                    else:
+                        file = inspect_remote(args, source, name, revision)
+                    self.files.append(file)
+                    self.components.setdefault(component, {}).update(file.tensors)
+
+    def bytes_to_download(self) -> int:
+        return sum(file.size for file in self.files if not file.is_downloaded)
+
+    def private_bytes(self, dtype: torch.dtype, bits: int | None = None) -> float:
+        """The main memory of the weights that are cast or quantized. The others stay mapped from their files."""
+        total = 0.0
+        for component, tensors in self.components.items():
+            for key, tensor in tensors.items():
+                keeps_fp32 = dtype == torch.float16 and (component == "vae" or ".wo." in key)  # T5 keeps that layer so
+                wanted = torch.float32 if keeps_fp32 else dtype
+                if bits and component == self.family.denoiser_name and tensor.ndim == 2:
+                    total += tensor.numel() * QUANTIZED_BYTES[bits]
+                elif tensor.is_floating_point() and tensor.dtype != wanted:
+                    total += tensor.numel() * wanted.itemsize
+        return total
+
+
+def prefers_fp16_files(args: Args, family: type[Family], precision: str) -> bool:
+    """Whether every component has an fp16 variant, and that saves main memory, or else some of the download."""
+    if precision not in DTYPES or is_single_file(args):
+        return False
+
+    def cost(files: BaseFiles) -> tuple[float, int]:
+        return files.private_bytes(DTYPES[precision]), files.bytes_to_download()
+
+    halves = BaseFiles(args, family, "fp16")
+    if not halves.has_variant:
+        return False
+    plain = BaseFiles(args, family, None)
+    return not plain.has_variant or cost(halves) < cost(plain)

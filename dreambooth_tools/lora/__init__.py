@@ -1,0 +1,1 @@
+"""The model that trains, its adapters, and the files that hold them."""

@@ -1,0 +1,1 @@
+"""The length of a run, its optimizers and their schedules."""

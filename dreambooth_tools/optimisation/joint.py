@@ -1,0 +1,129 @@
+"""The optimizers of all parts, and the loss scaler, as one."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.lora.model import TrainedModel
+from dreambooth_tools.optimisation.optimizers import OptimizerSpec, make_optimizer
+from dreambooth_tools.optimisation.plan import Plan
+from dreambooth_tools.options.parser import Parser
+from dreambooth_tools.options.rules import unless
+
+# From this step on: the factor that the fp16 loss scale grows by, and the steps between two growths.
+SCALER_STAGES = {0: (2.0, 25), 500: (1.8, 50), 1000: (1.6, 50), 2000: (1.3, 100), 4000: (1.15, 100)}
+LEARNT_IN_GROUPS = ("params", "d", "d_max", "d_numerator", "numerator_weighted", "k")  # by the adaptive optimizers
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.section("Speed and memory")
+    add(
+        "--grad_scaler_schedule",
+        bool,
+        False,
+        "For fp16: grow the loss scale quickly at first, then gently.",
+        idle=unless("mixed_precision", "fp16"),
+    )
+
+
+class JointOptimizer:
+    """The parts' optimizers as one, so that gradients are unscaled once, clipped together and skipped together."""
+
+    def __init__(
+        self, specs: dict[str, OptimizerSpec], parameters: dict[str, list[Tensor]], scaler: Any, schedules_scaler: bool
+    ) -> None:
+        """`specs` and `parameters` are by part."""
+        self.specs = specs
+        self.scaler = scaler
+        self.schedules_scaler = schedules_scaler
+        self.optimizers = {
+            part: make_optimizer(spec.name, spec.settings, parameters[part]) for part, spec in specs.items()
+        }
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Where the scaler finds the gradients."""
+        return [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
+
+    def set_rates(self, step: int) -> dict[str, float]:
+        """Apply the schedules, and return each part's rate: for an adaptive optimizer, d times lr."""
+        rates = {}
+        for part, spec in self.specs.items():
+            (group,) = self.optimizers[part].param_groups
+            group["lr"] = spec.settings["lr"] * spec.schedule(step)
+            rates[part] = float(group["lr"] * group.get("d", 1.0))
+        if self.schedules_scaler:
+            stage = max(start for start in SCALER_STAGES if start <= step)
+            factor, interval = SCALER_STAGES[stage]
+            self.scaler.set_growth_factor(factor)
+            self.scaler.set_backoff_factor(1 / factor)
+            self.scaler.set_growth_interval(interval)
+        return rates
+
+    def step(self) -> None:
+        for optimizer in self.optimizers.values():
+            optimizer.step()
+
+    def zero_grad(self) -> None:
+        for optimizer in self.optimizers.values():
+            optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the scaler, and that of each optimizer under a key that says which kind it is."""
+        states = {f"{part}/{spec.name}": self.optimizers[part].state_dict() for part, spec in self.specs.items()}
+        return states | {"scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what was learnt, and keep this run's settings. An optimizer of another kind starts afresh."""
+        for part, spec in self.specs.items():
+            saved = state.get(f"{part}/{spec.name}")
+            if not saved:
+                continue
+            optimizer = self.optimizers[part]
+            (group,) = optimizer.param_groups
+            settings = {key: value for key, value in group.items() if key not in LEARNT_IN_GROUPS}
+            optimizer.load_state_dict(saved | {"param_groups": [saved["param_groups"][0] | settings]})
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+
+def make_scaler(accelerator: Any, args: Args) -> Any:
+    """The loss scaler, which is a no-op outside fp16. accelerate makes none on the CPU, where fp16 underflows too."""
+    start = 2**17.5 if args.grad_scaler_schedule else 2.0**16
+    scaler = torch.GradScaler(accelerator.device.type, start, enabled=accelerator.mixed_precision == "fp16")
+    accelerator.scaler = scaler if scaler.is_enabled() else None  # `accelerator.backward` scales with it
+    return scaler
+
+
+def default_part(name: str, specs: dict[str, OptimizerSpec]) -> str:
+    """The part whose optimizer has a parameter, unless that is optimised apart."""
+    if name.startswith("text_encoder") and "text_encoder" in specs:
+        return "text_encoder"
+    return "denoiser" if "denoiser" in specs else "text_encoder"
+
+
+def make_joint_optimizer(
+    model: TrainedModel, specs: dict[str, OptimizerSpec], plan: Plan, accelerator: Any
+) -> JointOptimizer:
+    """Share the model's parameters out among the parts, and give those that are optimised apart specs of their own."""
+    trainable = model.trainable()
+    part_of = {name: default_part(name, specs) for name in trainable}
+    all_specs = dict(specs)
+    for part, (members, own_settings) in model.optimised_apart.items():
+        names = [name for name, parameter in trainable.items() if parameter in members]
+        inherited = specs[default_part(names[0], specs)]
+        settings = inherited.settings | own_settings
+        if model.args.scale_lr and "lr" in own_settings:
+            settings["lr"] *= plan.photos_per_step
+        all_specs[part] = replace(inherited, settings=settings)
+        part_of |= dict.fromkeys(names, part)
+
+    parameters: dict[str, list[Tensor]] = {}
+    for name, parameter in trainable.items():
+        parameters.setdefault(part_of[name], []).append(parameter)
+    used_specs = {part: spec for part, spec in all_specs.items() if part in parameters}
+    scaler = make_scaler(accelerator, model.args)
+    return JointOptimizer(used_specs, parameters, scaler, model.args.grad_scaler_schedule)

@@ -1,0 +1,128 @@
+"""An argument parser that declares a flag and all its rules in one call."""
+
+import argparse
+import difflib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, NoReturn
+
+from dreambooth_tools import __version__
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.files import is_valid_text
+from dreambooth_tools.options.other_trainers import EQUIVALENTS, NEEDLESS
+from dreambooth_tools.options.types import lower_case, path_text
+
+Conditions = dict[str, Callable[[Args], object]]  # the words for a case, and the test for it
+RULES = ("needs", "excludes", "refused", "idle", "resume")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A flag and its rules. `needs`, `excludes` and `idle` apply once it is not at its default."""
+
+    name: str
+    section: str
+    default: Any
+    action: argparse.Action
+    is_path: bool
+    is_list: bool
+    needs: Sequence[str] = ()  # other flags, without their dashes; "a or b" if either will do
+    excludes: Sequence[str] = ()
+    refused: Conditions = field(default_factory=dict)  # the run stops: "--flag <words>."
+    idle: Conditions = field(default_factory=dict)  # the run warns: "--flag has no effect <words>."
+    # A change on a resume is reported, refused, accepted, or starts the search for the best step again.
+    # A flag that is "unrecorded" is written nowhere.
+    resume: Literal["report", "refuse", "accept", "rescore", "unrecorded"] = "report"
+
+    def idle_cases(self, args: Args) -> list[str]:
+        """The reasons that this flag has no effect beside these options."""
+        return [words for words, applies in self.idle.items() if applies(args)]
+
+
+class Switch(argparse.Action):
+    """A flag that is turned on by `--x` or `--x true`, and off by `--no_x` or `--x false`."""
+
+    def __call__(self, parser: Any, namespace: Args, values: Any, option_string: str | None = None) -> None:
+        word = lower_case(values or "true")
+        is_on = word in ("true", "yes", "on", "1")
+        if not is_on and word not in ("false", "no", "off", "0"):
+            raise argparse.ArgumentError(self, f"expected true or false, not {values!r}")
+        is_negated = option_string != f"--{self.dest}"
+        setattr(namespace, self.dest, is_on != is_negated)
+
+
+class Parser(argparse.ArgumentParser):
+    """Parses only the flags that are given, so that defaults, a preset and a config file can lie under them."""
+
+    def __init__(self, description: str | None = None, usage: str | None = None) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(usage=usage, description=description, formatter_class=formatter, allow_abbrev=False)
+        self.add_argument("--version", action="version", version=f"train-dreambooth-lora {__version__}")
+        self.flags: dict[str, Flag] = {}
+        self.sections: dict[str, Any] = {}
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {name: flag.default for name, flag in self.flags.items()}
+
+    def section(self, title: str, **shared_rules: Any) -> Callable[..., None]:
+        """Open a group of flags, or reopen it, and return the function that adds one: add(flag, kind, default, help).
+
+        `kind` is a type, or the choices. The keywords are the rules of `Flag`, and otherwise argparse's.
+        """
+        if title not in self.sections:
+            self.sections[title] = self.add_argument_group(title)
+        return partial(self.add_flag, title, **shared_rules)
+
+    def add_flag(self, section: str, flag: str, kind: Any, default: Any, text: str, **options: Any) -> None:
+        name = flag.removeprefix("--")
+        spellings = [flag]
+        rules = {key: options.pop(key) for key in RULES if key in options}
+        if kind is bool:
+            spellings.append(f"--no_{name}")
+            options = {"action": Switch, "nargs": "?", "metavar": "BOOL"}
+        elif kind is list:
+            options = {"action": "extend", "nargs": "+", "metavar": "X"} | options
+        elif callable(kind):
+            metavars = {str: "TEXT", path_text: "PATH"}
+            options = {"type": kind, "metavar": metavars.get(kind, "N")}
+        else:
+            options = {"type": lower_case, "choices": list(kind)}
+        if default is not None and default is not False:
+            text += f" Default: {default!r}."
+        action = self.sections[section].add_argument(*spellings, default=argparse.SUPPRESS, help=text, **options)
+        is_path = options.get("type") is path_text
+        self.flags[name] = Flag(name, section, default, action, is_path, is_list=kind is list, **rules)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
+
+    def advice_for(self, name: str) -> str:
+        """For an unknown flag: its equivalent, or a spelling that is off by a letter or two, but never a guess."""
+        if name in EQUIVALENTS:
+            return f"Did you mean {EQUIVALENTS[name]}?"
+        if name in NEEDLESS:
+            return "It is not needed here. Remove it."
+        for known in difflib.get_close_matches(name, self.flags, cutoff=0.75):
+            edits = [change for change in difflib.ndiff(name, known) if change[0] != " "]
+            if len(edits) <= 2:
+                return f"Did you mean --{known}?"
+        return "Remove it, or see --help."
+
+    def parse_given(self, words: Sequence[str] | None) -> dict[str, Any]:
+        """The options that these words set. An unknown flag is refused."""
+        given, unknown = self.parse_known_args(words)
+        if unknown and unknown[0].startswith("-"):
+            name = unknown[0].lstrip("-").partition("=")[0]
+            advice = self.advice_for(name.lower().replace("-", "_"))
+            raise UserError(f"Unknown option --{name}. {advice}")
+        if unknown:
+            raise UserError(f"The word {unknown[0]!r} belongs to no flag. Put quotes around a value with spaces.")
+        for name, value in vars(given).items():
+            flag = self.flags[name]
+            items = value if flag.is_list else [value]
+            if not flag.is_path and not all(is_valid_text(str(item)) for item in items):
+                raise UserError(f"--{name} is not valid text. Check the encoding of the terminal or the script.")
+        return vars(given)

@@ -1,0 +1,76 @@
+"""The types of flags. Each turns text into a value, or says what it expected."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+
+def number(kind: type, wanted: str, is_allowed: Callable[[Any], bool]) -> Callable[[str], Any]:
+    """A type for finite numbers within a range."""
+
+    def convert(text: str) -> Any:
+        with suppress(ValueError, OverflowError):
+            value = float(text)
+            if math.isfinite(value) and is_allowed(value):
+                if kind is float:
+                    return value
+                if text.isdecimal():  # a float would round a large seed
+                    return int(text)
+                if value.is_integer():
+                    return int(value)
+        raise argparse.ArgumentTypeError(f"expected {wanted}, not {text!r}")
+
+    return convert
+
+
+def up_to(limit: int) -> Callable[[str], int]:
+    """A count with a limit, which is above what people use and keeps a typo from hanging the run."""
+    return number(int, f"a whole number of 1 or more, up to {limit:,}", lambda x: 1 <= x <= limit)
+
+
+def or_auto(convert: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A type that also takes the word auto."""
+
+    def convert_or_keep(text: str) -> Any:
+        if text.lower() == "auto":
+            return "auto"
+        try:
+            return convert(text)
+        except argparse.ArgumentTypeError as error:
+            raise argparse.ArgumentTypeError(str(error).replace(", not ", ", or auto, not ", 1)) from None
+
+    return convert_or_keep
+
+
+COUNT = number(int, "a whole number of 1 or more", lambda x: x >= 1)
+WHOLE = number(int, "a whole number of 0 or more", lambda x: x >= 0)
+SEED = number(int, "a whole number from 0 to 2^62", lambda x: 0 <= x <= 2**62)
+REAL = number(float, "a number", lambda x: True)
+POSITIVE = number(float, "a number above 0", lambda x: x > 0)
+AMOUNT = number(float, "a number of 0 or more", lambda x: x >= 0)
+SHARE = number(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)
+FRACTION = number(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
+PROCESS_RANK = number(int, "a rank", lambda x: x >= -1)
+IMAGE_SIDE = up_to(8192)
+BATCH_SIZE = up_to(4096)
+SAMPLING_STEPS = up_to(1000)
+
+
+def image_sides(text: str) -> str:
+    """One word of --resolutions, which may hold several."""
+    sides = [IMAGE_SIDE(side) for side in text.strip(", ").split(",")]
+    return ",".join(str(side) for side in sides)
+
+
+def path_text(text: str) -> str:
+    """A path with ~ expanded, since no shell does so in a config file."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("expected a path, not empty text")
+    return os.path.expanduser(text)
+
+
+def lower_case(text: str) -> str:
+    return text.strip().lower()

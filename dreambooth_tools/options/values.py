@@ -1,0 +1,118 @@
+"""A run's options as a whole: layering them, and checking them against their flags' rules."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from dreambooth_tools.basics.console import warn
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.options.config import parse_pairs, read_config
+from dreambooth_tools.options.parser import Flag, Parser
+
+
+class Options(Args):
+    """A namespace that also knows its parser, and which flags the user gave. `vars` shows neither."""
+
+    __slots__ = ("_given", "_parser")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A parser cannot be pickled, so a copy has none until `main` is given it."""
+        return make_options, (vars(self), None, self._given)
+
+
+def make_options(values: dict[str, Any], parser: Parser | None, given: Iterable[str] = ()) -> Args:
+    args = Options(**values)
+    args._parser = parser
+    args._given = frozenset(given)
+    return args
+
+
+def parser_of(args: Args) -> Parser:
+    return args._parser
+
+
+def flags_of(args: Args) -> dict[str, Flag]:
+    return parser_of(args).flags
+
+
+def changed_flags(args: Args) -> set[str]:
+    """The flags that are not at their default."""
+    return {name for name, flag in flags_of(args).items() if getattr(args, name) != flag.default}
+
+
+def given_flags(args: Args) -> set[str]:
+    """The flags that the user or a program has set, even to their default."""
+    return changed_flags(args) | args._given
+
+
+def with_values(args: Args, values: dict[str, Any]) -> Args:
+    """A copy of the options with some values changed."""
+    return make_options(vars(args) | values, parser_of(args), args._given)
+
+
+def with_given(args: Args, values: dict[str, Any]) -> Args:
+    """The same, as if the user had given those values."""
+    return make_options(vars(args) | values, parser_of(args), given_flags(args) | values.keys())
+
+
+def parse_options(parser: Parser, argv: Sequence[str] | None) -> Args:
+    """The defaults, overridden by --config, overridden by the command line."""
+    given = parser.parse_given(argv)
+    if "config" in given:
+        path = Path(given["config"])
+        given = parse_pairs(parser, read_config(path), f"--config {path}") | given
+    args = make_options(parser.defaults | given, parser, given)
+    check_args(args)
+    return args
+
+
+def reparse_options(parser: Parser, namespace: Args) -> Args:
+    """Options that a program has built or changed, with each value read and checked as its flag's would be."""
+    values = parser.defaults
+    for name, value in vars(namespace).items():
+        flag = parser.flags.get(name)
+        if flag is None:  # a program may keep values of its own here
+            for meant in difflib.get_close_matches(name, parser.flags, n=1, cutoff=0.85):
+                warn(f"args.{name} is not an option. Did you mean args.{meant}?")
+        elif value is not None and value != flag.default:
+            items = value if flag.is_list and isinstance(value, list | tuple) else [value]
+            value = parser.parse_given([f"--{name}={item}" for item in items]).get(name)
+        values[name] = value
+    args = make_options(values, parser, getattr(namespace, "_given", ()))
+    check_args(args)
+    return args
+
+
+def check_args(args: Args) -> None:
+    """Refuse what cannot work with any model."""
+    changed = changed_flags(args)
+    for name, flag in flags_of(args).items():
+        for words, applies in flag.refused.items():
+            if applies(args):
+                raise UserError(f"--{name} {words}.")
+        if name not in changed:
+            continue
+        for need in flag.needs:
+            alternatives = need.split(" or ")
+            if changed.isdisjoint(alternatives):
+                spelling = f"--no_{name}" if flag.default is True else f"--{name}"
+                raise UserError(f"{spelling} needs --{alternatives[0]}. Add it.")
+        for other in flag.excludes:
+            if other in changed:
+                raise UserError(f"--{name} and --{other} cannot be used together. Remove one.")
+
+
+def warn_of_idle_flags(changed: set[str], args: Args) -> None:
+    """Name each of the changed flags that does nothing beside the others."""
+    for name, flag in flags_of(args).items():
+        cases = flag.idle_cases(args) if name in changed else []
+        if cases:
+            warn(f"--{name} has no effect {cases[0]}.")
+
+
+def recorded_options(args: Args) -> dict[str, Any]:
+    """The options that may be written down: never the token, nor what only says how this launch began."""
+    unrecorded = {name for name, flag in flags_of(args).items() if flag.resume == "unrecorded"}
+    return {name: value for name, value in vars(args).items() if name not in unrecorded}

@@ -1,0 +1,80 @@
+"""What is written and said after each validation, and at the end of a run."""
+
+import textwrap
+from typing import Any
+
+from dreambooth_tools.basics import manifest
+from dreambooth_tools.basics.console import say, warn
+from dreambooth_tools.basics.errors import side_job
+from dreambooth_tools.lora.export import file_names
+from dreambooth_tools.reports.model_card import closing_notes, model_card
+from dreambooth_tools.reports.progress_picture import draw_progress
+from dreambooth_tools.reports.snippet import usage_snippet
+from dreambooth_tools.reports.upload import push_to_hub
+from dreambooth_tools.run.checkpoints import update_states
+from dreambooth_tools.run.exports import export_best
+from dreambooth_tools.run.metrics import write_metrics
+from dreambooth_tools.run.paths import model_card_path, result_names
+from dreambooth_tools.run.state import Run
+from dreambooth_tools.run.trackers import log_images, log_values
+from dreambooth_tools.validation.validator import Picture, Validation
+
+
+def update_progress_picture(run: Run, validation: Validation) -> None:
+    with side_job("Drawing progress.png"):
+        draw_progress(run, validation)
+
+
+def store_validation(run: Run, record: dict[str, Any], pictures: list[Picture]) -> None:
+    """Bring this step's checkpoint, best/, metrics.jsonl and the trackers up to date with a validation."""
+    update_states(run)
+    if run.progress.best is record:
+        export_best(run)
+    with side_job("Writing metrics.jsonl"):
+        write_metrics(run)
+    log_values(run.accelerator, record["scores"], record["step"])
+    images = [picture.image for picture in pictures]
+    log_images(run.accelerator, images, [picture.sample.prompt for picture in pictures], record["step"])
+
+
+def show_validation(run: Run, validation: Validation, record: dict[str, Any]) -> None:
+    step = record["step"]
+    if record["scores"]:
+        say(f"Step {step}: " + ", ".join(f"{name} {value:.4f}" for name, value in record["scores"].items()))
+    if record["memorised"] and step:
+        warn(f"At step {step} the samples are close copies of the photos: the run has begun to memorise.")
+    update_progress_picture(run, validation)
+
+
+def write_reports(run: Run, validation: Validation) -> None:
+    """Write the last progress.png, and the model card."""
+    if not run.accelerator.is_main_process:
+        return
+    with run.lock:
+        update_progress_picture(run, validation)
+        with side_job("Writing the model card"):
+            manifest.write(run.folder, model_card_path(run.folder).name, model_card(run, str(run.folder), str))
+
+
+def say_how_to_use(run: Run) -> None:
+    main_file = file_names(run.args).lora
+    result = run.folder / main_file if main_file in run.model.exported_names else run.folder
+    say(f"\nDone. The result is {result}. To use it:\n")
+    with side_job("Writing the model card"):  # whose snippet this is
+        say(textwrap.indent(usage_snippet(run, str(run.folder), str), "    ") + "\n")
+    for note in closing_notes(run):
+        say(note)
+    if run.args.export_steps:
+        say(f"The LoRAs of earlier steps: {run.folder / 'steps'}")
+    sampled = [record for record in run.progress.validations if record["samples"]]
+    content = "Before and after" if len(sampled) > 1 else "The loss curve"
+    say(f"{content}: {run.folder / 'progress.png'}")
+
+
+def finish(run: Run, repo_id: str | None) -> None:
+    """Upload, and only then note that nothing is left to do, so that the same command tries a failed upload again."""
+    if repo_id:
+        push_to_hub(run, repo_id)
+    if run.accelerator.is_main_process:
+        update_states(run, [name for name in result_names(run) if (run.folder / name).exists()])
+    say_how_to_use(run)

@@ -1,0 +1,132 @@
+"""The Python that uses a run's result in diffusers, in the run's precision, size and steps."""
+
+from collections.abc import Callable
+
+import torch
+
+from dreambooth_tools.basics.definitions import DTYPES, GIB
+from dreambooth_tools.families.base import Family
+from dreambooth_tools.loading.quantization import quantization_config, quantized_bits
+from dreambooth_tools.loading.single_file import components_in_file
+from dreambooth_tools.options.rules import has_pairs, is_single_file
+from dreambooth_tools.run.state import Run
+from dreambooth_tools.sources.addresses import hub_file
+from dreambooth_tools.sources.configs import pipeline_source
+from dreambooth_tools.sources.weight_files import inspect_single_file
+from dreambooth_tools.validation.samples import parse_samples
+
+SpellPath = Callable[[str], str]  # how the path of an input is written: as it is, or for other people to read
+
+
+def diffusers_call(function: str, first: str, options: dict[str, object]) -> str:
+    """Python for a call of diffusers. The values are Python too."""
+    arguments = [first, *(f"{key}={value}" for key, value in options.items())]
+    return f"diffusers.{function}({', '.join(arguments)})"
+
+
+def loading_a_pipeline(run: Run, dtype: torch.dtype, spell: SpellPath) -> list[str]:
+    args = run.args
+    family = run.family
+    lines = []
+    options: dict[str, object] = {
+        key: repr(getattr(args, key)) for key in ("revision", "variant") if getattr(args, key)
+    }
+    options["torch_dtype"] = dtype
+    quantization = quantization_config(args, family.dtype)
+    if quantization:
+        backend = f"bitsandbytes_{quantized_bits(args)}bit"
+        settings = {key: value for key, value in quantization.to_diff_dict().items() if not key.startswith("_")}
+        arguments = f"{backend!r}, {settings}, {family.denoiser_name!r}"
+        lines.append(f"quantized = diffusers.PipelineQuantizationConfig({arguments})")
+        options["quantization_config"] = "quantized"
+    base = repr(spell(args.pretrained_model_name_or_path))
+    lines.append("pipe = " + diffusers_call(f"{family.pipeline}.from_pretrained", base, options))
+    return lines
+
+
+def loading_a_single_file(run: Run, dtype: torch.dtype, spell: SpellPath) -> list[str]:
+    args = run.args
+    family = run.family
+    lines = []
+    file = repr(spell(args.pretrained_model_name_or_path))
+    source = repr(spell(pipeline_source(args)[0]))
+    address = hub_file(args.pretrained_model_name_or_path)
+    if address:
+        lines += ["import huggingface_hub", f"file = huggingface_hub.hf_hub_download(**{address})"]
+        file = "file"
+
+    options: dict[str, object] = {"config": source}
+    in_file = components_in_file(inspect_single_file(args).tensors, type(family))
+    if "vae" in in_file and "text_encoder" in in_file:
+        options["torch_dtype"] = dtype
+        lines.append("pipe = " + diffusers_call(f"{family.pipeline}.from_single_file", file, options))
+        return lines
+    name = family.denoiser_name
+    options |= {"subfolder": repr(name), "torch_dtype": dtype}
+    lines.append(f"{name} = " + diffusers_call(f"{type(family.denoiser).__name__}.from_single_file", file, options))
+    options = {name: name, "torch_dtype": dtype}
+    lines.append("pipe = " + diffusers_call(f"{family.pipeline}.from_pretrained", source, options))
+    return lines
+
+
+def setting_the_scheduler(family: Family) -> str:
+    keys = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
+    config = family.scheduler.config
+    options: dict[str, object] = {key: repr(config[key]) for key in keys if config.get(key)}
+    function = f"{type(family.scheduler).__name__}.from_config"
+    return "pipe.scheduler = " + diffusers_call(function, "pipe.scheduler.config", options)
+
+
+def loading_the_model(run: Run, location: str, spell: SpellPath) -> list[str]:
+    """Python that loads the base as the run had it, and the result."""
+    args = run.args
+    family = run.family
+    dtype = DTYPES.get(args.mixed_precision, torch.float32)
+    if args.full_finetune:
+        return [
+            "pipe = " + diffusers_call(f"{family.pipeline}.from_pretrained", repr(location), {"torch_dtype": dtype})
+        ]
+    loading_the_base = loading_a_single_file if is_single_file(args) else loading_a_pipeline
+    lines = loading_the_base(run, dtype, spell)
+    if not family.flow_matching and (args.prediction_type or is_single_file(args)):
+        lines.append(setting_the_scheduler(family))
+    return lines + run.recipe.loading_the_result(run, location)
+
+
+def generating(run: Run, spell: SpellPath) -> list[str]:
+    args = run.args
+    family = run.family
+    sample = parse_samples([""], args, type(family), run.recipe.view_class)[0]
+    options = {
+        "height": sample.height,
+        "width": sample.width,
+        "num_inference_steps": sample.steps,
+        family.guidance_name: sample.guidance_scale,
+        **family.call_options(sample),
+    }
+    lines = []
+    arguments = [f"prompt={run.model.prompts[0]!r}"]
+    arguments += [f"{key}={value!r}".removesuffix(".0") for key, value in options.items() if value is not None]
+    if "validation_images" in family.flags:
+        small = spell(args.validation_images[0]) if args.validation_images else "small.png"
+        arguments.append(f"image=diffusers.utils.load_image({small!r})")
+    if has_pairs(args):
+        before = spell(sample.reference.photo.name) if sample.reference else "before.png"
+        lines.append("import PIL.ImageOps")
+        lines.append(
+            f"before = PIL.ImageOps.fit(diffusers.utils.load_image({before!r}), {sample.width, sample.height})"
+        )
+        arguments.append("image=before")
+    lines.append(f"picture = pipe({', '.join(arguments)}).images[0]")
+    lines.append("picture.save('subject.png')")
+    return lines
+
+
+def usage_snippet(run: Run, location: str, spell: SpellPath) -> str:
+    """A whole program, for the result at `location`: a folder or a Hub id."""
+    lines = ["import diffusers", "import torch", "", *loading_the_model(run, location, spell)]
+    device = run.family.device.type
+    if device != "cpu":
+        is_large = run.args.offload or run.family.weight_bytes > 8 * GIB
+        lines.append(f"pipe.enable_model_cpu_offload(device={device!r})" if is_large else f"pipe.to({device!r})")
+    return "\n".join(lines + generating(run, spell))

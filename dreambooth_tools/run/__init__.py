@@ -1,0 +1,1 @@
+"""A run under way: its state, its steps' records, its checkpoints and its output folder."""

@@ -1,0 +1,214 @@
+"""Taking over the output folder. A run moves or replaces only what a run wrote, and never an input."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from dreambooth_tools.basics import manifest
+from dreambooth_tools.basics.console import format_first_few, say, warn
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.earlier_releases import CONFIG_NAMES
+from dreambooth_tools.basics.errors import UserError, blame
+from dreambooth_tools.basics.files import PARTIAL, remove, to_yaml, with_retries
+from dreambooth_tools.lora.export import file_names
+from dreambooth_tools.optimisation.plan import Plan
+from dreambooth_tools.options.rules import generates_samples
+from dreambooth_tools.run.checkpoints import Checkpoint
+from dreambooth_tools.run.exports import export_best
+from dreambooth_tools.run.metrics import metrics_text, write_metrics
+from dreambooth_tools.run.paths import (
+    LOCK_FILE,
+    config_path,
+    exported_steps,
+    input_paths,
+    input_within,
+    model_card_path,
+    result_names,
+    states_in,
+)
+from dreambooth_tools.run.state import Run
+
+ELSEWHERE = "Move it, or choose another --output_dir."
+
+
+def unlock(path: Path) -> None:
+    with suppress(OSError):  # Windows deletes no open file, but there the lock removes its own
+        path.unlink()
+
+
+@contextmanager
+def locked_folder(output_dir: str, accelerator: Any) -> Iterator[None]:
+    """Keep other runs out of the output folder. The system lifts the lock however the process ends."""
+    folder = Path(output_dir)
+    with ExitStack() as stack:
+        if accelerator.is_main_process:
+            with blame(f"Cannot write in --output_dir {folder}", "Choose a folder that you may write in."):
+                folder.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(filelock.FileLock(folder / LOCK_FILE, timeout=0))
+            except filelock.Timeout:
+                raise UserError(f"Another run is using --output_dir {folder}. Wait, or choose another.") from None
+            except (OSError, NotImplementedError) as error:  # some network file systems have no locks
+                warn(f"Cannot lock {folder} ({error}). Start no second run in it.")
+            stack.callback(unlock, folder / LOCK_FILE)
+        yield
+
+
+def expected_results(args: Args) -> list[str]:
+    """The results that the options alone foretell. The trial export tells the rest."""
+    if args.full_finetune:
+        return ["model_index.json"]
+    names = file_names(args)
+    expected = [names.lora, names.config]
+    if args.output_kohya_format:
+        expected.append(names.kohya)
+    if args.validation_data_dir or (args.subject_score_model and generates_samples(args)):
+        expected.append("best")
+    return expected
+
+
+def step_reached_here(checkpoint: Checkpoint | None, args: Args) -> int:
+    """The step up to which the output folder's files belong to this run. It is -1 unless the run continues there."""
+    if checkpoint and checkpoint.is_in(args.output_dir):
+        return checkpoint.progress.step
+    return -1
+
+
+def check_folder(args: Args, results: Sequence[str], checkpoint: Checkpoint | None, plan: Plan) -> None:
+    """Refuse a folder in which the run would have to move or replace an input, or a file that no run wrote."""
+    folder = Path(args.output_dir)
+    inputs = input_paths(args, resumes=checkpoint is not None)
+    start = step_reached_here(checkpoint, args)
+    paths = [folder / name for name in (*results, "metrics.jsonl", "progress.png")]
+    paths += [model_card_path(folder), config_path(args)]
+    for step, path in states_in(folder):
+        if step > start and (step <= plan.steps or manifest.is_ours(path)):
+            paths.append(path)
+    if args.export_steps:
+        for path, step in exported_steps(folder).items():
+            unnumbered = path.stem.rpartition("-")[0] + path.suffix
+            if step > start and unnumbered in file_names(args):
+                paths.append(path)
+    if generates_samples(args):
+        paths += folder.glob("samples/step-*.png")
+        flag = input_within(folder / "samples", inputs)
+        if flag:
+            raise UserError(f"The run would write into {folder / 'samples'}, which --{flag} reads. {ELSEWHERE}")
+
+    for path in filter(os.path.lexists, paths):
+        flag = input_within(path, inputs)
+        if flag:
+            raise UserError(f"The run would replace {path}, which --{flag} reads. {ELSEWHERE}")
+        if not manifest.is_ours(path):
+            raise UserError(f"The run would replace {path}, which this script did not write. {ELSEWHERE}")
+
+
+def remove_unfinished_files(folder: Path) -> None:
+    """Delete what a killed run was writing."""
+    for path in [*folder.glob(f"{PARTIAL}*"), *folder.glob(f"*/{PARTIAL}*")]:
+        if re.fullmatch("[0-9a-f]{8}|pipeline", path.name.removeprefix(PARTIAL)):
+            remove(path)
+
+
+def files_of_runs(run: Run) -> list[Path]:
+    """What earlier runs wrote in the output folder, apart from saved states. Without a manifest, it is recognised."""
+    folder = run.folder
+    if (folder / manifest.NAME).exists():
+        candidates = set(folder.iterdir())
+    else:
+        reports = ["metrics.jsonl", "progress.png", "README.md", "model_card.md", *CONFIG_NAMES]
+        candidates = {folder / name for name in (*result_names(run), *file_names(run.args), *reports)}
+        candidates.update(folder.glob("*.safetensors"))
+    for subfolder in manifest.SUBFOLDERS:
+        candidates.update(folder.glob(f"{subfolder}/*"))
+    candidates.difference_update(path for _, path in states_in(folder))
+    return sorted(path for path in candidates if path.exists() and manifest.is_ours(path))
+
+
+def has_later_metrics(run: Run) -> bool:
+    """Whether metrics.jsonl holds lines that the run, at the step that it starts from, does not."""
+    path = run.folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.exists() else []  # whatever its line ends
+    return not metrics_text(run.progress).encode().startswith(b"\n".join(lines))
+
+
+def has_edited_config(run: Run, checkpoint: Checkpoint) -> bool:
+    config = config_path(run.args)
+    original = checkpoint.folder / "config.yaml"
+    return config.exists() and not (original.exists() and config.read_bytes() == original.read_bytes())
+
+
+def files_in_the_way(run: Run, checkpoint: Checkpoint | None) -> list[Path]:
+    """The files of earlier runs that this run would overwrite, or mistake for its own."""
+    folder = run.folder
+    start = step_reached_here(checkpoint, run.args)
+    is_continued = start >= 0
+    own_samples = set()
+    if is_continued:
+        own_samples = {folder / sample["file"] for record in run.progress.validations for sample in record["samples"]}
+
+    paths = [path for step, path in states_in(folder) if step > start]
+    paths += [path for path in folder.glob("samples/step-*.png") if path not in own_samples]
+    paths += [path for path, step in exported_steps(folder).items() if step > start]
+    paths += [folder / name for name in sorted({*result_names(run), *file_names(run.args)})]
+    paths = [path for path in paths if path.exists()]
+
+    has_stale_best = (folder / "best").exists() and not run.progress.best
+    if paths or not is_continued or has_later_metrics(run) or has_stale_best:
+        paths += [folder / name for name in ("metrics.jsonl", "progress.png", "best")]
+        paths += [model_card_path(folder), *(folder / name for name in CONFIG_NAMES)]
+    elif checkpoint and has_edited_config(run, checkpoint):
+        paths.append(config_path(run.args))
+
+    inputs = input_paths(run.args, resumes=checkpoint is not None)
+    return [path for path in paths if path.exists() and manifest.is_ours(path) and not input_within(path, inputs)]
+
+
+def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
+    """Move those files into earlier-run-<number>, and bring the manifests of both folders up to date."""
+    folder = run.folder
+    listed = files_of_runs(run)
+    manifest.replace_all(folder, listed)
+    paths = files_in_the_way(run, checkpoint)
+    if not paths:
+        return
+    names = (folder / f"earlier-run-{index}" for index in itertools.count(1))
+    target = next(name for name in names if not name.exists())
+    for path in paths:
+        destination = target / path.relative_to(folder)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with_retries(path.rename, destination)
+    manifest.replace_all(target, [target / path.relative_to(folder) for path in listed if not path.exists()])
+    manifest.replace_all(folder, [path for path in listed if path.exists()])
+    say(f"Moved an earlier run's files to {target}: {format_first_few([path.name for path in paths])}.")
+
+
+def write_config(run: Run) -> None:
+    """Record the options, unless the run was started from the very file that would hold them."""
+    text = to_yaml(run.config)
+    path = config_path(run.args)
+    if path.name != "config.yaml":
+        given = Path(run.args.config or "")
+        if given.is_file() and given.parent.samefile(run.folder) and given.read_bytes() == text.encode():
+            return
+        say(f"{run.folder / 'config.yaml'} stays as it is. This run's options are in {path}.")
+    manifest.write(run.folder, path.name, text)
+
+
+def take_over_folder(run: Run, checkpoint: Checkpoint | None) -> None:
+    """Bring the output folder to the state of the step that the run starts from."""
+    run.accelerator.wait_for_everyone()  # all have read the checkpoint before any file moves
+    if not run.accelerator.is_main_process:
+        return
+    check_folder(run.args, result_names(run), checkpoint, run.plan)
+    remove_unfinished_files(run.folder)
+    set_earlier_files_aside(run, checkpoint)
+    write_config(run)
+    write_metrics(run)
+    export_best(run)

@@ -1,0 +1,198 @@
+"""Settling the options, and finding every mistake that can be found without the model. Nothing is written yet."""
+
+import copy
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+import accelerate
+import torch
+
+from dreambooth_tools.basics.console import format_first_few, warn
+from dreambooth_tools.basics.definitions import Args, Size, Tensors
+from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.data.buckets import make_buckets
+from dreambooth_tools.data.class_images import find_class_photos, warn_of_other_class_prompts
+from dreambooth_tools.data.images import Photo
+from dreambooth_tools.data.photos import check_subjects, find_photos
+from dreambooth_tools.families.base import Family
+from dreambooth_tools.loading.detection import find_family, warn_of_foreign_flags, with_family_defaults
+from dreambooth_tools.loading.pipeline import check_loading
+from dreambooth_tools.lora.init_lora import with_init_lora
+from dreambooth_tools.lora.training_adapter import read_training_adapter
+from dreambooth_tools.optimisation.optimizers import OptimizerSpec, make_optimizer_specs
+from dreambooth_tools.optimisation.plan import Plan
+from dreambooth_tools.options.rules import generates_class_images
+from dreambooth_tools.options.values import (
+    changed_flags,
+    flags_of,
+    given_flags,
+    make_options,
+    parser_of,
+    recorded_options,
+    reparse_options,
+    warn_of_idle_flags,
+    with_given,
+    with_values,
+)
+from dreambooth_tools.run.checkpoints import Checkpoint
+from dreambooth_tools.run.folder import check_folder, expected_results
+from dreambooth_tools.run.resuming import check_resume, find_checkpoint, is_finished
+from dreambooth_tools.run.state import Progress, Recipe
+from dreambooth_tools.run.steps import smallest_batch
+from dreambooth_tools.setup.accelerator import start_accelerator
+from dreambooth_tools.setup.preset import with_preset
+from dreambooth_tools.sources.configs import placeholder_model
+from dreambooth_tools.speed.budget import memory_budget
+from dreambooth_tools.validation.validator import Validation
+
+
+@dataclass
+class Job:
+    """What is known of a run before its model loads."""
+
+    args: Args  # with every default filled in
+    config: dict[str, Any]  # the options as the user gave them
+    recipe: Recipe
+    accelerator: Any
+    family: type[Family]
+    photos: list[Photo]
+    class_photos: list[Photo]  # before any are generated
+    buckets: list[Size]
+    plan: Plan
+    optimizer_specs: dict[str, OptimizerSpec]
+    validation: Validation
+    init_lora: Tensors
+    training_adapter: Tensors
+    checkpoint: Checkpoint | None
+    progress: Progress  # the checkpoint's, or that of a new run
+    is_finished: bool  # whether this very run has ended in this folder
+
+
+def with_seed(args: Args, checkpoint: Checkpoint | None, random_seed: int) -> Args:
+    """The options with a seed: the user's, the checkpoint's, or else the random one."""
+    if args.seed is not None:
+        return args
+    return with_values(args, {"seed": checkpoint.options["seed"] if checkpoint else random_seed})
+
+
+def with_family_rank(args: Args, family: type[Family]) -> Args:
+    if not family.default_rank or args.init_lora or args.full_finetune or "rank" in given_flags(args):
+        return args
+    return with_values(args, {"rank": family.default_rank})
+
+
+def changes_by_hook(given: Args, family: type[Family], recipe: Recipe) -> dict[str, Any]:
+    """Call `before_load`, and return what it has changed."""
+    before = vars(with_family_defaults(given, family, recipe.families))
+    args = Args(**copy.deepcopy(before))
+    recipe.before_load(args)
+    changes = {name: value for name, value in vars(args).items() if name not in before or value != before[name]}
+    if "rank" in changes:
+        changes["lora_alpha"] = args.lora_alpha  # it stays what the hook saw, and does not follow the rank
+    return changes
+
+
+def check_options_for(family: type[Family], given: Args, recipe: Recipe, device: torch.device) -> Args:
+    """Refuse what this family or this device cannot do. Returns the options with the family's defaults."""
+    family.check_options(given)
+    if (given.lora_layers or given.lora_blocks) and given.train_unet and not given.full_finetune:
+        recipe.find_targets(placeholder_model(given, family.denoiser_name), given, family)
+    check_loading(given, family, device)
+    if given.use_dora:
+        warn("--use_dora loads exactly in diffusers alone; ComfyUI and A1111 apply it differently.")
+    warn_of_foreign_flags(changed_flags(given), family, recipe.families)
+    args = with_family_defaults(given, family, recipe.families)
+    warn_of_idle_flags(changed_flags(given), args)
+    if args.gpu_memory_gb and not memory_budget(args, device):
+        warn(f"--gpu_memory_gb has no effect on {device.type}, which has no memory of its own to limit.")
+    return args
+
+
+def check_data(args: Args) -> tuple[list[Photo], list[Photo]]:
+    """The photos, and the class images that exist."""
+    check_subjects(args)
+    class_photos = find_class_photos(args)
+    if generates_class_images(args):
+        warn_of_other_class_prompts(class_photos)
+    photos = find_photos(args)
+    if args.batch_splits > smallest_batch(photos, args):
+        raise UserError(f"--batch_splits is over the {smallest_batch(photos, args)} pictures of a batch. Lower it.")
+    return photos, class_photos
+
+
+def earlier_options(checkpoint: Checkpoint, args: Args, family: type[Family], recipe: Recipe) -> dict[str, Any]:
+    """A checkpoint's options. A flag that is newer than the checkpoint was at its default."""
+    parser = parser_of(args)
+    earlier = make_options(parser.defaults | checkpoint.options, parser)
+    return vars(with_family_defaults(earlier, family, recipe.families)) | checkpoint.options
+
+
+def check_job(given: Args, recipe: Recipe) -> Job:
+    """Lay the preset, the hook's changes, --init_lora and the family's defaults around the user's options."""
+    accelerator = start_accelerator(given)
+    checkpoint = find_checkpoint(given, recipe.read_checkpoint)
+    family = find_family(given, recipe.families)
+    if given.preset:
+        given = with_preset(given, family, checkpoint, accelerator.device)
+        accelerator = start_accelerator(given)  # in the preset's precision
+    given = with_family_rank(given, family)
+
+    (random_seed,) = accelerate.utils.broadcast_object_list([secrets.randbits(32)])
+    changes = changes_by_hook(with_seed(given, checkpoint, random_seed), family, recipe)
+    if changes:  # go on as if the user had given them
+        given = reparse_options(parser_of(given), with_given(given, changes))
+        accelerator = start_accelerator(given)
+        family = find_family(given, recipe.families)
+        if "output_dir" in changes or "resume_from_checkpoint" in changes:
+            checkpoint = find_checkpoint(given, recipe.read_checkpoint)
+
+    given, init_lora = with_init_lora(given, family, checkpoint.options if checkpoint else None)
+    if given.disk_cache_dir and given.seed is None and not (given.center_crop or checkpoint):
+        warn("The crops follow the seed. Give --seed, for the next run to find them in --disk_cache_dir.")
+    given = with_seed(given, checkpoint, random_seed)
+    args = check_options_for(family, given, recipe, accelerator.device)
+
+    buckets = make_buckets(args, family.multiple)
+    photos, class_photos = check_data(args)
+    plan = Plan.of(args, sum(photo.subject.repeats for photo in photos), accelerator.num_processes)
+    has_ended = False
+    if checkpoint:
+        earlier = earlier_options(checkpoint, args, family, recipe)
+        check_resume(checkpoint, earlier, args, plan, photos)
+        has_ended = is_finished(checkpoint, earlier, args, plan)
+    optimizer_specs = make_optimizer_specs(args, family, plan)
+    validation = Validation(args, family, plan, photos, recipe.view_class, accelerator)
+    if accelerator.is_main_process:
+        check_folder(args, expected_results(args), checkpoint, plan)
+    return Job(
+        args=args,
+        # config.yaml must parse, so it leaves out a program's own values.
+        config={name: value for name, value in recorded_options(given).items() if name in flags_of(given)},
+        recipe=recipe,
+        accelerator=accelerator,
+        family=family,
+        photos=photos,
+        class_photos=class_photos,
+        buckets=buckets,
+        plan=plan,
+        optimizer_specs=optimizer_specs,
+        validation=validation,
+        init_lora=init_lora,
+        training_adapter=read_training_adapter(args, family),
+        checkpoint=checkpoint,
+        progress=checkpoint.progress if checkpoint else Progress(),
+        is_finished=has_ended,
+    )
+
+
+def warn_of_unseen_photos(job: Job, dataset: Any) -> None:
+    """Name the photos that a run of this length never comes to. `dataset` is the script's DreamBoothDataset."""
+    unseen = dict.fromkeys(job.photos)
+    for position in range(0, job.plan.steps * job.plan.photos_per_step, job.args.train_batch_size):
+        for example in dataset.batch(position):
+            unseen.pop(example.view.photo, None)
+        if not unseen:
+            return
+    problem = f"The run is too short to see {len(unseen)} of the {len(job.photos)} photos"
+    warn(f"{problem}: {format_first_few([photo.name for photo in unseen])}. Raise --max_train_steps, or the epochs.")

@@ -1,0 +1,1 @@
+"""Where a base's files are, and what can be learnt from them without loading any weights."""

@@ -1,0 +1,114 @@
+"""A pipeline's index and its components' configs."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import huggingface_hub
+import torch
+
+from dreambooth_tools.basics.console import format_first_few
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.errors import UserError, blame
+from dreambooth_tools.options.hub import hub_options
+from dreambooth_tools.options.parser import Conditions, Parser
+from dreambooth_tools.options.rules import is_single_file
+from dreambooth_tools.options.types import path_text
+from dreambooth_tools.sources.addresses import local_file, still_published
+from dreambooth_tools.sources.weight_files import BASE_FLAG, inspect_single_file
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.section("Model")
+    no_single_file: Conditions = {"unless the base is a .safetensors file": lambda args: not is_single_file(args)}
+    add(
+        "--single_file_config",
+        path_text,
+        None,
+        "Folder or Hub id with the configs and parts that a file lacks.",
+        idle=no_single_file,
+    )
+
+
+def blame_model(args: Args) -> AbstractContextManager[None]:
+    """Report a failure to load the base as the user's to mend."""
+    source = args.single_file_config or args.pretrained_model_name_or_path
+    if still_published(source) != source:
+        remedy = f"{source} has been withdrawn. Give its copy, {still_published(source)}."
+    elif is_single_file(args):
+        remedy = "Give --single_file_config a folder or Hub id of the same family, with the parts that the file lacks."
+    else:
+        remedy = (
+            "Check the path or Hub id, --revision and --variant. If it is gated, accept its terms and set HF_TOKEN."
+        )
+    return blame(f"Cannot load {BASE_FLAG} {args.pretrained_model_name_or_path}", remedy)
+
+
+def pipeline_source(args: Args) -> tuple[str, dict[str, Any]]:
+    """The folder or Hub id with the configs and whatever no file replaces, and the options that fetch from it."""
+    if not is_single_file(args):
+        source = local_file(args.pretrained_model_name_or_path, BASE_FLAG, args)
+        return source, hub_options(args) | {"revision": args.revision}
+    if args.single_file_config:
+        return args.single_file_config, hub_options(args)
+    from diffusers.loaders.single_file_utils import fetch_diffusers_config
+
+    guess = fetch_diffusers_config(inspect_single_file(args).tensors)
+    return still_published(guess["pretrained_model_name_or_path"]), hub_options(args)
+
+
+def read_index(args: Args) -> dict[str, Any]:
+    """The pipeline's model_index.json."""
+    import diffusers
+
+    source, options = pipeline_source(args)
+    files = sorted(Path(source).glob("*.safetensors"))
+    if files and not Path(source, "model_index.json").exists():
+        remedy = f"If its model is one file, name that: {format_first_few(files)}."
+        raise UserError(f"{source} has no model_index.json. {remedy}")
+    with blame_model(args):
+        return diffusers.DiffusionPipeline.load_config(source, **options)
+
+
+def component_names(args: Args) -> list[str]:
+    """The components that the pipeline's index lists and does not leave empty."""
+    return [name for name, entry in read_index(args).items() if isinstance(entry, list) and entry[0]]
+
+
+def class_and_config_folder(args: Args, component: str) -> tuple[Any, str]:
+    """A component's class, and a local folder with its config."""
+    import diffusers
+    import transformers
+
+    source, options = pipeline_source(args)
+    with blame_model(args):
+        library, class_name = read_index(args)[component]
+        if Path(source).is_dir():
+            folder = Path(source, component)
+        else:
+            folder = Path(huggingface_hub.hf_hub_download(source, f"{component}/config.json", **options)).parent
+        module = transformers if library == "transformers" else diffusers
+        return getattr(module, class_name), str(folder)
+
+
+def component_config(args: Args, component: str) -> dict[str, Any]:
+    """The config of one of diffusers' components."""
+    model_class, folder = class_and_config_folder(args, component)
+    with blame_model(args):
+        return model_class.load_config(folder)
+
+
+def placeholder_model(args: Args, component: str, dtype: torch.dtype = torch.float32) -> Any:
+    """A component of the right shapes that takes no memory. Unlike meta tensors, its weights can be read: as zeros."""
+    import transformers
+
+    model_class, folder = class_and_config_folder(args, component)
+    with blame_model(args), accelerate.init_empty_weights():
+        if issubclass(model_class, transformers.PreTrainedModel):
+            model = model_class(model_class.config_class.from_pretrained(folder))
+        else:
+            model = model_class.from_config(model_class.load_config(folder))
+    zeros = {name: torch.zeros((), dtype=dtype).expand(weight.shape) for name, weight in model.named_parameters()}
+    model.load_state_dict(zeros, strict=False, assign=True)
+    return model.requires_grad_(False)

@@ -1,0 +1,1 @@
+"""Generating pictures, and scoring them."""

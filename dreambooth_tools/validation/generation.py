@@ -1,0 +1,88 @@
+"""Generating pictures with the stock pipeline."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, PngImagePlugin
+
+from dreambooth_tools.basics.definitions import Tensors
+from dreambooth_tools.basics.errors import blame
+from dreambooth_tools.cache.filling import prompts_of_sample
+from dreambooth_tools.cache.memory import Cache
+from dreambooth_tools.families.base import Family, Sample
+from dreambooth_tools.families.tokens import stack_text
+from dreambooth_tools.lora.layers import lora_strength
+from dreambooth_tools.lora.model import TrainedModel
+from dreambooth_tools.validation.samples import SAMPLERS
+
+
+def repeat_text(text: Tensors, count: int, family: Family) -> Tensors:
+    """An encoded prompt for a batch of pictures, on the device and in the model's precision."""
+    batch = {}
+    for name, value in stack_text([text] * count).items():
+        value = value.to(family.device)
+        batch[name] = value.to(family.dtype) if value.is_floating_point() else value
+    return batch
+
+
+def generate_batch(
+    family: Family, sample: Sample, texts: Sequence[Tensors], seeds: list[int], numbers: range
+) -> list[Image.Image]:
+    text, negative = (repeat_text(each, len(numbers), family) for each in family.equalize_lengths(texts))
+    editing: Any = family.editing(text.pop("reference"), sample) if sample.reference else nullcontext({})
+    settings = family.sample_kwargs(text, negative, sample, numbers)
+    settings["height"] = sample.height
+    settings["width"] = sample.width
+    settings["num_inference_steps"] = sample.steps
+    settings["generator"] = [torch.Generator().manual_seed(seeds[index]) for index in numbers]
+
+    sampler = type(family.pipe.scheduler).__name__
+    problem = f"Cannot generate {sample.width} x {sample.height} px in {sample.steps} steps of {sampler}"
+    remedy = "Change that with --validation_width, --validation_inference_steps or their like."
+    family.is_sampling = True
+    try:
+        with blame(problem, remedy), editing as reference:
+            return family.pipe(**settings, **reference).images
+    finally:
+        family.is_sampling = False
+
+
+@torch.no_grad()
+def generate(family: Family, sample: Sample, texts: Sequence[Tensors], seeds: list[int]) -> Iterator[Image.Image]:
+    """A picture for each seed. `texts` is the encoded prompt and negative prompt."""
+    import diffusers
+
+    class_name, changes = SAMPLERS.get(sample.sampler, (type(family.scheduler).__name__, {}))
+    family.pipe.scheduler = getattr(diffusers, class_name).from_config(family.scheduler.config, **changes)
+    batch_size = 1 if family.generates_singly else family.args.sample_batch_size
+    for start in range(0, len(seeds), batch_size):
+        numbers = range(start, min(start + batch_size, len(seeds)))
+        yield from generate_batch(family, sample, texts, seeds, numbers)
+
+
+def generate_with_lora(model: TrainedModel, cache: Cache, sample: Sample, seeds: list[int]) -> Iterator[Image.Image]:
+    """One prompt's pictures, from the model that trains."""
+    family = model.family
+    prompts = prompts_of_sample(sample, family)
+    # A pipeline takes a model's precision from its first weight, which may be one that trains in fp32.
+    is_mixed = family.dtype != torch.float32 and model.trains_base_weights()
+    autocast = torch.autocast(family.device.type, family.dtype) if is_mixed else nullcontext()
+    reference = {"reference": cache.latents(sample.reference)} if sample.reference else {}
+    with autocast, lora_strength(model, sample.lora_scale):
+        with family.placement.using(cache.encoders_for(prompts)):
+            text, negative = (model.encode([prompt], cache.text(prompt)) for prompt in prompts)
+        yield from generate(family, sample, [text | reference, negative], seeds)
+
+
+def save_png(path: Path, image: Image.Image, sample: Sample, seed: int) -> None:
+    """Write a picture with its prompt and settings as text."""
+    settings = sample.record() | {"seed": seed}
+    if sample.reference:
+        settings["reference"] = Path(sample.reference.photo.name).name  # a shared picture shows no path
+    info = PngImagePlugin.PngInfo()
+    for key, value in settings.items():
+        info.add_text(key, str(value))
+    image.save(path, "PNG", pnginfo=info)

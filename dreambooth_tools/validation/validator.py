@@ -1,0 +1,149 @@
+"""What is looked at while a run goes on: samples, their scores, and the loss on held-out photos."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from dreambooth_tools.basics import manifest
+from dreambooth_tools.basics.console import format_first_few, progress_bar, warn
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.errors import UserError, side_job
+from dreambooth_tools.data.buckets import make_buckets
+from dreambooth_tools.data.images import Photo, subjects_of
+from dreambooth_tools.data.views import View
+from dreambooth_tools.families.base import Family, Sample
+from dreambooth_tools.optimisation.plan import Plan
+from dreambooth_tools.options.parser import Parser
+from dreambooth_tools.options.rules import NO_VALIDATION, together_with, validates
+from dreambooth_tools.options.types import COUNT
+from dreambooth_tools.run.state import Run
+from dreambooth_tools.validation.generation import generate_with_lora, save_png
+from dreambooth_tools.validation.held_out import held_out_examples
+from dreambooth_tools.validation.samples import fill_in_triggers, parse_samples
+from dreambooth_tools.validation.scores import Scorer
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.section("Validation", resume="accept")
+    is_needless = together_with("validation_prompt") | together_with("skip_final_inference")
+    add("--validation_steps", COUNT, None, "Steps between validations, in place of epochs.", idle=NO_VALIDATION)
+    add(
+        "--final_validation_prompt",
+        str,
+        None,
+        "Sampled only at the end, if there is no --validation_prompt.",
+        idle=is_needless,
+    )
+    add("--skip_final_inference", bool, False, "Do not validate at the last step.")
+
+
+@dataclass
+class Picture:
+    """A sample that has been generated."""
+
+    file: str  # within the output folder
+    sample: Sample
+    image: Image.Image
+
+
+def check_samples(samples: list[Sample], family: type[Family]) -> None:
+    for sample in samples:
+        if sample.height % family.multiple or sample.width % family.multiple:
+            problem = f"' --w' and ' --h' of {sample.prompt!r} must be multiples of {family.multiple}"
+            raise UserError(f"{problem}. Round them.")
+    if "validation_negative_prompt" not in family.flags and any(sample.negative_prompt for sample in samples):
+        warn(f"' --n' in --validation_prompt has no effect on a {family.pipeline}.")
+
+
+def warn_of_unscored_subjects(samples: list[Sample], scorer: Scorer) -> None:
+    named = {trigger for sample in samples for trigger in scorer.triggers_in(sample.prompt)}
+    unnamed = [repr(trigger) for trigger in scorer.photo_vectors if trigger not in named]
+    if unnamed:
+        warn(f"No --validation_prompt names {format_first_few(unnamed)}, so that is not scored.")
+
+
+class Validation:
+    """A run's samples, held-out examples and scorer, and when they are due."""
+
+    def __init__(
+        self,
+        args: Args,
+        family: type[Family],
+        plan: Plan,
+        photos: list[Photo],
+        view_class: type[View],
+        accelerator: Any,
+    ) -> None:
+        self.args = args
+        self.last_step = plan.steps
+        self.interval = args.validation_steps or args.validation_epochs * plan.steps_per_epoch
+        subjects = subjects_of(photos)
+        texts = args.validation_prompt or ([args.final_validation_prompt] if args.final_validation_prompt else [])
+        self.samples = parse_samples(fill_in_triggers(texts, subjects), args, family, view_class)
+        check_samples(self.samples, family)
+        self.held_out = held_out_examples(args, subjects, make_buckets(args, family.multiple), view_class)
+        self.scorer: Scorer | None = None
+        if self.samples and accelerator.is_main_process:
+            self.scorer = Scorer(args, photos, accelerator.device)
+            warn_of_unscored_subjects(self.samples, self.scorer)
+
+    def is_due(self, step: int) -> bool:
+        """Before training, at each interval, and at the end."""
+        if step == self.last_step:
+            return bool(self.samples or self.held_out) and not self.args.skip_final_inference
+        return validates(self.args) and step % self.interval == 0
+
+    def is_scored(self, step: int) -> bool:
+        has_scores = self.held_out or self.args.subject_score_model or self.args.prompt_score_model
+        return bool(has_scores) and self.is_due(step)
+
+    def seeds_for(self, index: int) -> list[int]:
+        """The seeds of a sample's pictures. They are the same at every step, so that only the weights differ."""
+        args = self.args
+        first = self.samples[index].seed
+        if first is None:
+            first = args.seed if args.validation_seed is None else args.validation_seed
+            if args.validation_seed_walk:
+                first += index * args.num_validation_images
+        return list(range(first, first + args.num_validation_images))
+
+    def generate_samples(self, run: Run) -> list[Picture]:
+        """Generate the samples of this step, and save them in samples/."""
+        step = run.progress.step
+        samples = self.samples if self.args.validation_prompt or step == self.last_step else []
+        pictures = []
+        with progress_bar(
+            "Samples", total=len(samples) * self.args.num_validation_images, leave=False, delay=2
+        ) as bar:
+            for index, sample in enumerate(samples):
+                seeds = self.seeds_for(index)
+                for count, image in enumerate(generate_with_lora(run.model, run.cache, sample, seeds)):
+                    name = f"samples/step-{step:06d}-prompt-{index}-{count}.png"
+                    with side_job("Saving a sample"), manifest.writing(run.folder, name) as temporary:
+                        save_png(temporary, image, sample, seeds[count])
+                    pictures.append(Picture(name, sample, image))
+                    bar.update()
+        return pictures
+
+    def score(self, pictures: list[Picture]) -> dict[str, float]:
+        """The scores of the pictures that were generated with the LoRA."""
+        counted = [picture for picture in pictures if picture.sample.lora_scale]
+        if self.scorer and counted:
+            with side_job("Scoring"):
+                prompts = [picture.sample.prompt for picture in counted]
+                scores = self.scorer(prompts, [picture.image for picture in counted])
+                if not all(math.isfinite(score) for score in scores.values()):
+                    raise ValueError("a score is not finite")
+                return scores
+        return {}
+
+    def make_record(self, step: int, scores: dict[str, float], pictures: list[Picture]) -> dict[str, Any]:
+        """One validation, as `Progress` keeps it."""
+        return {
+            "step": step,
+            "scores": scores,
+            "samples": [{"file": picture.file, **picture.sample.record()} for picture in pictures],
+            "memorised": bool(self.scorer and self.scorer.is_memorised(scores)),
+        }

@@ -1,0 +1,101 @@
+"""Captions from .txt files, metadata files and data sets."""
+
+import json
+
+import datasets
+import pytest
+from PIL import Image
+from runs import DATA, assert_same, options, train, trainer
+
+from dreambooth_tools.data.photos import find_photos
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+EXPECTED = ['sks, "é" 狗', "None", "", "", ""]
+
+
+def captions(photos, flags=""):
+    return [photo.caption for photo in find_photos(options(f"--instance_data_dir {photos} {flags}"))]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_sidecars(photos, encoding):
+    (photos / "0.txt").write_bytes('sks, "é"\r\n狗\r\n'.encode(encoding))
+    (photos / "1.TXT").write_bytes("None".encode(encoding))
+    (photos / "2.txt").write_bytes(" \r\n".encode(encoding))
+    assert captions(photos) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("metadata.csv", 'file_name,text\n0.png,"sks, ""é"" 狗"\n1.png,None\n2.png,\n'),
+        (
+            "Metadata.CSV",
+            '\ufeffMy photos;\r\n\r\nCaption;File Name\r\n"sks, ""é"" 狗";0.PNG\r\n;\r\nNone;.\\1.png\r\n',
+        ),
+        ("metadata.csv", 'sep=\t\nid\tfilename\tprompt\n7\t0.png\tsks, "é" 狗\n8\t1.png\tNone'),
+        (
+            "metadata.jsonl",
+            '{"file_name": "0.png", "text": "sks, \\"é\\" 狗"}\n\n{"File_Name": "1.png", "Text": "None"}',
+        ),
+    ],
+)
+def test_metadata_as_people_save_it(photos, name, text):
+    (photos / name).write_bytes(text.encode())
+    assert captions(photos) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("metadata.csv", b"file_name,text\n0.png,sks, on grass", "line 2, has more cells"),
+        ("metadata.csv", b"0.png,sks", "no header"),
+        ("metadata.csv", b"file_name,text,caption\n0.png,a,b", "--caption_column"),
+        ("metadata.csv", b"file_name,text\n0.png,a\n0.png,b", "second caption"),
+        ("metadata.csv", b'file_name,text\n0.png,"a\n1.png,b', "quotes"),
+        ("metadata.jsonl", b'{"file_name": "0.png", "text": ["a"]}', "line 1"),
+        ("metadata.jsonl", b"[" * 100_000, "line 1"),
+        ("0.txt", "é".encode("cp1252"), "Save it as UTF-8"),
+        ("0.txt", b"a" * 70_000, "over the limit of 64 KiB"),
+    ],
+    ids=range(9),
+)
+def test_an_ambiguous_file_is_named(photos, name, content, message):
+    (photos / name).write_bytes(content)
+    with pytest.raises(trainer.UserError, match=message) as error:
+        captions(photos)
+    assert name in str(error.value)
+
+
+def test_warnings(photos, tmp_path, capsys):
+    (photos / "0.txt").write_text("a ball")
+    (photos / "1.txt").write_text("sks " + "ball " * 30)
+    (photos / "metadata.jsonl").write_text(json.dumps({"file_name": "gone.png", "text": "sks"}))
+    train(tmp_path / "out", f"--instance_data_dir {photos} --max_train_steps 3")
+    output = capsys.readouterr().out
+    assert f"trigger 'sks' of --instance_prompt is not in the caption of {photos / '0.png'}." in output
+    assert "cuts these captions short: 'sks ball ball" in output
+    assert "gone.png" in output
+    (photos / "metadata.jsonl").write_text("")
+    captions(photos)
+    assert "metadata.jsonl holds no captions" in capsys.readouterr().out
+
+
+def test_a_data_set_trains_as_the_folder_does(tmp_path):
+    paths = sorted((DATA / "subject").glob("*.png"))
+    rows = {
+        "picture": [Image.open(path) for path in paths],
+        "words": [text.read_text() for text in sorted(DATA.glob("subject/*.txt"))] + [None, ""],
+    }
+    datasets.Dataset.from_dict(rows).to_parquet(tmp_path / "set" / "train.parquet")
+    flags = f"--dataset_name {tmp_path / 'set'} --cache_dir {tmp_path / 'cache'} --image_column picture "
+    train(tmp_path / "a")
+    train(tmp_path / "b", flags + "--caption_column words")
+    assert_same(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(trainer.UserError, match="--caption_column text .*words"):
+        train(tmp_path / "c", flags + "--caption_column text")
+
+
+def test_a_folder_given_as_a_data_set_loses_no_image(photos, tmp_path):
+    (photos / "0.png").rename(photos / "my-train-1.png")
+    assert len(train(tmp_path / "out", f"--dataset_name {photos}").dataset.photos) == 5

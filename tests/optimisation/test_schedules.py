@@ -1,0 +1,76 @@
+"""Schedules against diffusers', torch's and closed forms."""
+
+import math
+
+import pytest
+import torch
+from diffusers.optimization import get_scheduler
+from runs import metrics, options, train, trainer
+
+from dreambooth_tools.optimisation.optimizers import make_optimizer_specs
+from dreambooth_tools.optimisation.plan import Plan
+from dreambooth_tools.optimisation.schedules import SCHEDULES
+
+PLAN = Plan(steps=100, steps_per_epoch=10, photos_per_step=4)
+
+
+def schedule(flags):
+    return make_optimizer_specs(options("--learning_rate 0.01 " + flags), trainer.StableDiffusion, PLAN)[
+        "denoiser"
+    ].schedule
+
+
+def multipliers(make):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.01)
+    scheduler, values = make(optimizer), []
+    for _ in range(PLAN.steps):
+        values.append(optimizer.param_groups[0]["lr"] / 0.01)
+        optimizer.step()
+        scheduler.step()
+    return values
+
+
+@pytest.mark.parametrize("name", sorted(set(SCHEDULES) - {"one_cycle"}))
+def test_against_diffusers(name):
+    rules = "1:20,0.1:50,0.01"
+    ours = schedule(
+        f"--lr_scheduler {name} --lr_warmup_steps 9 --lr_num_cycles 3 --lr_power 2 --lr_step_rules {rules}"
+    )
+    expected = multipliers(lambda optimizer: get_scheduler(name, optimizer, rules, 9, 100, num_cycles=3, power=2))
+    assert [ours(step) for step in range(100)] == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize(("shape", "strategy"), [("cosine", "cos"), ("linear", "linear")])
+def test_one_cycle_against_torch(shape, strategy):
+    ours = schedule(f"--lr_scheduler one_cycle --lr_warmup_steps 90 --lr_rise_shape {shape} --lr_fall_shape {shape}")
+    # torch counts both ends of the run as steps, so its cycle is one longer.
+    settings = {"pct_start": 31 / 101, "anneal_strategy": strategy, "final_div_factor": 1e12, "cycle_momentum": False}
+    expected = multipliers(lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 101, **settings))
+    assert [ours(step) for step in range(100)] == pytest.approx(expected, abs=1e-9)
+
+
+def test_one_cycle_shapes_and_exponents():
+    flags = "--lr_rise_shape half_cosine --lr_rise_exponent 2 --lr_fall_shape half_cosine --lr_fall_exponent 3"
+    ours = schedule(f"--lr_scheduler one_cycle --min_lr 0.002 {flags}")
+    assert [ours(step) for step in (0, 15, 30, 65, 100)] == pytest.approx([0.2, 0.6, 1, math.sqrt(0.5) ** 3, 0])
+
+
+def test_derived_lengths():
+    assert schedule("--lr_scheduler cosine_with_restarts --lr_warmup_steps 9 --lr_num_cycles auto").cycles == 4
+    assert schedule("--lr_scheduler cosine_with_restarts --lr_warmup_epochs 1 --lr_num_cycles auto").cycles == 3
+    long = schedule("--lr_scheduler linear --lr_decay_steps 1000")
+    assert [long(10), long(20), long(510)] == [0.5, 1, 0.5]
+    assert schedule("--lr_scheduler cosine --lr_decay_steps 50")(99) == 0
+
+
+def test_a_long_warm_up_is_pointed_out(capsys):
+    schedule("")
+    assert capsys.readouterr().out == ""
+    schedule("--lr_scheduler cosine")
+    assert "500 of 100 steps" in capsys.readouterr().out
+
+
+def test_the_logged_rate_is_the_one_used_whatever_the_accumulation(tmp_path, no_plot):
+    flags = "--lr_scheduler linear --lr_warmup_steps 2 --max_train_steps 4 --logging_steps 1 --learning_rate 0.25"
+    train(tmp_path, flags + " --gradient_accumulation_steps 2 --scale_lr")
+    assert [line["lr"] for line in metrics(tmp_path)] == [0, 0.5, 1, 0.5]

@@ -1,0 +1,92 @@
+"""Several resolutions in one run, and the shift that follows a picture's size."""
+
+from collections import Counter
+from unittest import mock
+
+import diffusers
+import pytest
+import torch
+from PIL import Image
+from runs import DATA, SAMPLES, assert_same, batches_of, run_words, train, trainer, words
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+
+
+def at_several(output, flags):
+    line = words(output, flags)
+    del line[line.index("--resolution") : line.index("--resolution") + 2]
+    return run_words(line)
+
+
+def test_each_photo_takes_every_resolution_that_it_fills(tmp_path):
+    (tmp_path / "photos").mkdir()
+    for name, size in {"large": (64, 64), "wide": (128, 64), "middling": (34, 34), "small": (12, 12)}.items():
+        Image.new("RGB", size, "teal").save(tmp_path / "photos" / f"{name}.png")
+    flags = f"--instance_data_dir {tmp_path / 'photos'} --use_aspect_ratio_buckets --train_batch_size 1 "
+    flags += f"--checkpointing_steps 3 --max_train_steps 6 --validation_data_dir {DATA / 'held_out'}" + SAMPLES
+    run = at_several(tmp_path / "a", flags + "--resolutions 32,48 16")
+    views = [batch[0].view for batch in batches_of(run.dataset, 12)]
+    assert Counter((view.photo.size, view.size) for view in views) == {
+        **{((64, 64), size): 1 for size in [(48, 48), (32, 32), (16, 16)]},
+        **{((64, 128), size): 1 for size in [(32, 64), (24, 48), (16, 24)]},
+        ((34, 34), (32, 32)): 2,
+        ((34, 34), (16, 16)): 1,
+        ((12, 12), (16, 16)): 3,
+    }
+    assert Image.open(next(tmp_path.glob("a/samples/*"))).size == (48, 48)
+    checkpoint = tmp_path / "a" / "checkpoint-3"
+    run_words(
+        [
+            "--config",
+            checkpoint / "config.yaml",
+            "--output_dir",
+            tmp_path / "b",
+            "--resume_from_checkpoint",
+            checkpoint,
+        ]
+    )
+    assert_same(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--resolutions 32,20", "multiples of 8"),
+        ("--resolutions 32x48", "whole number"),
+        ("--resolutions 32,48 --aspect_ratio_buckets 32,32", "cannot be used together"),
+    ],
+)
+def test_resolutions_that_cannot_work_are_refused(flags, message, tmp_path, no_model):
+    with pytest.raises(trainer.UserError, match=message):
+        at_several(tmp_path, flags)
+
+
+@pytest.mark.parametrize("name", ["flux", "qwen_image", "klein", "z_image", "sd3", "flux2", "chroma", "krea2"])
+def test_the_auto_shift_is_the_one_that_the_pipeline_samples_with(name, tiny_model, tmp_path, monkeypatch):
+    times, collate = {}, trainer.collate_fn
+
+    def look(*given):
+        batch = collate(*given)
+        times[batch.examples[0].view.size[0]] = batch.time[0].item()
+        return batch
+
+    monkeypatch.setattr(trainer, "collate_fn", look)
+    monkeypatch.setattr(trainer, "uniform", lambda *_: 0.5)  # in place of a random time, the pipeline's middle one
+    flags = f"--pretrained_model_name_or_path {tiny_model(name)} --weighting_scheme none --timestep_shift auto"
+    at_several(tmp_path, flags + " --resolutions 16,32 --max_train_steps 10 --train_batch_size 1")
+    pipe = diffusers.DiffusionPipeline.from_pretrained(tiny_model(name))
+    assert set(times) == {16, 32}
+    for side, time in times.items():
+        with mock.patch.object(pipe.scheduler, "step", side_effect=StopIteration), pytest.raises(StopIteration):
+            layers = {"max_sequence_length": 8} if name != "sd3" else {}
+            pipe(prompt="a", height=side, width=side, num_inference_steps=50, **layers)
+        if name == "sd3":  # its steps are spaced in another way, and it has one shift for all sizes
+            assert time == pytest.approx(3 / 4)
+        else:  # halfway through its steps
+            torch.testing.assert_close(time, pipe.scheduler.sigmas[25].item(), atol=1e-5, rtol=0)
+
+
+def test_at_real_sizes_flux_is_shifted_as_its_makers_say(tiny_model, tmp_path):
+    run = train(tmp_path, f"--pretrained_model_name_or_path {tiny_model('flux')} --timestep_shift auto")
+    times = [run.objective.time_for(0.5, side // 8, side // 8) for side in (512, 1024)]
+    assert [time / (1 - time) for time in times] == pytest.approx([1.88, 3.16], abs=0.005)

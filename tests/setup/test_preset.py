@@ -1,0 +1,149 @@
+"""--preset subject."""
+
+import re
+import shlex
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+import yaml
+from runs import DATA, PROMPT, assert_same, checked_job, prior, replace_everywhere, run_words, trainer
+
+from dreambooth_tools.basics.devices import best_precision
+from dreambooth_tools.families.flux import Flux
+from dreambooth_tools.families.qwen import QwenImage, QwenImageEditPlus
+from dreambooth_tools.families.z_image import ZImage
+from dreambooth_tools.loading.detection import find_family
+from dreambooth_tools.setup.preset import subject_preset
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+QUICK = "--max_train_steps 4 --validation_inference_steps 1 --num_validation_images 1 "
+
+
+def line(output, flags=""):
+    given = f"--pretrained_model_name_or_path {DATA / 'base'} --instance_data_dir {DATA / 'subject'} --report_to none"
+    return [
+        *shlex.split(f"--preset subject {given} --instance_prompt '{PROMPT}' {flags}"),
+        "--output_dir",
+        str(output),
+    ]
+
+
+def settled(output, flags=""):
+    """The options of a run that is about to load."""
+    return checked_job(line(output, flags)).args
+
+
+def test_one_flag_trains_samples_scores_and_keeps_each_step(hub, tmp_path, capsys):
+    flags = "--max_train_steps 16 --validation_inference_steps 1 --class_prompt 'a photo of ball'"
+    run = run_words(line(tmp_path, flags))
+    output = capsys.readouterr().out
+    assert not re.search("has no effect|Note:", output)
+    printed = yaml.safe_load(re.search(r"--preset subject sets:\n((?:  .*\n)+)", output)[1])
+    config = yaml.safe_load((tmp_path / "config.yaml").read_text())
+    assert printed.items() <= config.items() and "preset" not in config and "max_train_steps" not in printed
+    assert (config["rank"], config["resolution"], config["output_preservation_weight"]) == (16, 32, 1)
+    assert [record["step"] for record in run.progress.validations] == list(range(0, 17, 2))
+    assert run.progress.validations[0]["samples"][0]["prompt"] == "a photo of sks ball in the snow"
+    assert len(list(tmp_path.glob("steps/pytorch_lora_weights-*"))) == 8 and list(tmp_path.glob("best/*"))
+
+
+def test_without_the_hub_it_goes_on_unscored(tmp_path, capsys):
+    run = run_words(line(tmp_path, QUICK + f"--cache_dir {tmp_path / 'empty'}"))
+    assert capsys.readouterr().out.count("the samples go unscored") == 1
+    assert run.progress.step == 4 and run.args.subject_score_model is None and list(tmp_path.glob("samples/*"))
+    with pytest.raises(trainer.UserError, match="Cannot load --subject_score_model"):
+        settled(tmp_path, "--subject_score_model someone/absent")
+
+
+def test_a_later_preset_alters_no_stored_run(hub, tmp_path, monkeypatch, capsys):
+    flags = QUICK + "--checkpointing_steps 2 --validation_prompt a "
+    run_words(line(tmp_path / "a", flags))
+    preset = subject_preset
+    later = {"rank": 8, "learning_rate": 0.1, "noise_offset": 1.0}
+    replace_everywhere(monkeypatch, "subject_preset", lambda *given: preset(*given) | later)
+    run_words(["--config", tmp_path / "a" / "config.yaml", "--output_dir", tmp_path / "b"])
+    run_words(line(tmp_path / "c", flags + f"--resume_from_checkpoint {tmp_path / 'a' / 'checkpoint-2'}"))
+    for other in "bc":
+        assert_same(tmp_path / "a", tmp_path / other)
+    assert "has changed" not in capsys.readouterr().out
+    assert settled(tmp_path / "d").rank == 8
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", {"max_train_steps": 2000, "validation_steps": 250, "export_steps": 250, "output_preservation_weight": 0}),
+        ("--train_batch_size 4 --rank 4 --no_use_aspect_ratio_buckets", {"train_batch_size": 4, "lora_alpha": 4}),
+        ("--config {config} --rank 32", {"train_batch_size": 4, "lora_alpha": 32, "use_aspect_ratio_buckets": False}),
+        ("--num_train_epochs 80", {"max_train_steps": None, "validation_epochs": 10, "export_steps": "auto"}),
+        ("--validation_epochs 7", {"validation_steps": None, "export_steps": "auto"}),
+        ("--validation_steps 30 --resolutions 16,32", {"export_steps": 30, "resolution": 32}),
+        ("--final_validation_prompt a", {"validation_prompt": None, "validation_steps": None}),
+        ("--optimizer prodigy", {"learning_rate": None}),
+        ("--optimizer_args lr=0.01", {"learning_rate": None}),
+        ("--no_train_unet --train_text_encoder", {"lora_layers": None}),
+        (prior("{classes}"), {"output_preservation_weight": 0}),
+    ],
+)
+def test_it_lies_under_what_is_given_and_never_in_its_way(flags, expected, hub, tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_text("train_batch_size: 4\nrank: 8\nuse_aspect_ratio_buckets: false")
+    args = settled(tmp_path / "out", flags.format(config=tmp_path / "mine.yaml", classes=tmp_path / "class"))
+    assert {name: getattr(args, name) for name in expected} == expected
+    assert "has no effect" not in capsys.readouterr().out
+
+
+def test_it_follows_the_lora_that_it_starts_from(hub, baseline, tmp_path):
+    args = settled(tmp_path, f"--init_lora {baseline('--rank 2')}")
+    assert (args.rank, args.lora_layers, args.train_batch_size) == (2, None, 1)
+
+
+@pytest.mark.parametrize("name", tiny.PIPELINES)
+def test_each_family_adapts_all_attention_and_feed_forward_layers(name, hub, tiny_model, tmp_path, capsys):
+    args = settled(tmp_path, f"--pretrained_model_name_or_path {tiny_model(name)}")
+    assert not re.search("has no effect|Note:", capsys.readouterr().out)
+    family = find_family(args, trainer.FAMILIES)
+    denoiser = getattr(tiny.PIPELINES[name](), family.denoiser_name)
+    inside = (
+        r"\.(attn\d?|attention|ff|ff_context|feed_forward|(img|txt)_mlp)\.|^single.*\.proj_|attentions\.\d\.(to|add)_"
+    )
+    linear = [key for key, layer in denoiser.named_modules() if isinstance(layer, torch.nn.Linear)]
+    assert set(trainer.find_targets(denoiser, args, family)) - {"proj_out"} == {
+        key
+        for key in linear
+        if re.search(inside, key) or name == "krea2"  # whose authors advise every layer
+    }
+    assert args.guidance_scale == (1 if name in ("flux", "flux2") else 3.5)
+    assert args.resolution == (1024 if family.flow_matching else 8 if "deepfloyd" in name else 32)
+
+
+@pytest.mark.parametrize(
+    ("family", "capability", "expected"),
+    [
+        (Flux, 8, "bf16"),
+        (Flux, 7, "fp16"),
+        (ZImage, 7, "bf16"),
+        (QwenImage, 7, "bf16"),
+        (QwenImageEditPlus, 7, "bf16"),
+    ],
+)
+def test_the_precision_is_what_the_card_has(family, capability, expected, monkeypatch):
+    # What a card tells torch's own `is_bf16_supported`. A T4 can hold bf16 tensors, and emulates their arithmetic.
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=capability))
+    monkeypatch.setattr(torch.cuda, "_check_bf16_tensor_supported", lambda _: True)
+    assert best_precision(torch.device("cuda"), family.works_in_fp16) == expected
+    assert best_precision(torch.device("cpu"), family.works_in_fp16) == "no"
+
+
+@pytest.mark.parametrize(
+    ("family", "macos", "expected"),
+    [(Flux, 14, "bf16"), (Flux, 13, "fp16"), (ZImage, 13, "no")],
+)
+def test_a_mac_has_bf16_from_macos_14_on(family, macos, expected, monkeypatch):
+    # The system's version, which is all that accelerate's own check of bf16 reads there.
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, minor: macos >= major)
+    assert best_precision(torch.device("mps"), family.works_in_fp16) == expected

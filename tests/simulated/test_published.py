@@ -1,0 +1,69 @@
+"""The README's command on each family's repository, laid out as the Hub has it. `make test` runs it on the simulated
+device, where the preset chooses as it does on a card."""
+
+import re
+import shlex
+import shutil
+
+import diffusers
+import hub_layouts
+import numpy as np
+import pytest
+import tiny
+import torch
+from hub_layouts import REPOSITORIES
+from PIL import Image
+from runs import DATA, LORA, ROOT, checked_job, each, pairs, run_words
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+SHORT = "--max_train_steps 2 --validation_steps 2 --validation_inference_steps 2 --num_validation_images 1 "
+
+
+def readmes_flags():
+    command = re.search(r"^accelerate launch .*?\.py ((?:.*\\\n)*.*)", (ROOT / "README.md").read_text(), re.M)[1]
+    return shlex.split(command.replace("\\\n", " "))
+
+
+def weights_downloaded(hub, repository):
+    names = [name.removeprefix(f"{repository.id}/") for name in hub.downloaded if name.startswith(repository.id)]
+    return {name for name in names if name.endswith((".safetensors", ".bin", ".ckpt", ".onnx", ".msgpack"))}
+
+
+@pytest.mark.oldest
+@each(REPOSITORIES, quick=["sd15", "flux"])
+def test_the_readmes_command(name, hub, tmp_path, monkeypatch, capsys, recwarn):
+    repository = REPOSITORIES[name]
+    hub.repos[repository.id] = hub_layouts.save(name, tmp_path / "repository")
+    shutil.copytree(DATA / "subject", tmp_path / "photos", ignore=shutil.ignore_patterns("*.txt"))
+    monkeypatch.chdir(tmp_path)
+    recwarn.clear()
+    more = SHORT + f"--pretrained_model_name_or_path {repository.id} --resolution 32 --learning_rate 1e-2 "
+    more += pairs("photos/0.png") * (repository.tiny not in tiny.PIPELINES)
+    more += "--validation_images photos/0.png " * (name == "deepfloyd2")
+    run = run_words([*readmes_flags(), *shlex.split(more)])
+
+    assert not re.search("has no effect|failed|unscored", capsys.readouterr().out)
+    assert not [str(warning.message) for warning in recwarn if "symlinks" in str(warning.message)]
+    before, after = (np.asarray(Image.open(f"dog/samples/step-00000{step}-prompt-0-0.png")) for step in (0, 2))
+    assert before.std() > 1 and after.std() > 1 and not np.array_equal(before, after)
+    assert (tmp_path / "dog" / "best" / LORA).exists() == (repository.tiny in tiny.PIPELINES)
+    weights = weights_downloaded(hub, repository)
+    assert all(file.startswith("vae_1_0") for file in weights.intersection(repository.spare))  # diffusers takes that
+    if repository.dtype == torch.float32:
+        is_half = run.family.dtype != torch.float32
+        assert {".fp16" in file for file in weights} == {is_half}
+
+    # The stock pipeline, from the same repository, takes the LoRA, and needs no other file.
+    stock = diffusers.DiffusionPipeline.from_pretrained(repository.id, variant=run.args.variant, **run.family.left_out)
+    stock.load_lora_weights("dog", weight_name=LORA)
+    assert stock.get_list_adapters() == {run.family.denoiser_name: ["default_0"]}
+    assert weights_downloaded(hub, repository) == weights
+
+
+@pytest.mark.parametrize(("name", "side"), [("sd15", 512), ("sd21", 768), ("sdxl", 1024)])
+def test_the_preset_takes_the_size_that_a_unet_was_made_for(name, side, hub, tmp_path):
+    hub.repos["someone/base"] = hub_layouts.save(name, tmp_path / "repository")
+    flags = ["--pretrained_model_name_or_path", "someone/base", "--instance_data_dir", str(DATA / "subject")]
+    job = checked_job([*readmes_flags(), *flags, "--output_dir", str(tmp_path / "out")])
+    assert job.args.resolution == side
+    assert not [name for name in hub.downloaded if "someone/base" in name and name.endswith(".safetensors")]

@@ -1,0 +1,173 @@
+"""Samples, the held-out loss, scores and the best step."""
+
+import runpy
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from runs import DATA, KOHYA, PROMPT, ROOT, SAMPLES, assert_same, metrics, options, step_of, train
+
+from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.validation.samples import SAMPLERS
+from dreambooth_tools.validation.scores import Scorer
+
+HELD_OUT = f" --validation_data_dir {DATA / 'held_out'} "
+
+
+def sampled_steps(output):
+    return sorted({int(path.name.split("-")[1]) for path in output.glob("samples/*.png")})
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [
+        (SAMPLES + "--validation_epochs 1", [0, 3, 6, 7]),
+        (SAMPLES + "--validation_steps 5 --skip_final_inference", [0, 5]),
+        ("--final_validation_prompt a --validation_inference_steps 2" + HELD_OUT, [7]),
+    ],
+)
+def test_when_samples_are_drawn(flags, steps, tmp_path, no_plot):
+    train(tmp_path, flags + " --max_train_steps 7")
+    assert sampled_steps(tmp_path) == steps
+
+
+def test_a_sample_holds_the_settings_that_draw_it_again(tmp_path, no_plot):
+    flags = "--validation_sampler euler --validation_guidance_scale 3 --validation_width 48 --validation_seed 70 "
+    flags += "--validation_seed_walk --validation_prompt '狗 ball --m 0.5 --n red box' --train_text_encoder "
+    train(tmp_path, SAMPLES + flags + "--learning_rate 0.02 --ema_decay 0.5")
+    sample = Image.open(tmp_path / "samples" / "step-000002-prompt-1-1.png")
+    expected = {
+        "prompt": "狗 ball",
+        "negative_prompt": "red box",
+        "lora_scale": "0.5",
+        "seed": "73",
+        "sampler": "euler",
+    }
+    assert expected.items() <= sample.text.items()
+    pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
+    pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipe.scheduler.config)
+    pipe.load_lora_weights(tmp_path, adapter_name="ours")
+    pipe.set_adapters("ours", 0.5)
+    again = pipe("狗 ball", 32, 48, 2, guidance_scale=3, negative_prompt="red box", generator=torch.manual_seed(73))
+    np.testing.assert_allclose(np.asarray(again.images[0]), np.asarray(sample, dtype=float), atol=1)
+
+
+STOCK_SAMPLERS = {
+    "dpmpp_2m": (diffusers.DPMSolverMultistepScheduler, {}),
+    "dpmpp_2m_karras": (diffusers.DPMSolverMultistepScheduler, {"use_karras_sigmas": True}),
+    "unipc": (diffusers.UniPCMultistepScheduler, {}),
+    "euler": (diffusers.EulerDiscreteScheduler, {}),
+    "euler_a": (diffusers.EulerAncestralDiscreteScheduler, {}),
+    "ddim": (diffusers.DDIMScheduler, {"clip_sample": False}),
+}
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_strength_0_draws_what_the_stock_base_draws_under_each_sampler(sampler, tmp_path, no_plot):
+    flags = f"--final_validation_prompt '{PROMPT} --m 0' --validation_sampler {sampler} --num_validation_images 1 "
+    train(tmp_path, flags + "--validation_inference_steps 4 --use_dora --learning_rate 0.05 --max_train_steps 1")
+    pipe, (kind, changes) = diffusers.DiffusionPipeline.from_pretrained(DATA / "base"), STOCK_SAMPLERS[sampler]
+    pipe.scheduler = kind.from_config(pipe.scheduler.config, **changes)
+    expected = pipe(PROMPT, 32, 32, 4, generator=torch.manual_seed(0)).images[0]
+    (sample,) = map(Image.open, tmp_path.glob("samples/*"))
+    np.testing.assert_allclose(np.asarray(sample), np.asarray(expected, dtype=float), atol=1)
+
+
+def test_val_loss_depends_on_the_weights_alone(tmp_path, no_plot):
+    train(tmp_path / "a", HELD_OUT)
+    flags = f"--init_lora {tmp_path / 'a'} --seed 9 --lora_dropout 0.5 --noise_offset 1 --snr_gamma 1 --random_flip"
+    train(tmp_path / "b", HELD_OUT + flags + " --train_batch_size 3 --no_cache_latents")
+    assert metrics(tmp_path / "a")[0]["val_loss"] != metrics(tmp_path / "a")[-1]["val_loss"]
+    assert metrics(tmp_path / "a")[-1]["val_loss"] == metrics(tmp_path / "b")[0]["val_loss"]
+
+
+def embeddings(folder, paths):
+    pixels = transformers.AutoImageProcessor.from_pretrained(folder)(
+        [Image.open(path) for path in paths], return_tensors="pt"
+    )
+    return torch.nn.functional.normalize(transformers.AutoModel.from_pretrained(folder)(**pixels).pooler_output)
+
+
+def test_scores_against_the_models_used_directly(tiny_model, tmp_path, capsys):
+    dino, clip = tiny_model("dino"), tiny_model("clip")
+    flags = f"--subject_score_model {dino} --prompt_score_model {clip} --class_prompt 'a ball' "
+    train(tmp_path / "a", SAMPLES + flags + "--validation_prompt '$a^$ 狗 --m 0' --lora_dropout 0.1")
+    train(tmp_path / "b", "--lora_dropout 0.1")
+    assert_same(tmp_path / "a", tmp_path / "b")
+    paths = sorted(tmp_path.glob("a/samples/step-000002-prompt-0-*"))
+    samples, photos = embeddings(dino, paths), embeddings(dino, sorted(DATA.glob("subject/*.png")))
+    inputs = transformers.CLIPProcessor.from_pretrained(clip)(
+        list(map(Image.open, paths)), ["a ball"], return_tensors="pt"
+    )
+    output = transformers.CLIPModel.from_pretrained(clip)(**inputs)
+    expected = {
+        "subject_score": (samples @ photos.T).mean(),
+        "copy_score": (samples @ photos.T).amax(1).mean(),
+        "prompt_score": (output.image_embeds @ output.text_embeds.T).mean(),
+    }
+    first, last = metrics(tmp_path / "a")
+    assert [last[name] for name in expected] == pytest.approx([value.item() for value in expected.values()], abs=1e-5)
+    assert set(first) == {"step", *expected}
+    assert f"photos score {((photos @ photos.T).sum().item() - 5) / 20:.3f}" in capsys.readouterr().out
+    assert (np.asarray(Image.open(tmp_path / "a" / "progress.png"))[..., :3] == (170, 40, 200)).all(
+        axis=2
+    ).sum() > 5000
+
+
+def test_copies_of_the_photos_count_as_memorised(tiny_model):
+    args = options(f"--subject_score_model {tiny_model('dino')}")
+    photos = find_photos(args)
+    scorer = Scorer(args, photos, torch.device("cpu"))
+    copies, others = ([Image.open(path) for path in DATA.glob(f"{name}/*.png")] for name in ("subject", "masks"))
+    others = [image.convert("RGB") for image in others]
+    assert [scorer.is_memorised(scorer([""] * len(images), images)) for images in (copies, others)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("subject", "copy", "best"),
+    [
+        ([0.9, 0.2, 0.6, 0.5], [0, 0, 0, 0], 2),
+        ([0.1, 0.2, 0.6, 0.9], [0, 0, 1, 1], 1),
+        ([0.1, 0.2, 0.6, 0.5], [0, 1, 1, 1], 2),
+    ],
+)
+def test_the_best_step(subject, copy, best, tiny_model, tmp_path, monkeypatch, capsys, no_plot):
+    scores = iter({"subject_score": a, "copy_score": b} for a, b in zip(subject, copy, strict=True))
+    # A real scorer's numbers cannot be chosen. Other tests check them; this one checks what is made of them.
+    monkeypatch.setattr(Scorer, "__call__", lambda *_: next(scores))
+    flags = f"--subject_score_model {tiny_model('dino')} --validation_steps 1 --checkpointing_steps 1" + SAMPLES
+    train(tmp_path, flags)
+    train(tmp_path, flags + "--max_train_steps 3 --resume_from_checkpoint latest")
+    assert_same(tmp_path / "best", tmp_path / f"checkpoint-{best}")
+    assert (tmp_path / "best" / KOHYA).exists()
+    output = capsys.readouterr().out
+    assert f"best step is {best}, with the highest subject_score" in output
+    assert f"best step is {best}" in (tmp_path / "README.md").read_text()
+    assert ("begun to memorise" in output) == any(copy)
+
+
+def test_without_a_scorer_the_best_has_the_lowest_val_loss(tmp_path, no_plot):
+    train(tmp_path, HELD_OUT + "--validation_steps 2 --max_train_steps 8 --learning_rate 0.03")
+    assert step_of(tmp_path / "best") == min(metrics(tmp_path)[1:], key=lambda line: line["val_loss"])["step"]
+
+
+def test_the_evaluation_tool(tiny_model, tmp_path, monkeypatch, capsys, no_plot):
+    train(tmp_path)
+    capsys.readouterr()
+    (tmp_path / "prompts.txt").write_text(f"{PROMPT} in the snow\n\n{PROMPT} at night\n")
+    flags = (
+        f"--model {DATA / 'base'} --lora {tmp_path} --photos {DATA / 'subject'} --prompts {tmp_path / 'prompts.txt'} "
+    )
+    flags += f"--identifier sks --dino {tiny_model('dino')} --clip {tiny_model('clip')} --steps 2 "
+    flags += f"--output_dir {tmp_path / 'e'}"
+    monkeypatch.setattr("sys.argv", ["evaluate.py", *flags.split()])
+    runpy.run_path(str(ROOT / "tools" / "evaluate.py"), run_name="__main__")
+    figures = {name: float(value) for name, value in map(str.split, capsys.readouterr().out.splitlines())}
+    samples, photos = (
+        embeddings(tiny_model("dino"), paths) for paths in (tmp_path.glob("e/*"), DATA.glob("subject/*.png"))
+    )
+    assert (len(samples), list(figures)) == (8, ["DINO", "CLIP-I", "CLIP-T"])
+    assert figures["DINO"] == pytest.approx((samples @ photos.T).mean().item(), abs=1e-3)
