@@ -55,13 +55,18 @@ def on_cpu(monkeypatch):
     monkeypatch.delenv("ACCELERATE_TORCH_DEVICE", raising=False)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def frozen_imports():
-    """The trainer collects garbage often, which is slow while every imported module has to be walked."""
+@pytest.fixture(scope="session")
+def imported_pipelines():
     for family in runs.trainer.FAMILIES:
         getattr(diffusers, family.pipeline)
     import peft  # noqa: F401
 
+
+@pytest.fixture(autouse=True)
+def quick_garbage_collection(imported_pipelines):
+    """The trainer collects garbage often, which is slow while all modules and earlier tests have to be walked."""
+    sys.last_value = sys.last_traceback = None  # pytest keeps those of a test that failed
+    gc.collect()
     gc.freeze()
 
 
@@ -129,7 +134,6 @@ def no_plot(monkeypatch):
 @pytest.fixture
 def empty_device():
     """Count from zero, whatever the libraries' own caches still hold of earlier tests, which a user has not run."""
-    sys.last_value = sys.last_traceback = None  # pytest keeps those of a test that failed
     runs.trainer.release_memory()
     METER.held = 0
     METER.reset()

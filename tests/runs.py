@@ -41,8 +41,13 @@ FULL_CARD = [  # what a RuntimeError says, when it is not torch's own allocator 
 def each(names, quick):
     """Repeat a test for each `name`. `make test` runs the quick ones, and `make test-slow` the others."""
     assert set(quick) <= set(names)
-    cases = [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+    cases = [name if name in quick else slow(name) for name in names]
     return pytest.mark.parametrize("name", cases)
+
+
+def slow(*values):
+    """One case of a test, which is left to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def words(output, flags="", *more):

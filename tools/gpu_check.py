@@ -4,6 +4,7 @@ python tools/gpu_check.py [PART...]
 """
 
 import argparse
+import gc
 import importlib.metadata
 import importlib.util
 import multiprocessing
@@ -30,6 +31,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # read when the libraries are imported
 
+import diffusers  # noqa: E402
 import psutil  # noqa: E402
 import safetensors.torch  # noqa: E402
 import simulated_device  # noqa: E402
@@ -408,6 +410,10 @@ def start_worker(setting: Setting) -> None:
     os.chdir(ROOT)
     if setting.simulated:
         simulated_device.install()
+    # The trainer collects garbage often, which is slow while every imported module has to be walked.
+    for family in trainer.FAMILIES:
+        getattr(diffusers, family.pipeline, None)
+    gc.freeze()
 
 
 def describe_machine() -> str:

@@ -25,7 +25,7 @@ def closing_notes(run: Run) -> list[str]:
     """What the model card and the closing lines both say of the files."""
     notes = []
     if file_names(run.args).kohya in run.model.exported_names:
-        notes.append("For ComfyUI and A1111, take the file that ends in _kohya.safetensors.")
+        notes.append("For ComfyUI and A1111, take the file with _kohya in its name.")
     if run.progress.best:
         where = "" if run.args.full_finetune else " Its LoRA is in the folder best."
         notes.append(verdict(run.progress) + where)

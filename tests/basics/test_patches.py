@@ -114,7 +114,7 @@ def test_an_unknown_lora_setting_is_ignored_only_if_it_is_off():
             peft.LoraConfig(from_the_future=True)
 
 
-@pytest.mark.parametrize("name", tiny.PIPELINES)
+@pytest.mark.parametrize("name", [name for name in tiny.PIPELINES if "deepfloyd" not in name])  # IF has only resnets
 def test_each_denoiser_names_blocks_that_it_has(name, tiny_model):
     index = json.loads((tiny_model(name) / "model_index.json").read_text())
     component = "unet" if "unet" in index else "transformer"

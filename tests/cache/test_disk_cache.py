@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from PIL import Image
-from runs import DATA, SAMPLES, assert_same, differ, replace_everywhere, snapshot, train, trainer
+from runs import DATA, SAMPLES, assert_same, differ, replace_everywhere, slow, snapshot, train, trainer
 from safetensors.torch import load_file, save_file
 
 from dreambooth_tools.basics.files import write_file
@@ -109,7 +109,13 @@ def test_past_the_budget_the_disk_serves_each_step_even_if_it_is_emptied(work, t
 
 @pytest.mark.parametrize(
     ("name", "more"),
-    [("sd3", "--train_text_encoder"), ("z_image", ""), ("qwen_image", ""), ("klein", ""), ("deepfloyd", "")],
+    [
+        ("sd3", "--train_text_encoder"),
+        ("z_image", ""),
+        slow("qwen_image", ""),
+        slow("klein", ""),
+        slow("deepfloyd", ""),
+    ],
 )
 def test_the_families_train_alike_from_the_disk(name, more, work, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 {more}"
@@ -129,8 +135,8 @@ def test_a_hook_finds_real_encoders_and_a_full_disk_ends_no_run(work, tmp_path, 
         assert work()[:2] == (0, 0) and sums[0] != 0
     shutil.rmtree(tmp_path / "cache")
     write = write_file
-    monkeypatch.setattr(
-        trainer, "write_file", lambda path, data: write(path / "\0" if "cache" in path.parts else path, data)
+    replace_everywhere(
+        monkeypatch, "write_file", lambda path, data: write(path / "\0" if "cache" in path.parts else path, data)
     )
     work(output="b")
     assert capsys.readouterr().out.count("Writing to --disk_cache_dir failed") == 1

@@ -31,8 +31,8 @@ def captions_in(folder):
 
 def test_only_photos_without_a_caption_get_one_and_the_trainer_reads_it(photos, monkeypatch, capsys):
     # A real model gives other words, which the last test judges. Which files are written does not depend on them.
-    monkeypatch.setattr(caption._Captioner, "__init__", lambda *_: None)
-    monkeypatch.setattr(caption._Captioner, "answer", lambda _, image, question, opening: ANSWERS[opening])
+    monkeypatch.setattr(caption.Captioner, "__init__", lambda *_: None)
+    monkeypatch.setattr(caption.Captioner, "answer", lambda _, image, question, opening: ANSWERS[opening])
     (photos / "0.TXT").write_text("sks in a file", encoding="utf-16")
     (photos / "1.caption").write_text("sks for sd-scripts")
     (photos / "metadata.csv").write_text("file_name,text\n2.png,sks in a table\n")

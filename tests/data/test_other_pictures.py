@@ -57,7 +57,7 @@ def test_a_folder_for_another_purpose_is_left_out_and_named(other, tmp_path, cap
 
 def test_a_folder_that_may_hold_samples_is_named(tmp_path, capsys):
     lay_out(tmp_path, ["a.png", "sample/b.png"])
-    assert len(found(tmp_path)) == 2 and f"If {tmp_path / 'sample'} holds what" in capsys.readouterr().out
+    assert len(found(tmp_path)) == 2 and f"If {tmp_path / 'sample'} holds another" in capsys.readouterr().out
 
 
 def test_photos_that_all_lie_in_such_a_folder_are_photos(tmp_path):

@@ -196,7 +196,7 @@ def test_a_wrong_folder_is_pointed_to_the_right_one(project, tmp_path, no_model)
         f"--train_data_dir {tmp_path}": f"holds no folder named like .* {tmp_path / 'img'}",
         f"--train_data_dir {DATA / 'subject'}": "plain folder of images to --instance_data_dir",
         f"{project} --reg_data_dir {DATA / 'subject'}": "plain folder of images to --class_data_dir",
-        f"{project} --reg_data_dir {tmp_path / 'empty'}": "none are drawn into --reg_data_dir",
+        f"{project} --reg_data_dir {tmp_path / 'empty'}": "none are generated into --reg_data_dir",
         f"{project} --repeats 5000": "repeated over 10,000 times",
     }.items():
         with pytest.raises(trainer.UserError, match=message):

@@ -91,7 +91,7 @@ def test_predict_equals_the_stock_pipelines_with_a_reference(name, tiny_model, b
     assert min((actual[0] - other).abs().max() for other in actual[1:]) > 2e-4
 
 
-@editors
+@each(tiny.EDITORS, quick=["kontext", "qwen_edit_plus"])
 def test_the_export_the_comparison_and_the_card_edit_as_the_live_model_did(
     name, tiny_model, before, small_references, tmp_path, monkeypatch, no_plot
 ):

@@ -287,7 +287,7 @@ CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
         (CU130, (7, 5), None),
         (CU130, (8, 9), None),
         (CU130, (12, 0), None),
-        (CU126, (3, 7), "newer card"),
+        (CU126, (3, 7), "newer GPU"),
         (CU126, (6, 1), None),
         (CU126, (12, 0), "whl/cu130"),
     ],
@@ -351,6 +351,7 @@ def refusing(operation, times):
 def test_a_rename_or_a_deletion_that_is_refused_twice_is_tried_again(baseline, tmp_path, monkeypatch, capsys):
     flags = "--checkpointing_steps 1 --checkpoints_total_limit 1"
     shutil.copytree(baseline(""), tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr("dreambooth_tools.basics.files.time", SimpleNamespace(sleep=lambda _: None))  # the waits
     for name, times in {"replace": 2, "rename": 2, "unlink": 1}.items():
         monkeypatch.setattr(os, name, refusing(getattr(os, name), times))
     train(tmp_path, flags)

@@ -5,13 +5,13 @@ import shutil
 
 import diffusers
 import pytest
-from runs import DATA, LINEAR, LORA, SAMPLES, assert_same, differ, metrics, train, trainer
+from runs import DATA, LINEAR, LORA, SAMPLES, assert_same, checked_job, differ, metrics, slow, train, trainer, words
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
 
 @pytest.mark.parametrize(
-    ("name", "layers"), [("flux", "to_q,proj_mlp,x_embedder"), ("z_image", "to_v,w2"), ("sd", "to_k,conv1,conv")]
+    ("name", "layers"), [("flux", "to_q,proj_mlp,x_embedder"), slow("z_image", "to_v,w2"), ("sd", "to_k,conv1,conv")]
 )
 def test_it_trains_as_on_the_merged_base_and_samples_as_on_the_bare_one(name, layers, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 "
@@ -42,8 +42,8 @@ def test_it_is_found_on_the_hub_and_a_run_with_it_resumes(hub, tmp_path):
     for name in names:
         shutil.copy(helper / LORA, helper / name)
     train(tmp_path / "a", f"--training_adapter {tmp_path / 'helper'} --checkpointing_steps 1")
-    for words in ("someone/helper v2.safetensors", "someone/helper/more/v2.safetensors", "someone/helper"):
-        train(tmp_path / "b", f"--training_adapter {words} --resume_from_checkpoint {tmp_path / 'a/checkpoint-1'}")
+    for adapter in ("someone/helper v2.safetensors", "someone/helper/more/v2.safetensors", "someone/helper"):
+        train(tmp_path / "b", f"--training_adapter {adapter} --resume_from_checkpoint {tmp_path / 'a/checkpoint-1'}")
         assert_same(tmp_path / "a", tmp_path / "b")
     assert hub.downloaded == [f"someone/helper/{name}" for name in (*names, LORA)]
 
@@ -77,9 +77,9 @@ def test_a_distilled_base_that_trains_bare_is_warned_of(name, folder, remedy, st
         index = json.loads((base / "model_index.json").read_text())
         (base / "model_index.json").write_text(json.dumps(index | {"is_distilled": True}))
     flags = f"--pretrained_model_name_or_path {base} --resolution 16 --max_train_steps 1 "
-    run = train(tmp_path / "a", flags + "--preset subject --validation_prompt a --num_validation_images 1")
+    job = checked_job(words(tmp_path / "a", flags + "--preset subject --validation_prompt a"))
     warnings = [line for line in capsys.readouterr().out.splitlines() if "few-step sampling" in line]
     assert [remedy in line for line in warnings] == ([True] if remedy else [])
-    assert run.args.validation_inference_steps == steps
-    train(tmp_path / "b", flags + f"--training_adapter {tmp_path / 'a'}")
+    assert job.args.validation_inference_steps == steps
+    job.family.check_options(trainer.parse_args(words(tmp_path / "b", flags + "--training_adapter some/adapter")))
     assert "few-step sampling" not in capsys.readouterr().out

@@ -36,9 +36,10 @@ def with_required(text):
 def test_help_lists_every_flag_and_loads_no_model_code():
     result = subprocess.run([*PYTHON, "-X", "importtime", SCRIPT, "--help"], capture_output=True, text=True)
     assert set(re.findall(r"--(\w+)", result.stdout)) >= set(trainer.build_parser().defaults)
-    assert not re.search(
-        r"\| +(peft|datasets|matplotlib|diffusers\.models|transformers\.modeling_utils)\n", result.stderr
-    )
+    opening = result.stdout.partition("\noptions:")[0]
+    assert "accelerate launch" in opening and len(re.findall(r"^  --\w+", opening, re.M)) == 12
+    assert set(re.findall(r"--(\w+)", opening)) - {"x", "no_x"} <= set(trainer.build_parser().defaults)
+    assert not re.search(r"\| +(peft|datasets|matplotlib|diffusers|transformers)\n", result.stderr)
 
 
 def test_the_docs_name_only_flags_that_exist():
@@ -55,7 +56,7 @@ def test_the_docs_name_only_flags_that_exist():
         "huber_c",
         *"nmwhdlsx",
         *EQUIVALENTS,
-        *(name.removeprefix("no_") for name in NEEDLESS.split()),
+        *(name.removeprefix("no_") for name in NEEDLESS),
     }
     assert {name.removeprefix("no_") for name in re.findall(r"--([a-z]\w*)", text)} - known == set()
 
@@ -174,7 +175,7 @@ def test_config_round_trip(tmp_path_factory, prompt, prompts, rate, seed):
         ("--text_encoder_lora_layers fc1", "--text_encoder_lora_layers takes one or more of q_proj"),
         ("--blocks_to_swap 99", "--blocks_to_swap is over the 4 blocks"),
         ("--batch_splits 3", "--batch_splits is over the 2 pictures"),
-        ("--gpu_memory_gb 8GB", "--gpu_memory_gb: expected a number of GiB, or auto"),
+        ("--gpu_memory_gb 8GB", "--gpu_memory_gb: expected a number above 0, or auto"),
         ("--compile --compile_mode max-autotune --blocks_to_swap 1", "uses CUDA graphs"),
         ("--tokenizer_max_length 226", "--tokenizer_max_length .* 225"),
         ("--lora_layers to_q,to_x", "--lora_layers to_x matches no"),

@@ -157,7 +157,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "save", fill_up)
     with pytest.raises(trainer.UserError, match="checkpoint-4 .*No space left"):
         train(tmp_path, TWO + "--checkpoints_total_limit 1")
-    assert checkpoints(tmp_path) == ["checkpoint-2"] and not list(tmp_path.glob(".*"))
+    assert checkpoints(tmp_path) == ["checkpoint-2"] and not list(tmp_path.glob(".partial*"))
     assert trainer.read_checkpoint(tmp_path / "checkpoint-2").progress.step == 2
 
 

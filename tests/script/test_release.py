@@ -39,6 +39,7 @@ REPLACEABLE = """
 def test_the_names_that_the_docs_and_examples_use_are_the_scripts():
     pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.*"), ROOT / "README.md"]
     used = {name for page in pages for name in re.findall(r"\btrainer\.(\w+)", page.read_text())}
+    used.remove("zip")  # the notebook's upload
     assert [name for name in {*used, *PROMISED.split()} if not hasattr(trainer, name)] == []
 
 

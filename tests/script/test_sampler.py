@@ -57,7 +57,7 @@ def test_the_stream_does_not_depend_on_how_it_is_cut(shapes, seed, start):
 @given(shapes=st.lists(sizes, min_size=1, max_size=9), batch=st.integers(1, 4), seed=seeds)
 def test_buckets_give_full_batches_of_one_shape_and_favour_no_photo(shapes, batch, seed):
     photos = photos_of(shapes)
-    data = dataset(photos, f"--train_batch_size {batch} --seed {seed}", BUCKETS, photos_of([(32, 32)]))
+    data = dataset(photos, f"--train_batch_size {batch} --seed {seed}", BUCKETS, photos_of([(32, 32)], CLASS))
     batches = list(batches_of(data, len(photos)))
     assert all(len(each) == 2 * batch and len({example.view.size for example in each}) == 1 for each in batches)
     uses = Counter(example.view.photo for each in batches for example in each if not example.is_class)

@@ -7,7 +7,7 @@ import diffusers
 import pytest
 import torch
 from PIL import Image
-from runs import DATA, SAMPLES, assert_same, batches_of, run_words, train, trainer, words
+from runs import DATA, SAMPLES, assert_same, batches_of, each, run_words, train, trainer, words
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -61,7 +61,7 @@ def test_resolutions_that_cannot_work_are_refused(flags, message, tmp_path, no_m
         at_several(tmp_path, flags)
 
 
-@pytest.mark.parametrize("name", ["flux", "qwen_image", "klein", "z_image", "sd3", "flux2", "chroma", "krea2"])
+@each(["flux", "qwen_image", "klein", "z_image", "sd3", "flux2", "chroma", "krea2"], quick=["flux", "klein"])
 def test_the_auto_shift_is_the_one_that_the_pipeline_samples_with(name, tiny_model, tmp_path, monkeypatch):
     times, collate = {}, trainer.collate_fn
 

@@ -16,7 +16,7 @@ import tiny
 import torch
 import transformers
 from PIL import Image
-from runs import DATA, LINEAR, ROOT, SAMPLES, assert_same, each, lora, metrics, pairs, prior, train, trainer
+from runs import DATA, LINEAR, ROOT, SAMPLES, assert_same, each, lora, metrics, pairs, prior, slow, train, trainer
 from simulated_device import METER, without_values
 
 from dreambooth_tools.basics.definitions import DTYPES
@@ -235,7 +235,7 @@ def test_past_a_full_cache_the_denoiser_moves_once_a_batch(per_step, tmp_path):
     assert per_step("in") == per_step("in")[:1] * 2 == pytest.approx([everything] * 2, rel=0.05)
 
 
-@pytest.mark.parametrize("bits", ["4bit", "8bit", "file"])
+@pytest.mark.parametrize("bits", [slow("4bit"), "8bit", "file"])
 def test_a_quantized_base_leaves_the_device_whole_and_quietly(bits, held_at, tmp_path, caplog):
     (tmp_path / "bnb.json").write_text(json.dumps({"load_in_4bit": True, "bnb_4bit_use_double_quant": True}))
     flag = f"--bnb_quantization_config_path {tmp_path / 'bnb.json'}" if bits == "file" else f"--quantize {bits}"
@@ -326,6 +326,7 @@ def test_a_quantized_flux_waits_off_the_device_while_t5_works(held_at, tmp_path)
     assert "enable_model_cpu_offload" in usage_snippet(run, "", str)
 
 
+@pytest.mark.slow
 def test_deepfloyds_documented_command_fits_12_gib(tmp_path, monkeypatch):
     monkeypatch.setattr(METER, "capacity", 11.5 * GIB)
     flags = documented("deepfloyd") + "--final_validation_prompt a --validation_inference_steps 1"

@@ -22,6 +22,7 @@ from runs import (
     pairs,
     prior,
     replace_everywhere,
+    slow,
     snapshot,
     train,
     trainer,
@@ -84,7 +85,9 @@ def test_swapped_blocks_come_in_twice_a_step_never_go_back_and_change_no_bit(nam
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("more", ["--quantize 4bit", "--quantize 4bit --swap_prefetch --offload", "--use_dora"])
+@pytest.mark.parametrize(
+    "more", [slow("--quantize 4bit"), "--quantize 4bit --swap_prefetch --offload", slow("--use_dora")]
+)
 def test_swapping_with_other_features(more, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --resolution 16 --train_text_encoder "
     flags += SAMPLES + "--num_validation_images 1 "
@@ -110,6 +113,7 @@ def test_prefetching_copies_no_block_in_vain(tiny_model, per_step, tmp_path):
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_prefetching_pins_two_buffers_and_not_the_model(tmp_path, monkeypatch):
     pinned, before = [], METER.pinned
     monkeypatch.setattr(trainer, "after_step", lambda *_: pinned.append(METER.pinned - before))
@@ -147,7 +151,7 @@ def test_the_fitting_takes_any_librarys_word_for_a_full_card(words, tmp_path):
         assert train(tmp_path, "--gpu_memory_gb auto --resolution 16 --max_train_steps 1").args.batch_splits == 2
 
 
-@pytest.mark.parametrize("name", ["flux", "klein", "qwen_image"])
+@each(["flux", "klein", "qwen_image"], quick=["klein"])
 def test_a_swapped_encoder_has_one_layer_on_the_device(name, tiny_model, tmp_path, monkeypatch):
     flags, seen = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --max_train_steps 1 ", []
     train(tmp_path / "a", flags)
@@ -183,7 +187,9 @@ def test_each_saving_lowers_the_peak_of_a_step_and_keeps_the_result(tmp_path, mo
 def test_a_budget_is_kept_with_no_more_savings_than_it_needs(highest, tmp_path, capsys):
     flags = LINEAR + SAMPLES + "--train_batch_size 4 --max_train_steps 1 --train_text_encoder --center_crop "
     plain = highest(tmp_path / "plain", flags)
-    with pytest.raises(trainer.UserError, match="with every saving this run needs .* --mixed_precision") as error:
+    with pytest.raises(
+        trainer.UserError, match="with every memory option this run needs .* --mixed_precision"
+    ) as error:
         train(tmp_path / "none", flags + "--gpu_memory_gb 0.001")
     least, chosen = float(re.search(r"needs (\S+) GiB", str(error.value))[1]), []
     for number, budget in enumerate([1.2 * plain / GIB, 0.92 * plain / GIB, least]):
@@ -191,7 +197,7 @@ def test_a_budget_is_kept_with_no_more_savings_than_it_needs(highest, tmp_path, 
         assert highest(tmp_path / str(number), flags + f"--gpu_memory_gb {budget}") <= budget * GIB
         chosen.append(re.search("fitted into .* with: (.*)", capsys.readouterr().out)[1])
         assert_same(tmp_path / "plain", tmp_path / str(number), 1e-6 if number else 0)
-    assert chosen[0] == "no savings" and METER.allowed == 1
+    assert chosen[0] == "no memory options" and METER.allowed == 1
     assert re.fullmatch(r"--gradient_checkpointing --gradient_checkpointing_share 0\.\d", chosen[1])
     assert "--batch_splits" in chosen[2] and "--blocks_to_swap" in chosen[2]
     assert highest(tmp_path / "again", flags + chosen[2]) <= least * GIB  # as printed, they are flags that do it
@@ -233,7 +239,7 @@ def test_a_dry_run_tells_the_peaks_of_the_real_one_and_touches_nothing(highest, 
     assert snapshot(tmp_path) == before and not (tmp_path / "new").exists()
 
 
-@each(tiny.PIPELINES, quick=["sd", "flux", "z_image"])
+@each(tiny.PIPELINES, quick=["sd", "flux"])
 def test_the_tuned_paths_give_the_plain_gradients_in_fewer_kernels(name, tiny_model, tmp_path, monkeypatch):
     gradients, kernels, train_step = watch_gradients(monkeypatch), [], trainer.train_step
 

@@ -30,7 +30,7 @@ def weights_downloaded(hub, repository):
 
 
 @pytest.mark.oldest
-@each(REPOSITORIES, quick=["sd15", "flux"])
+@each(REPOSITORIES, quick=["sd15"])
 def test_the_readmes_command(name, hub, tmp_path, monkeypatch, capsys, recwarn):
     repository = REPOSITORIES[name]
     hub.repos[repository.id] = hub_layouts.save(name, tmp_path / "repository")

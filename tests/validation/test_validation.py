@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from runs import DATA, KOHYA, PROMPT, ROOT, SAMPLES, assert_same, metrics, options, step_of, train
+from runs import DATA, KOHYA, PROMPT, SAMPLES, assert_same, metrics, options, step_of, train
 
 from dreambooth_tools.data.photos import find_photos
 from dreambooth_tools.validation.samples import SAMPLERS
@@ -164,7 +164,7 @@ def test_the_evaluation_tool(tiny_model, tmp_path, monkeypatch, capsys, no_plot)
     flags += f"--identifier sks --dino {tiny_model('dino')} --clip {tiny_model('clip')} --steps 2 "
     flags += f"--output_dir {tmp_path / 'e'}"
     monkeypatch.setattr("sys.argv", ["evaluate.py", *flags.split()])
-    runpy.run_path(str(ROOT / "tools" / "evaluate.py"), run_name="__main__")
+    runpy.run_module("dreambooth_tools.evaluate", run_name="__main__")
     figures = {name: float(value) for name, value in map(str.split, capsys.readouterr().out.splitlines())}
     samples, photos = (
         embeddings(tiny_model("dino"), paths) for paths in (tmp_path.glob("e/*"), DATA.glob("subject/*.png"))
