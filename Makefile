@@ -51,4 +51,5 @@ $(OLDEST)/installed: .venv/dev
 	$(BIN)/python -m venv --clear $(OLDEST)
 	echo $(CURDIR)/.venv/lib/python3*/site-packages > $$(echo $(OLDEST)/lib/python3*/site-packages)/newest.pth
 	$(OLDEST)/bin/pip install -q --no-warn-conflicts $$(sed -e '/^torch>/d' -e 's/>=/==/' requirements.txt)
+	$(OLDEST)/bin/pip install -q --no-deps -e .
 	touch $@

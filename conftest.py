@@ -15,7 +15,7 @@ import functools
 import gc
 import shutil
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import diffusers
 import huggingface_hub
@@ -46,6 +46,16 @@ def pytest_configure(config):
         simulated_device.install()
     if torch.cuda.is_available():
         torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if limit := item.get_closest_marker("quick_cases"):
+            seen[item.function] += 1
+            if seen[item.function] > limit.args[0]:
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -257,6 +257,8 @@ def main(args: Args, is_command: bool = False) -> Run:
     )
     job = check_job(values.reparse_options(build_parser(), args), recipe)  # finds every mistake that needs no model
     warn_of_unseen_photos(job, DreamBoothDataset(job.args, job.photos, [], job.buckets))
+    if is_command:
+        building.freeze_imports(job)
 
     if job.is_finished:
         summary.say_nothing_to_do(job)

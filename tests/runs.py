@@ -31,7 +31,7 @@ KOHYA = "pytorch_lora_weights_kohya.safetensors"
 PYTHON = [sys.executable]
 LAUNCHER = [sys.executable, "-m", "accelerate.commands.launch", "--quiet", "--num_processes", "1"]
 PROMPT = "a photo of sks ball"
-FULL_CARD = [  # what a RuntimeError says, when it is not torch's own allocator that finds no room
+FULL_GPU = [  # what a RuntimeError says, when it is not torch's own allocator that finds no room
     "CUDA error: out of memory",
     "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
     "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous input.",
@@ -41,13 +41,8 @@ FULL_CARD = [  # what a RuntimeError says, when it is not torch's own allocator 
 def each(names, quick):
     """Repeat a test for each `name`. `make test` runs the quick ones, and `make test-slow` the others."""
     assert set(quick) <= set(names)
-    cases = [name if name in quick else slow(name) for name in names]
+    cases = [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
     return pytest.mark.parametrize("name", cases)
-
-
-def slow(*values):
-    """One case of a test, which is left to `make test-slow`."""
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def words(output, flags="", *more):

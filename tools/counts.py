@@ -49,7 +49,7 @@ def watch_main_memory(figures: dict[str, Any]) -> None:
     """Keep the peak of what the process holds that is no file's, which the system cannot take back."""
     while True:
         memory = psutil.Process().memory_info()
-        private = memory.rss - getattr(memory, "shared", 0) + METER.hollow_on_host
+        private = memory.rss - getattr(memory, "shared", 0) + METER.valueless_on_host
         figures["private GiB"] = max(figures.get("private GiB", 0), private / GIB)
         time.sleep(0.05)
 

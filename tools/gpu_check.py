@@ -239,7 +239,7 @@ def command(flags: str, output: str, setting: Setting) -> list[str]:
 
 
 def distributed(setting: Setting) -> Result:
-    """Swapped blocks under DDP and NCCL, on two cards if there are two, against one plain process."""
+    """Swapped blocks under DDP and NCCL, on two GPUs if there are two, against one plain process."""
     processes, output = min(2, torch.cuda.device_count()), tempfile.mkdtemp(dir=setting.folder)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local_addr", "127.0.0.1"]
     flags = f"{SHORT_RUN} {SWAPPED} --train_batch_size {2 // processes}"
@@ -252,7 +252,7 @@ def distributed(setting: Setting) -> Result:
         lora = safetensors.torch.load_file(folder / "pytorch_lora_weights.safetensors")
         halves.append(torch.cat([lora[key].flatten() for key in sorted(lora) if "lora_B" in key]))
     error = (halves[0] - halves[1]).norm() / halves[1].norm()
-    return bool(error <= 0.02), f"on {processes} of the cards, the LoRA differs by {error:.1e} (limit 0.02)"
+    return bool(error <= 0.02), f"on {processes} of the GPUs, the LoRA differs by {error:.1e} (limit 0.02)"
 
 
 def stopped(setting: Setting) -> Result:
@@ -270,8 +270,8 @@ def stopped(setting: Setting) -> Result:
     return passed, f"exit code {process.returncode}, with whole checkpoints of the steps {steps}"
 
 
-def on_a_full_card(setting: Setting) -> Result:
-    """Whatever torch, cuBLAS and cuDNN raise on a card that is full is taken for running out of memory."""
+def on_a_full_gpu(setting: Setting) -> Result:
+    """Whatever torch, cuBLAS and cuDNN raise on a GPU that is full is taken for running out of memory."""
     x = torch.ones(1, 8, 8, 8, device=device())
     trainer.release_memory()
     ballast = []
@@ -378,7 +378,7 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     "ddp": partial(only_on_nvidia, distributed),
     "signal": stopped,
     "fit": fitted,
-    "full-card": partial(only_on_nvidia, on_a_full_card),
+    "full-card": partial(only_on_nvidia, on_a_full_gpu),
     "resume": resumed,
     "preservation": partial(against_cpu, f"{SHORT_RUN} {PRESERVED} --gradient_checkpointing", 0.02),
     "training-adapter": with_training_adapter,
@@ -421,11 +421,11 @@ def describe_machine() -> str:
     if not torch.accelerator.is_available():
         raise trainer.UserError(f"{why_no_gpu()} Or try the check itself with --simulated --small.")
     backend = torch.get_device_module(device())
-    card = backend.get_device_name() if hasattr(backend, "get_device_name") else device().type
+    gpu_name = backend.get_device_name() if hasattr(backend, "get_device_name") else device().type
     if device().type == "cuda":
-        card += f", {torch.cuda.mem_get_info()[1] / GIB:.0f} GiB, CUDA {torch.version.cuda}"
+        gpu_name += f", {torch.cuda.mem_get_info()[1] / GIB:.0f} GiB, CUDA {torch.version.cuda}"
     versions = [f"{name} {importlib.metadata.version(name)}" for name in PACKAGES if importlib.util.find_spec(name)]
-    return f"Device: {card}\n\nPython {platform.python_version()} on {platform.system()}; {', '.join(versions)}"
+    return f"Device: {gpu_name}\n\nPython {platform.python_version()} on {platform.system()}; {', '.join(versions)}"
 
 
 def run_part(name: str, setting: Setting) -> tuple[str, str]:

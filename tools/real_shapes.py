@@ -272,7 +272,7 @@ def save_zeros(model: torch.nn.Module, path: Path, dtype: torch.dtype) -> None:
         Path(f"{path}.index.json").write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": files}))
 
 
-def save_hollow(name: str, folder: Path) -> Path:
+def save_sparse_base(name: str, folder: Path) -> Path:
     """Write a pipeline of zeros in diffusers' layout, and in the types that it is published in."""
     pipe = random_pipeline(name, "meta", torch.bfloat16)
     pipe.save_config(folder)
@@ -294,4 +294,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("name", choices=PIPELINES)
     parser.add_argument("folder", type=Path)
-    save_hollow(**vars(parser.parse_args()))
+    save_sparse_base(**vars(parser.parse_args()))

@@ -57,7 +57,7 @@ class Meter:
     highest: int = 0  # in the whole process
     copied_in: int = 0
     copied_out: int = 0
-    hollow_on_host: int = 0  # the main memory that copies of hollow tensors would be taking now
+    valueless_on_host: int = 0  # the main memory that copies of valueless tensors would be taking now
     reads: Counter[str] = field(default_factory=Counter)  # by file and line
     capacity: float = 80 * 2**30  # lower it to run out of memory
     allowed: float = 1.0  # the share of that which the process has limited itself to
@@ -109,7 +109,7 @@ def without_values() -> Iterator[None]:
         METER.has_values = True
 
 
-# Tensors: a storage on the device points at a host storage, its `host`, which is on the meta device if it is hollow.
+# Tensors: a storage on the device points at a host storage, its `host`, which is a meta one if it has no values.
 
 
 def is_on_device(value: object) -> bool:
@@ -120,11 +120,11 @@ def host_of(tensor: Tensor) -> Any:
     return getattr(tensor.untyped_storage(), "host", None)
 
 
-def is_hollow(tensor: Tensor) -> bool:
+def has_no_values(tensor: Tensor) -> bool:
     return (host := host_of(tensor)) is not None and host.device.type == "meta"
 
 
-def hollow(size: int) -> Any:
+def meta_storage(size: int) -> Any:
     return torch.UntypedStorage(size, device="meta")
 
 
@@ -141,7 +141,7 @@ def allocate(result: Tensor) -> Any:
     METER.allocate(size)
     is_large = size > SMALL and result.dtype not in (torch.int64, torch.int32, torch.bool)
     if result.is_meta or (is_large and not METER.has_values):
-        host = hollow(size)
+        host = meta_storage(size)
     storage = internals._construct_storage_from_data_pointer(host._cdata, torch.device(NAME, 0), size)
     storage.host = host
     weakref.finalize(storage, METER.free, size)
@@ -202,22 +202,23 @@ class Kernel:
         return mapped(lambda x: x if x is None or (is_attention and x.ndim == 3) else x.to(half), result)
 
     def shapes(self, args: Any, kwargs: Any) -> Any:
-        """The result for hollow tensors. Working it out is slow, and a model's blocks ask the same again and again."""
+        """The result for tensors without values. Working it out is slow, and a model's blocks repeat the question."""
         if self.name == "all" and len(args) == 1:  # "all finite": real values may not be, which runs with values test
             return torch.tensor(True, device="cpu")
-        if self.op._schema.is_mutable or self.name == "index":
+        is_in_place = self.name in ("addmm_", "add_", "mul_")
+        if (self.op._schema.is_mutable and not is_in_place) or self.name == "index":
             return self.compute(args, kwargs, set())
         key = repr(mapped(lambda x: (x.shape, x.stride(), x.dtype) if isinstance(x, Tensor) else x, (args, kwargs)))
         if key not in self.known_shapes:
             self.known_shapes[key] = self.compute(args, kwargs, set())
-        return self.known_shapes[key]
+        return args[0] if is_in_place else self.known_shapes[key]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         mapped(leaves.append, (args, kwargs))
         self.check(leaves)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        on_meta = any(map(is_hollow, tensors))
+        on_meta = any(map(has_no_values, tensors))
         if self.name in WAITS_FOR_A_RESULT:
             METER.note_read()
             if on_meta and self.name == "_local_scalar_dense":
@@ -229,7 +230,8 @@ class Kernel:
                 return torch.device("meta" if on_meta else "cpu")
             if not is_on_device(leaf):
                 return leaf
-            is_mask = self.name == "index" and leaf.dtype == torch.bool and not is_hollow(leaf)  # it sets the shape
+            # A mask's values set the shape of the result.
+            is_mask = self.name == "index" and leaf.dtype == torch.bool and not has_no_values(leaf)
             host = to_host(leaf, on_meta and not is_mask)
             given[id(host)] = host, leaf
             return host
@@ -243,7 +245,7 @@ class Kernel:
             if written.shape != result.shape:  # an out= tensor that was resized
                 point(written, allocate(result), result)
             elif on_meta:
-                make_hollow(written)
+                drop_values(written)
             return written
 
         with internals._AutoDispatchBelowADInplaceOrView():
@@ -253,16 +255,16 @@ class Kernel:
             return mapped(lift, self.compute(host_args, host_kwargs, {tensor.dtype for tensor in tensors}))
 
 
-def make_hollow(tensor: Tensor) -> None:
+def drop_values(tensor: Tensor) -> None:
     storage: Any = tensor.untyped_storage()
-    storage.host = hollow(storage.nbytes())
+    storage.host = meta_storage(storage.nbytes())
 
 
 def untouched_zeros(size: int) -> Any:
     """A host storage that is counted, but takes no memory until it is written to. An allocator may write at once."""
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    METER.hollow_on_host += size
-    weakref.finalize(pages, lambda: setattr(METER, "hollow_on_host", METER.hollow_on_host - size))
+    METER.valueless_on_host += size
+    weakref.finalize(pages, lambda: setattr(METER, "valueless_on_host", METER.valueless_on_host - size))
     return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
 
 
@@ -281,11 +283,11 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     elif not is_on_device(source):
         METER.copied_in += target.nbytes
     with internals._AutoDispatchBelowADInplaceOrView():
-        if not (is_hollow(target) or is_hollow(source)):
+        if not (has_no_values(target) or has_no_values(source)):
             into, out_of = (to_host(each, False) if is_on_device(each) else each for each in (target, source))
             into.copy_(out_of)
         elif is_on_device(target):
-            make_hollow(target)
+            drop_values(target)
         elif size := target.untyped_storage().nbytes():
             point(target, untouched_zeros(size), target)
     return target
@@ -302,16 +304,16 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attention in one kernel that keeps no matrix of scores, where an NVIDIA card from the RTX 30s on has one.
+    """Attention in one kernel that keeps no matrix of scores, where an NVIDIA GPU from the RTX 30s on has one.
 
-    Older cards have none for bf16, so the figures of memory hold for them only in fp16.
+    Older GPUs have none for bf16, so the figures of memory hold for them only in fp16.
     """
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
     if attn_mask is not None and attn_mask.dtype != query.dtype:  # the CPU's kernel would take fp32 too
         raise RuntimeError(f"attention: expected a mask of dtype {query.dtype}, but found {attn_mask.dtype}")
     has_no_kernel = query.ndim != 4 or (enable_gqa and attn_mask is not None) or METER.is_a_mac
-    if dropout_p or has_no_kernel:  # a card fuses dropout too, so this only overstates its memory
+    if dropout_p or has_no_kernel:  # a GPU fuses dropout too, so this only overstates its memory
         plain = torch.ops.aten._scaled_dot_product_attention_math
         return plain(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
     query, key, value = (each if each.stride(-1) == 1 else each.contiguous() for each in (query, key, value))
@@ -322,7 +324,7 @@ def attention(
 def backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Run out of memory only once the pass is over. An error within it would abort the process, in torch's guard.
 
-    A card raises in the midst of the pass. Either way `backward` raises, and its callers discard the gradients.
+    A GPU raises in the midst of the pass. Either way `backward` raises, and its callers discard the gradients.
     """
     original(*args, **kwargs)
     problem, METER.refusal = METER.refusal, ""
@@ -366,21 +368,21 @@ class Backend:
             "device": lambda index: nullcontext(),
             "get_device_name": lambda device=None: "simulated device",
             "get_amp_supported_dtype": lambda: list(HALVES),
-            # It draws from the CPU's generator. A card draws other numbers, but only dropout draws on the device.
+            # It draws from the CPU's generator. A GPU draws other numbers, but only dropout draws on the device.
             "get_rng_state": lambda device=None: torch.get_rng_state(),
             "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
             "manual_seed_all": lambda seed: None,
-            # Nothing is cached or queued here. A card's cache and its gaps are what the fitting leaves a margin for.
+            # Nothing is cached or queued here. A GPU's cache and its gaps are what the fitting leaves a margin for.
             "empty_cache": lambda: None,
             "synchronize": lambda device=None: None,
         }
-        functions |= self.of_a_mac() if METER.is_a_mac else self.of_a_card()
+        functions |= self.of_a_mac() if METER.is_a_mac else self.of_a_gpu()
         if name not in functions:
             raise AttributeError(name)
         return functions[name]
 
     @staticmethod
-    def of_a_card() -> dict[str, Callable[..., Any]]:
+    def of_a_gpu() -> dict[str, Callable[..., Any]]:
         return {
             "is_bf16_supported": lambda including_emulation=True: True,
             "memory_allocated": lambda device=None: METER.held,
@@ -389,7 +391,7 @@ class Backend:
             "set_per_process_memory_fraction": lambda share, device=None: setattr(METER, "allowed", share),
             "max_memory_allocated": lambda device=None: METER.peak,
             "reset_peak_memory_stats": lambda device=None: setattr(METER, "peak", METER.held),
-            # The CPU's, which do nothing. A race between a card's streams is for `make gpu-check` to find.
+            # The CPU's, which do nothing. A race between a GPU's streams is for `make gpu-check` to find.
             "Stream": lambda device=None: torch.cpu.Stream(),
             "Event": torch.cpu.Event,
             "stream": torch.cpu.stream,
@@ -460,7 +462,7 @@ def with_cuda_available(original: Callable[..., Any], *args: Any, **kwargs: Any)
 
 
 def renaming_cuda(original: Callable[..., Any], *args: Any) -> dict[str, str]:
-    """The device map that diffusers would choose, with this device in the card's place."""
+    """The device map that diffusers would choose, with this device in the GPU's place."""
     return {part: str(place).replace("cuda", NAME) for part, place in with_cuda_available(original, *args).items()}
 
 
@@ -491,7 +493,7 @@ def install() -> None:
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
     _setup_privateuseone_for_python_backend(NAME, Backend())
-    # The engine would give the device a thread of its own, which has no Python state when the process ends. A card
+    # The engine would give the device a thread of its own, which has no Python state when the process ends. A GPU
     # has that thread, but torch hands it the caller's state, and the trainer keeps none of its own by thread.
     torch.autograd.set_multithreading_enabled(False)
     torch.autograd.backward = partial(backward, torch.autograd.backward)

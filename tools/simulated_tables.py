@@ -1,4 +1,4 @@
-"""The benchmark's two tables that need no GPU: what a step asks of a device, and what fits a card."""
+"""The benchmark's two tables that need no GPU: what a step asks of a device, and what fits a GPU."""
 
 import json
 import os
@@ -50,11 +50,11 @@ def counted(command: list[Any], base: Path, photos: Path, flags: str) -> dict[st
 
 def hollow_bases(names: list[str]) -> Iterator[tuple[str, Path]]:
     os.environ["HF_HUB_OFFLINE"] = "1"  # or importing bitsandbytes may fetch a kernel, here and in each script
-    from real_shapes import save_hollow
+    from real_shapes import save_sparse_base
 
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            yield name, save_hollow(name, Path(folder))
+            yield name, save_sparse_base(name, Path(folder))
 
 
 def row(*cells: object) -> None:
@@ -84,7 +84,7 @@ def print_counts(models: list[str], photos: Path, peers: dict[Path, str], varian
 
 def print_memory(models: list[str], photos: Path, budgets: list[float], variants: list[str]) -> None:
     """A whole run of two steps, with samples, for each model and budget."""
-    row("Model", "Budget", "Peak", "Copied in a step", "Swapped weights", "Private main memory", "Savings")
+    row("Model", "Budget", "Peak", "Copied in a step", "Swapped weights", "Private main memory", "Memory options")
     row(*["---"] * 7)
     command = [sys.executable, ROOT / "tools" / "counts.py", "--whole", TRAINER]
     for name, base in hollow_bases(models or list(LAYERS)):
@@ -99,8 +99,8 @@ def print_memory(models: list[str], photos: Path, budgets: list[float], variants
             if "error" in figures:
                 row(f"{name} {more}".strip(), f"{budget:g}", figures["error"])
                 continue
-            (savings,) = re.findall(r"fitted into .* with: (.*)", figures["printed"])
+            (options,) = re.findall(r"fitted into .* with: (.*)", figures["printed"])
             swapped = re.search(r"(\S+) GiB of weights wait in main memory", figures["printed"])
             waiting = float(swapped[1]) if swapped else 0
             sizes = figures["peak GiB"], figures["copied GiB"], waiting, figures["private GiB"]
-            row(f"{name} {more}".strip(), f"{budget:g}", *(f"{size:.1f}" for size in sizes), f"`{savings}`")
+            row(f"{name} {more}".strip(), f"{budget:g}", *(f"{size:.1f}" for size in sizes), f"`{options}`")

@@ -1,5 +1,6 @@
 """The steps from a job to a run. The script's `build_run` takes them in turn."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,17 @@ from dreambooth_tools.speed.blocks import compile_blocks
 from dreambooth_tools.speed.budget import MemoryLog, memory_budget
 from dreambooth_tools.speed.tuned_layers import fuse_lora_layers
 from dreambooth_tools.validation.prior import generate_class_images
+
+
+def freeze_imports(job: Job) -> None:
+    """Keep the imported modules out of garbage collections, each of which would take half a second to walk them.
+
+    Nothing that exists by now is ever collected, so this is for a command, and not for a notebook.
+    """
+    import diffusers
+
+    getattr(diffusers, job.family.pipeline)
+    gc.freeze()
 
 
 def does_something(hook: Callable[..., None]) -> bool:

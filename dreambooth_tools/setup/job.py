@@ -8,7 +8,8 @@ from typing import Any
 import accelerate
 import torch
 
-from dreambooth_tools.basics.console import format_first_few, warn
+from dreambooth_tools import __version__
+from dreambooth_tools.basics.console import format_first_few, say, warn
 from dreambooth_tools.basics.definitions import Args, Size, Tensors
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.data.buckets import make_buckets
@@ -130,6 +131,7 @@ def earlier_options(checkpoint: Checkpoint, args: Args, family: type[Family], re
 
 def check_job(given: Args, recipe: Recipe) -> Job:
     """Lay the preset, the hook's changes, --init_lora and the family's defaults around the user's options."""
+    say(f"train-dreambooth-lora {__version__}: checking the base and the photos")  # before the slow imports
     accelerator = start_accelerator(given)
     checkpoint = find_checkpoint(given, recipe.read_checkpoint)
     family = find_family(given, recipe.families)

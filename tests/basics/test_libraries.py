@@ -45,6 +45,7 @@ def test_a_diffusers_without_the_family_is_named():
         family.check_options(options())
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_a_broken_torchvision_is_named_with_its_own_error(tmp_path):
     code = "raise RuntimeError('operator torchvision::nms does not exist')"

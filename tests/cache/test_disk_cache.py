@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 from PIL import Image
-from runs import DATA, SAMPLES, assert_same, differ, replace_everywhere, slow, snapshot, train, trainer
+from runs import DATA, SAMPLES, assert_same, differ, replace_everywhere, snapshot, train, trainer
 from safetensors.torch import load_file, save_file
 
 from dreambooth_tools.basics.files import write_file
@@ -59,6 +59,7 @@ def test_a_second_run_encodes_and_loads_only_what_has_changed(work, photos, tmp_
     assert work(flags + SAMPLES) == (1, 0, {"unet", "text_encoder", "vae"})  # the negative prompt, and the decoder
 
 
+@pytest.mark.slow
 def test_each_setting_that_changes_an_entry_misses(work):
     work()
     for flags, expected in {
@@ -107,14 +108,15 @@ def test_past_the_budget_the_disk_serves_each_step_even_if_it_is_emptied(work, t
         assert_same(tmp_path / "plain", tmp_path / output)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "more"),
     [
         ("sd3", "--train_text_encoder"),
         ("z_image", ""),
-        slow("qwen_image", ""),
-        slow("klein", ""),
-        slow("deepfloyd", ""),
+        ("qwen_image", ""),
+        ("klein", ""),
+        ("deepfloyd", ""),
     ],
 )
 def test_the_families_train_alike_from_the_disk(name, more, work, tiny_model, tmp_path):

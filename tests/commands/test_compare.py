@@ -67,6 +67,7 @@ def test_each_family_is_drawn_as_its_run_drew_it(name, tiny_model, photos, tmp_p
     assert "The sheet goes unscored" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trained", "drawn", "steps", "guidance"), [("raw", "turbo", 8, 0), ("turbo", "raw", 25, 4.5)]
 )

@@ -24,6 +24,7 @@ def found(folder, flag="--instance_data_dir", more=""):
     return [Path(photo.name).relative_to(folder).as_posix() for photo in photos]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("ending", ["-masklabel", "_mask", ".MASK"])
 def test_masks_beside_the_photos_are_used_as_masks(ending, tmp_path, baseline):
     (tmp_path / "photos").mkdir()

@@ -57,6 +57,7 @@ def test_a_reference_of_another_shape_is_cropped_with_a_warning(base, photos, tm
     assert trainer.View.at(run.dataset.photos[0], (32, 32)).reference.left == (90 - 32) // 2
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("form", ["saved", "folder"])
 def test_a_data_sets_columns_give_the_same_run_as_folders(form, base, photos, tmp_path):
     rows = [{"file_name": f"{n}.png", "old_file_name": f"old-{n}.png", "edit": f"paint it {n}"} for n in range(5)]

@@ -65,6 +65,7 @@ def stock_edit(pipe, name, path, **more):
     return np.asarray(pipe(image=Image.open(path), prompt=PROMPT, **settings | more).images[0], dtype=float)
 
 
+@pytest.mark.quick_cases(2)
 @editors
 def test_predict_equals_the_stock_pipelines_with_a_reference(name, tiny_model, before, small_references):
     pipe, family, seen = stock(tiny_model(name)), load(tiny_model(name)), []
@@ -91,7 +92,7 @@ def test_predict_equals_the_stock_pipelines_with_a_reference(name, tiny_model, b
     assert min((actual[0] - other).abs().max() for other in actual[1:]) > 2e-4
 
 
-@each(tiny.EDITORS, quick=["kontext", "qwen_edit_plus"])
+@each(tiny.EDITORS, quick=["kontext"])
 def test_the_export_the_comparison_and_the_card_edit_as_the_live_model_did(
     name, tiny_model, before, small_references, tmp_path, monkeypatch, no_plot
 ):
@@ -113,8 +114,9 @@ def test_the_export_the_comparison_and_the_card_edit_as_the_live_model_did(
     assert np.abs(np.asarray(names["picture"]) - live).max() <= 1
 
 
+@pytest.mark.quick_cases(1)
 @each(tiny.EDITORS, quick=["kontext", "qwen_edit"])
-def test_caches_savings_and_a_resume_agree(name, tiny_model, tmp_path, no_plot):
+def test_caches_memory_options_and_a_resume_agree(name, tiny_model, tmp_path, no_plot):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} {pairs()} --aspect_ratio_buckets 16,32 --random_flip "
     flags += "--caption_dropout 0.4 --max_train_steps 3 --checkpointing_steps 2 --crop_variants 2 "
     flags += "--class_prompt ball --output_preservation_weight 1 " + "--train_text_encoder " * (name == "kontext")
@@ -124,6 +126,7 @@ def test_caches_savings_and_a_resume_agree(name, tiny_model, tmp_path, no_plot):
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_the_disk_cache_keeps_a_prompt_apart_for_each_reference(tiny_model, tmp_path, monkeypatch, no_plot):
     flags = f"--pretrained_model_name_or_path {tiny_model('qwen_edit_plus')} --resolution 16 " + LINEAR
     cached = f" --disk_cache_dir {tmp_path / 'cache'} "
@@ -159,6 +162,7 @@ COLOURS = {"red": (200, 40, 50), "sky": (150, 205, 250), "night": (20, 20, 70)} 
 EDITED = {"red": "sky", "sky": "night", "night": "red"}
 
 
+@pytest.mark.slow
 def test_a_tiny_model_learns_what_only_the_reference_tells(tmp_path):
     """One instruction and one seed for three pairs: without the reference, all three samples would be the same."""
     torch.manual_seed(0)

@@ -103,6 +103,7 @@ def test_predict_equals_what_the_stock_pipeline_hands_its_scheduler(name, tiny_m
     assert not torch.allclose(actual[0], actual[1])
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", [name for name in tiny.PIPELINES if "deepfloyd" not in name])
 def test_the_stock_pipeline_turns_our_latents_back_into_the_vaes(name, tiny_model):
     pipe, family, decoded = stock(tiny_model(name)), load(tiny_model(name)), []
@@ -122,7 +123,7 @@ def test_the_stock_pipeline_turns_our_latents_back_into_the_vaes(name, tiny_mode
     torch.testing.assert_close(decoded[0], expected, atol=1e-5, rtol=1e-4)
 
 
-@each(tiny.PIPELINES, quick=["sd", "sdxl", "flux", "z_image"])
+@each(tiny.PIPELINES, quick=["sdxl", "flux"])
 def test_the_loss_falls_and_each_exported_file_draws_what_the_live_model_drew(name, tiny_model, tmp_path):
     flags = flags_for(name, tiny_model(name)) + SAMPLES + f"--validation_data_dir {DATA / 'subject'} --lora_alpha 12 "
     flags += "--lora_dropout 0.1 --max_train_steps 12 --learning_rate 5e-3 --text_encoder_lr 5e-3 "
@@ -154,6 +155,7 @@ def test_prior_captions_buckets_cache_and_resume_agree(name, tiny_model, tmp_pat
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", tiny.WITH_CLIP)
 def test_half_precision_keeps_fp32_adapters_in_the_encoders_too(name, tiny_model, tmp_path):
     precision = "bf16" if name in ("sd", "flux") else "fp16"  # test_device.py has every family in its usual one
@@ -199,6 +201,7 @@ def test_clip_skip_equals_an_encoder_cut_short(tiny_model):
     )
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("name", "flags", "settings"),
     [
@@ -251,6 +254,7 @@ def test_krea_caches_no_padding_and_has_its_scripts_rank_and_rate(tiny_model, tm
     assert train(tmp_path / "c", flags + "--rank 4").args.rank == 4
 
 
+@pytest.mark.slow
 def test_kreas_norms_stay_in_fp32_when_it_comes_from_one_file(tiny_model, tmp_path):
     base, flags = tiny_model("krea2"), "--resolution 16 --mixed_precision bf16 --pretrained_model_name_or_path "
     file = base / "transformer" / "diffusion_pytorch_model.safetensors"

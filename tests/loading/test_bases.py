@@ -21,6 +21,7 @@ from dreambooth_tools.loading.scheduler import correct_scheduler
 pytestmark = pytest.mark.usefixtures("no_plot")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", ["sd", "sdxl"])
 def test_a_single_file_trains_as_its_folder_does(name, tiny_model, tmp_path):
@@ -267,6 +268,7 @@ def test_a_pickle_is_never_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", ["sd", "klein", "qwen_image"])
 def test_a_vae_in_one_file_equals_its_folder(name, tiny_model, tmp_path):

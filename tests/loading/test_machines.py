@@ -45,7 +45,7 @@ linux_only = pytest.mark.skipif(platform.system() != "Linux", reason="other syst
 def real_size(tmp_path_factory):
     """A pipeline of zeros at its real size and in its published types, in files that take no room."""
     root = tmp_path_factory.mktemp("real")
-    return lambda name: root / name if (root / name).exists() else real_shapes.save_hollow(name, root / name)
+    return lambda name: root / name if (root / name).exists() else real_shapes.save_sparse_base(name, root / name)
 
 
 @pytest.fixture
@@ -154,6 +154,7 @@ def test_a_download_without_room_is_refused_and_what_is_there_does_not_count(mac
     assert train(tmp_path, BASE + "someone/sd").progress.step == 2
 
 
+@pytest.mark.slow
 def test_the_presets_fp16_files_serve_without_a_connection_and_can_be_declined(hub, tmp_path, monkeypatch):
     hub.repos["someone/sd"] = hub_layouts.save("sd15", tmp_path / "repository")
     flags = BASE + "someone/sd --preset subject --mixed_precision bf16 --resolution 16 --validation_prompt a "
@@ -292,7 +293,7 @@ CU126 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
         (CU126, (12, 0), "whl/cu130"),
     ],
 )
-def test_a_card_without_kernels_is_refused_where_torch_warns(build, capability, remedy, monkeypatch):
+def test_a_gpu_without_kernels_is_refused_where_torch_warns(build, capability, remedy, monkeypatch):
     # What the driver and the build would tell. Both torch's check and ours read no more than this.
     answers = {
         "get_arch_list": build,
@@ -319,7 +320,7 @@ def test_a_card_without_kernels_is_refused_where_torch_warns(build, capability, 
         check_kernels(torch.device("cuda"))
 
 
-def test_the_card_is_checked_before_anything_is_fetched(hub, tmp_path, monkeypatch):
+def test_the_gpu_is_checked_before_anything_is_fetched(hub, tmp_path, monkeypatch):
     hub.repos["someone/sd"] = DATA / "base"
     replace_everywhere(monkeypatch, "check_kernels", lambda device: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -360,6 +361,7 @@ def test_a_rename_or_a_deletion_that_is_refused_twice_is_tried_again(baseline, t
     assert_same(tmp_path, tmp_path / "earlier-run-1")
 
 
+@pytest.mark.slow
 def test_an_old_checkpoint_that_stays_open_ends_no_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(os, "rename", refusing(os.rename, 99))
     train(tmp_path, "--checkpointing_steps 1 --checkpoints_total_limit 1")

@@ -25,6 +25,7 @@ def assert_loads_exactly(run, file):
     torch.testing.assert_close(stock, live, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.oldest
 @pytest.mark.parametrize(
     ("name", "flags", "files"),

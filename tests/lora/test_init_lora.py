@@ -40,6 +40,7 @@ def random_lora(model, layers, rank, alpha):
     return peft.get_peft_model_state_dict(model), config.to_dict()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", [LORA, KOHYA])
 def test_our_own_files_bring_their_rank_and_their_encoder(name, baseline, tmp_path):
@@ -65,6 +66,7 @@ def test_a_headers_alpha_gives_the_strength_on_each_family(name, tiny_model, tmp
     assert_starts_as(tmp_path / "theirs" / LORA, tmp_path / "out", tiny_model(name))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", [LORA, "pytorch_lora_weights.bin"])
 def test_upstreams_names(name, tmp_path):
     pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
@@ -119,6 +121,7 @@ def test_what_is_given_holds_or_is_refused(baseline, tmp_path):
             train(tmp_path / "c", flags + change)
 
 
+@pytest.mark.slow
 def test_a_runs_file_is_found_by_its_name_and_its_extra_parameters_return(tmp_path, monkeypatch, capsys):
     def unfreeze(model):
         model.unet.conv_out.bias.requires_grad_(True)

@@ -5,13 +5,14 @@ import shutil
 
 import diffusers
 import pytest
-from runs import DATA, LINEAR, LORA, SAMPLES, assert_same, checked_job, differ, metrics, slow, train, trainer, words
+from runs import DATA, LINEAR, LORA, SAMPLES, assert_same, checked_job, differ, metrics, train, trainer, words
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
-    ("name", "layers"), [("flux", "to_q,proj_mlp,x_embedder"), slow("z_image", "to_v,w2"), ("sd", "to_k,conv1,conv")]
+    ("name", "layers"), [("flux", "to_q,proj_mlp,x_embedder"), ("z_image", "to_v,w2"), ("sd", "to_k,conv1,conv")]
 )
 def test_it_trains_as_on_the_merged_base_and_samples_as_on_the_bare_one(name, layers, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 "
@@ -35,6 +36,7 @@ def test_it_trains_as_on_the_merged_base_and_samples_as_on_the_bare_one(name, la
     assert helped == bare != merged
 
 
+@pytest.mark.slow
 def test_it_is_found_on_the_hub_and_a_run_with_it_resumes(hub, tmp_path):
     helper = hub.repos["someone/helper"] = train(tmp_path / "helper", "--learning_rate 0.05").folder
     (helper / "more").mkdir()

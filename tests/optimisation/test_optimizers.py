@@ -135,6 +135,7 @@ def test_the_scaler_schedule(tmp_path):
         assert scaler.get_backoff_factor() == 1 / factor
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "flags",
     [

@@ -105,6 +105,7 @@ def test_fp8_training_goes_on_with_a_warning(tmp_path, baseline, capsys):
     assert_same(baseline(""), tmp_path)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", tiny.PIPELINES)
 def test_each_error_in_naming_layers_is_one_line_on_each_family(name, tiny_model, tmp_path, no_model):
     for flags, message in {

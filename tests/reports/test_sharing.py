@@ -65,6 +65,7 @@ def flags_of(mode, home, hub, tiny_model):
     return BASE + f"{base} {more[mode]}"
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "mode",
     ["folder", "single file", "transformer", "cached", "fine-tune", "cached fine-tune", "editing", "enlarging"],
@@ -107,6 +108,7 @@ def endings(folder):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_wandb_gets_how_a_run_ended_the_same_run_on_a_resume_and_no_path(home, monkeypatch, request):
     request.addfinalizer(wandb.teardown)

@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps
 from runs import (
     DATA,
-    FULL_CARD,
+    FULL_GPU,
     KOHYA,
     LORA,
     SAMPLES,
@@ -87,6 +87,7 @@ def test_out_of_memory_in_the_last_samples_leaves_the_lora(tmp_path, monkeypatch
     assert step_of(tmp_path) == 2 and checkpoints(tmp_path) == []
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("flags", ["--checkpointing_steps 2", SAMPLES + HELD_OUT, "--full_finetune"])
 def test_a_finished_command_has_nothing_to_do(flags, tmp_path, monkeypatch, capsys, no_plot):
     train(tmp_path, flags + LATEST)
@@ -197,6 +198,7 @@ def test_a_pipeline_is_exported_from_casts_after_its_state_is_safe(tmp_path, mon
 # A side job never ends a run
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("owner", "name", "job"),
     [
@@ -241,6 +243,7 @@ def closed_file():
         return file
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("stream", [broken_pipe, closed_file, lambda: None])
 @pytest.mark.parametrize("name", ["stdout", "stderr"])
 def test_a_closed_console(name, stream, tmp_path, monkeypatch, capsys, no_plot):
@@ -311,7 +314,7 @@ def test_running_out_of_main_memory_gets_one_line(place, allocate, tmp_path, mon
     assert command(monkeypatch, tmp_path, "").startswith("Error: out of main memory. Try")
 
 
-@pytest.mark.parametrize("words", FULL_CARD)
+@pytest.mark.parametrize("words", FULL_GPU)
 def test_a_full_card_gets_one_line_whichever_library_finds_it(words, tmp_path, monkeypatch, no_plot):
     replace_everywhere(monkeypatch, "generate", failing(RuntimeError(words)))
     assert command(monkeypatch, tmp_path, SAMPLES).startswith("Error: out of memory. Try --gpu_memory_gb auto")

@@ -161,6 +161,7 @@ def test_a_folder_of_the_first_release_is_recognised(tmp_path, capsys):
     assert snapshot(tmp_path / "earlier-run-1") == before
 
 
+@pytest.mark.slow
 def test_a_run_never_trains_on_what_another_drew(photos, tmp_path, monkeypatch):
     replace_everywhere(monkeypatch, "draw_progress", DRAW_PROGRESS)
     flags = f"--instance_data_dir {photos} --max_train_steps 1 "

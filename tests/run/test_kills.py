@@ -162,6 +162,7 @@ def test_sigterm_does_not_wait_for_the_step(start, tmp_path):
     assert_resumes_exactly(tmp_path)
 
 
+@pytest.mark.slow
 def test_on_a_mac_the_main_thread_saves(start, tmp_path, on_cpu):
     process = start(["-c", AS_ON_A_MAC], ENDLESS)
     wait_for(lambda: "| 3/3000" in (tmp_path / "log").read_text(), process)
@@ -224,6 +225,7 @@ def signalled_in(method, owner, tmp_path, monkeypatch):
     return runs[1]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("owner", "method"), [(JointOptimizer, "step"), (validator, "save_png")])
 def test_a_signal_amid_the_optimizer_or_the_average_saves_a_whole_step(owner, method, tmp_path, monkeypatch):
     open_trackers = signalled_in(method, owner, tmp_path, monkeypatch)

@@ -69,6 +69,7 @@ def test_two_processes_equal_one_on_the_later_families_and_on_pairs(name, tiny_m
     assert_same(tmp_path / "one", tmp_path / "two", 1e-5)
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_second_process_saves_and_ends_both(tmp_path):
     command = [SCRIPT, *words(tmp_path / "out", "--max_train_steps 3000 --logging_steps 1")]
     first, second = two_processes(command, tmp_path / "log")

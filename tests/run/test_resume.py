@@ -96,6 +96,7 @@ def test_changes_are_refused_or_reported_and_take_effect(tmp_path, capsys):
     assert "--optimizer has changed" in output and "photos or their captions have changed" in output
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["state.pt", "state.json"])
 def test_latest_passes_over_a_damaged_checkpoint(name, tmp_path, capsys):
     train(tmp_path, TWO + LATEST)

@@ -50,6 +50,7 @@ more_flags = "--max_train_steps 20 --num_validation_images 1 --validation_infere
     assert place_of(Image.open(io.BytesIO(base64.b64decode(drawing.outputs[-1].data["image/png"])))) == "in the snow"
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("moment", ["train_step", "after_step"])
 def test_an_interrupt_saves_a_whole_step_and_is_raised(moment, tmp_path, monkeypatch, request):
     real, before = getattr(trainer, moment), signal.signal(signal.SIGINT, signal.default_int_handler)

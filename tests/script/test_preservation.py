@@ -76,6 +76,7 @@ def test_each_caption_has_the_class_in_its_subjects_place(passes, photos, tmp_pa
     assert run.dataset.all_prompts() >= {*own, *twins}
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_any_split_gives_the_same(tmp_path):
     flags = LINEAR + KEEP + prior(tmp_path / "class", 2) + "--train_text_encoder --caption_dropout 0.3 "
     flags += "--max_train_steps 3 --checkpointing_steps 2 --logging_steps 1 "

@@ -58,6 +58,7 @@ def test_without_the_tuned_layers_torch_func_works_and_the_result_is_the_same(tm
     torch.testing.assert_close(torch.func.grad(total)(noisy), torch.autograd.grad(total(noisy), noisy)[0])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "table", "flags"),
     [

@@ -18,6 +18,7 @@ def at_several(output, flags):
     return run_words(line)
 
 
+@pytest.mark.slow
 def test_each_photo_takes_every_resolution_that_it_fills(tmp_path):
     (tmp_path / "photos").mkdir()
     for name, size in {"large": (64, 64), "wide": (128, 64), "middling": (34, 34), "small": (12, 12)}.items():

@@ -36,6 +36,7 @@ def test_batch_4_equals_accumulation_4(tmp_path):
     assert metrics(tmp_path / "a")[0]["loss"] == pytest.approx(metrics(tmp_path / "b")[0]["loss"], rel=1e-4)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "flags",
     [
@@ -51,6 +52,7 @@ def test_these_change_no_bit(flags, baseline, tmp_path):
     assert_same(baseline(CROPS + "--lora_dropout 0.2"), tmp_path / "b")
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "flags",
     ["--seed 1", "--lora_dropout 0.5", "--max_grad_norm 1e-4", "--center_crop", "--image_interpolation_mode nearest"],

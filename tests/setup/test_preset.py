@@ -57,6 +57,7 @@ def test_without_the_hub_it_goes_on_unscored(tmp_path, capsys):
         settled(tmp_path, "--subject_score_model someone/absent")
 
 
+@pytest.mark.slow
 def test_a_later_preset_alters_no_stored_run(hub, tmp_path, monkeypatch, capsys):
     flags = QUICK + "--checkpointing_steps 2 --validation_prompt a "
     run_words(line(tmp_path / "a", flags))
@@ -71,6 +72,7 @@ def test_a_later_preset_alters_no_stored_run(hub, tmp_path, monkeypatch, capsys)
     assert settled(tmp_path / "d").rank == 8
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -99,6 +101,7 @@ def test_it_follows_the_lora_that_it_starts_from(hub, baseline, tmp_path):
     assert (args.rank, args.lora_layers, args.train_batch_size) == (2, None, 1)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", tiny.PIPELINES)
 def test_each_family_adapts_all_attention_and_feed_forward_layers(name, hub, tiny_model, tmp_path, capsys):
     args = settled(tmp_path, f"--pretrained_model_name_or_path {tiny_model(name)}")
@@ -128,8 +131,8 @@ def test_each_family_adapts_all_attention_and_feed_forward_layers(name, hub, tin
         (QwenImageEditPlus, 7, "bf16"),
     ],
 )
-def test_the_precision_is_what_the_card_has(family, capability, expected, monkeypatch):
-    # What a card tells torch's own `is_bf16_supported`. A T4 can hold bf16 tensors, and emulates their arithmetic.
+def test_the_precision_is_what_the_gpu_has(family, capability, expected, monkeypatch):
+    # What a GPU tells torch's own `is_bf16_supported`. A T4 can hold bf16 tensors, and emulates their arithmetic.
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)

@@ -16,7 +16,7 @@ import tiny
 import torch
 import transformers
 from PIL import Image
-from runs import DATA, LINEAR, ROOT, SAMPLES, assert_same, each, lora, metrics, pairs, prior, slow, train, trainer
+from runs import DATA, LINEAR, ROOT, SAMPLES, assert_same, each, lora, metrics, pairs, prior, train, trainer
 from simulated_device import METER, without_values
 
 from dreambooth_tools.basics.definitions import DTYPES
@@ -100,28 +100,28 @@ def test_the_device_counts_bytes_alike_with_and_without_values():
 
     start, size = METER.held, 2 * 1024 * 32 * 4
     with without_values():
-        hollow = peak()
-    assert peak() == hollow and hollow[1] == size and 3 * size < hollow[0] < 8 * size  # the scores would be 32
+        counted = peak()
+    assert peak() == counted and counted[1] == size and 3 * size < counted[0] < 8 * size  # the scores would be 32
     assert METER.held == start
 
 
-def test_a_hollow_tensors_copy_is_counted_but_takes_no_main_memory():
-    process, counted = psutil.Process(), METER.hollow_on_host
+def test_a_valueless_tensors_copy_is_counted_but_takes_no_main_memory():
+    process, counted = psutil.Process(), METER.valueless_on_host
     with without_values():
         on_device = torch.ones(2**13, device="sim").expand(2**12, -1)
         before = process.memory_info().rss
         copies = [on_device.cpu() for _ in range(8)]  # 1 GiB
     assert process.memory_info().rss - before < GIB / 16 and not copies[-1].any()
-    assert METER.hollow_on_host == counted + GIB
+    assert METER.valueless_on_host == counted + GIB
     copies.clear()
-    assert METER.hollow_on_host == counted
+    assert METER.valueless_on_host == counted
 
 
 # The trainer on it
 
 
 @pytest.mark.oldest
-@each(tiny.PIPELINES | tiny.EDITORS, quick=["sdxl", "z_image", "kontext"])
+@each(tiny.PIPELINES | tiny.EDITORS, quick=["z_image"])
 def test_each_familys_documented_command(name, tiny_model, tmp_path):
     flags = documented(name) + SAMPLES + f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 "
     flags += f"--validation_images {DATA / 'subject' / '0.png'} " * (name == "deepfloyd2")
@@ -136,6 +136,7 @@ def test_each_familys_documented_command(name, tiny_model, tmp_path):
     assert before.std() > 1 and not np.array_equal(before, after)
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_a_run_with_everything_on_equals_the_cpus(tiny_model, tmp_path, request):
     flags = LINEAR + SAMPLES + f"--subject_score_model {tiny_model('dino')} --prompt_score_model {tiny_model('clip')} "
@@ -174,12 +175,14 @@ def test_fp16_skips_the_steps_that_overflow_and_resumes_exactly(tmp_path, monkey
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("flags", ["--gradient_accumulation_steps 2 --ema_decay 0.9", "--mixed_precision fp16"])
 def test_a_step_reads_from_the_device_once(flags, per_step, tmp_path):
     train(tmp_path, flags + " --max_train_steps 3 --train_text_encoder")
     assert per_step("reads") == [1, 1]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("flags", ["--offload", "--offload --no_cache_latents", ""])
 def test_what_is_on_the_device_together(flags, held_at, tmp_path):
     train(tmp_path / "out", SAMPLES + prior(tmp_path / "class", 1) + "--resolution 8 --train_batch_size 1 " + flags)
@@ -190,6 +193,7 @@ def test_what_is_on_the_device_together(flags, held_at, tmp_path):
     assert 0.9 * unet < min(held_at["UNet2DConditionModel"]) < unet + min(encoder, vae) / 2
 
 
+@pytest.mark.slow
 def test_offload_never_moves_what_trains(tmp_path, monkeypatch):
     """DDP hooks each parameter's gradient accumulator, which a parameter loses when it changes device."""
     accumulators, fired = [], []
@@ -211,6 +215,7 @@ def test_encoders_are_dropped_where_they_are(tmp_path):
     assert METER.copied_out < min(size_of("text_encoder"), size_of("vae")) / 4
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.oldest
 @pytest.mark.parametrize("flags", ["--offload --no_cache_latents", "--gpu_memory_gb 0.05"])
 def test_frozen_weights_leave_the_device_for_their_file_and_not_for_a_copy(flags, tmp_path):
@@ -235,7 +240,8 @@ def test_past_a_full_cache_the_denoiser_moves_once_a_batch(per_step, tmp_path):
     assert per_step("in") == per_step("in")[:1] * 2 == pytest.approx([everything] * 2, rel=0.05)
 
 
-@pytest.mark.parametrize("bits", [slow("4bit"), "8bit", "file"])
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", ["4bit", "8bit", "file"])
 def test_a_quantized_base_leaves_the_device_whole_and_quietly(bits, held_at, tmp_path, caplog):
     (tmp_path / "bnb.json").write_text(json.dumps({"load_in_4bit": True, "bnb_4bit_use_double_quant": True}))
     flag = f"--bnb_quantization_config_path {tmp_path / 'bnb.json'}" if bits == "file" else f"--quantize {bits}"
@@ -253,6 +259,7 @@ def test_a_quantized_base_leaves_the_device_whole_and_quietly(bits, held_at, tmp
     assert metrics(tmp_path / "quantized")[0]["loss"] == pytest.approx(expected, rel=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_gradient_checkpointing_lowers_the_peak(tmp_path, monkeypatch):
     rises = []
@@ -286,6 +293,7 @@ def test_on_mps_sdxl_decodes_in_fp32(tiny_model, tmp_path, monkeypatch):
     torch.testing.assert_close(run.family.pipe.vae.state_dict(), stored.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.oldest
 @pytest.mark.parametrize("flags", ["--mixed_precision bf16", "--mixed_precision fp16 --quantize 4bit --offload"])
 def test_the_printed_snippet_draws_as_the_run_did(flags, tiny_model, tmp_path, monkeypatch):
@@ -312,7 +320,7 @@ def test_after_running_out_of_memory_the_device_is_free_for_another_run(tmp_path
 
 
 def train_at_real_size(name, folder, flags):
-    base = real_shapes.save_hollow(name, folder / "base")
+    base = real_shapes.save_sparse_base(name, folder / "base")
     with without_values():
         return train(folder / "out", f"--pretrained_model_name_or_path {base} --max_train_steps 1 {flags}")
 

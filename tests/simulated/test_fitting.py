@@ -1,4 +1,4 @@
-"""Fitting a card, as the simulated device sees it. Run with: pytest --simulated tests/test_fitting.py"""
+"""Fitting a GPU, as the simulated device sees it. Run with: pytest --simulated tests/test_fitting.py"""
 
 import re
 
@@ -12,7 +12,7 @@ import torch.distributed
 from counts import Work
 from runs import (
     DATA,
-    FULL_CARD,
+    FULL_GPU,
     LINEAR,
     SAMPLES,
     assert_same,
@@ -22,7 +22,6 @@ from runs import (
     pairs,
     prior,
     replace_everywhere,
-    slow,
     snapshot,
     train,
     trainer,
@@ -67,7 +66,7 @@ def highest(monkeypatch):
     return measure
 
 
-@each([*TRANSFORMERS, "sdxl"], quick=["qwen_image", "sdxl"])
+@each([*TRANSFORMERS, "sdxl"], quick=["qwen_image"])
 def test_swapped_blocks_come_in_twice_a_step_never_go_back_and_change_no_bit(name, tiny_model, per_step, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --mixed_precision bf16 "
     flags += "--final_validation_prompt a --num_validation_images 1 --validation_inference_steps 2 "
@@ -84,10 +83,9 @@ def test_swapped_blocks_come_in_twice_a_step_never_go_back_and_change_no_bit(nam
     assert {weight.device.type for weight in run.weights.parameters.values()} == {"sim"}
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
-@pytest.mark.parametrize(
-    "more", [slow("--quantize 4bit"), "--quantize 4bit --swap_prefetch --offload", slow("--use_dora")]
-)
+@pytest.mark.parametrize("more", ["--quantize 4bit", "--quantize 4bit --swap_prefetch --offload", "--use_dora"])
 def test_swapping_with_other_features(more, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --resolution 16 --train_text_encoder "
     flags += SAMPLES + "--num_validation_images 1 "
@@ -117,7 +115,9 @@ def test_prefetching_copies_no_block_in_vain(tiny_model, per_step, tmp_path):
 def test_prefetching_pins_two_buffers_and_not_the_model(tmp_path, monkeypatch):
     pinned, before = [], METER.pinned
     monkeypatch.setattr(trainer, "after_step", lambda *_: pinned.append(METER.pinned - before))
-    flags = f"--pretrained_model_name_or_path {real_shapes.save_hollow('sdxl', tmp_path / 'base')} --resolution 64 "
+    flags = (
+        f"--pretrained_model_name_or_path {real_shapes.save_sparse_base('sdxl', tmp_path / 'base')} --resolution 64 "
+    )
     with without_values():
         run = train(tmp_path, flags + "--mixed_precision fp16 --blocks_to_swap 70 --swap_prefetch --max_train_steps 1")
     sizes = [sum(weight.nbytes for weight in frozen([block])) for block in repeated_blocks(run.family.denoiser)]
@@ -141,8 +141,9 @@ def test_ddp_takes_swapped_blocks(tiny_model, tmp_path, monkeypatch):
     assert wrapped == ["sim"]
 
 
-@pytest.mark.parametrize("words", FULL_CARD)
-def test_the_fitting_takes_any_librarys_word_for_a_full_card(words, tmp_path):
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("words", FULL_GPU)
+def test_the_fitting_takes_any_librarys_word_for_a_full_gpu(words, tmp_path):
     def fail_on_a_batch(module, given):
         if type(module).__name__ == "UNet2DConditionModel" and len(given[0]) > 1:
             raise RuntimeError(words)
@@ -169,7 +170,7 @@ def test_a_swapped_encoder_has_one_layer_on_the_device(name, tiny_model, tmp_pat
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
-def test_each_saving_lowers_the_peak_of_a_step_and_keeps_the_result(tmp_path, monkeypatch):
+def test_each_memory_option_lowers_the_peak_of_a_step_and_keeps_the_result(tmp_path, monkeypatch):
     peaks = []
     monkeypatch.setattr(trainer, "before_training", lambda _: METER.reset())
     monkeypatch.setattr(trainer, "after_step", lambda *_: peaks.append(METER.peak))
@@ -184,7 +185,8 @@ def test_each_saving_lowers_the_peak_of_a_step_and_keeps_the_result(tmp_path, mo
     assert all(later < 0.97 * earlier for earlier, later in zip(peaks, peaks[1:], strict=False))
 
 
-def test_a_budget_is_kept_with_no_more_savings_than_it_needs(highest, tmp_path, capsys):
+@pytest.mark.slow
+def test_a_budget_is_kept_with_no_more_options_than_it_needs(highest, tmp_path, capsys):
     flags = LINEAR + SAMPLES + "--train_batch_size 4 --max_train_steps 1 --train_text_encoder --center_crop "
     plain = highest(tmp_path / "plain", flags)
     with pytest.raises(
@@ -203,7 +205,8 @@ def test_a_budget_is_kept_with_no_more_savings_than_it_needs(highest, tmp_path, 
     assert highest(tmp_path / "again", flags + chosen[2]) <= least * GIB  # as printed, they are flags that do it
 
 
-def test_auto_takes_what_the_card_has_free_and_the_run_is_held_to_it(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_auto_takes_what_the_gpu_has_free_and_the_run_is_held_to_it(tmp_path, monkeypatch):
     monkeypatch.setattr(METER, "capacity", 30e6)
     flags = "--train_batch_size 16 --max_train_steps 1 --center_crop " + prior(tmp_path / "class", 16)
     flags += "--sample_batch_size 16 "
@@ -216,7 +219,8 @@ def test_auto_takes_what_the_card_has_free_and_the_run_is_held_to_it(tmp_path, m
         train(tmp_path / "c", "--gpu_memory_gb 0.05")
 
 
-def test_a_fitted_run_resumes_on_another_card_and_samples_alike(tmp_path):
+@pytest.mark.slow
+def test_a_fitted_run_resumes_on_another_gpu_and_samples_alike(tmp_path):
     flags = LINEAR + SAMPLES + "--resolution 16 --mixed_precision fp16 --lora_dropout 0.1 --ema_decay 0.5 "
     flags += "--resume_from_checkpoint latest --no_cache_latents "
     train(tmp_path / "a", flags + "--max_train_steps 3")
@@ -285,6 +289,7 @@ def test_an_edit_swaps_and_fits_like_the_rest(name, tiny_model, tmp_path):
     assert same_pictures(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_preservation_and_a_training_adapter_swap_and_fit_like_the_rest(highest, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model('z_image')} --mixed_precision bf16 --learning_rate 1e-2 "
     plain = highest(tmp_path / "helper", flags + "--gradient_checkpointing")
@@ -294,7 +299,8 @@ def test_preservation_and_a_training_adapter_swap_and_fit_like_the_rest(highest,
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
-def test_a_comparison_fits_a_card_that_the_base_does_not(tiny_model, tmp_path):
+@pytest.mark.slow
+def test_a_comparison_fits_a_gpu_that_the_base_does_not(tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --resolution 16 --learning_rate 1e-2 " + SAMPLES
     train(
         tmp_path / "run",
@@ -334,9 +340,9 @@ def test_qwen_masks_only_a_batch_that_has_padding(tiny_model, tmp_path):
     ("name", "more"),
     [("z_image", "--gpu_memory_gb 7"), ("flux2", "--gpu_memory_gb 15"), ("flux", "--quantize 4bit --gpu_memory_gb 7")],
 )
-def test_a_real_size_fits_a_small_card_in_every_phase(name, more, tmp_path, monkeypatch):
+def test_a_real_size_fits_a_small_gpu_in_every_phase(name, more, tmp_path, monkeypatch):
     monkeypatch.setattr(METER, "capacity", float(more.split()[-1]) / 0.97 * GIB)
-    flags = f"--pretrained_model_name_or_path {real_shapes.save_hollow(name, tmp_path / 'base')} {more} "
+    flags = f"--pretrained_model_name_or_path {real_shapes.save_sparse_base(name, tmp_path / 'base')} {more} "
     flags += f"--resolution 1024 --train_batch_size 1 --rank 16 --lora_layers {simulated_tables.LAYERS[name]} "
     flags += "--mixed_precision bf16 --max_train_steps 1 --final_validation_prompt a --validation_inference_steps 1"
     with without_values():
@@ -353,8 +359,11 @@ def test_the_preset_fits_sdxl_into_a_mac_of_16_gb(hub, tmp_path, monkeypatch):
     peaks = []
     monkeypatch.setattr(trainer, "before_training", lambda _: METER.reset())
     monkeypatch.setattr(trainer, "after_step", lambda *_: peaks.append(METER.peak))
-    flags = f"--pretrained_model_name_or_path {real_shapes.save_hollow('sdxl', tmp_path / 'base')} --preset subject "
+    flags = (
+        f"--pretrained_model_name_or_path {real_shapes.save_sparse_base('sdxl', tmp_path / 'base')} --preset subject "
+    )
     flags += "--resolution 1024 --train_batch_size 1 --max_train_steps 1 --num_validation_images 1 --center_crop "
+    flags += "--mixed_precision fp16 "  # the files' own, so that no 7 GiB of zeros are cast
     with without_values():
         run = train(tmp_path / "out", flags + "--validation_prompt a --validation_inference_steps 1")
     assert run.args.gradient_checkpointing and peaks[0] < METER.capacity and METER.allowed == 1.7

@@ -60,6 +60,7 @@ def test_the_readmes_command(name, hub, tmp_path, monkeypatch, capsys, recwarn):
     assert weights_downloaded(hub, repository) == weights
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("name", "side"), [("sd15", 512), ("sd21", 768), ("sdxl", 1024)])
 def test_the_preset_takes_the_size_that_a_unet_was_made_for(name, side, hub, tmp_path):
     hub.repos["someone/base"] = hub_layouts.save(name, tmp_path / "repository")

@@ -77,10 +77,11 @@ def test_fused_adapters_give_pefts_gradients(alpha):
         torch.testing.assert_close(tuned(x), plain(x))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("config.getoption('--simulated')", reason="nothing compiles for it")
-@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_compile_has_no_break_no_recompilation_and_the_same_result(backend, tiny_model, tmp_path, monkeypatch):
-    # The eager back end traces as inductor does, and generates no kernels. The slow case runs the real one.
+    # The eager back end traces as inductor does, and generates no kernels. Inductor does.
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     torch.compiler.reset()
     graphs, flags = [], LINEAR + f"--pretrained_model_name_or_path {tiny_model('sd')} --max_train_steps 4 "
@@ -95,6 +96,7 @@ def test_compile_has_no_break_no_recompilation_and_the_same_result(backend, tiny
     assert_same(tmp_path / "a", tmp_path / "b", 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("config.getoption('--simulated')", reason="nothing compiles for it")
 def test_the_compile_mode_reaches_torch_and_swapped_blocks_compile(tiny_model, tmp_path, monkeypatch):
     modes, real = set(), torch.compile

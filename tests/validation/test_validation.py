@@ -21,6 +21,7 @@ def sampled_steps(output):
     return sorted({int(path.name.split("-")[1]) for path in output.glob("samples/*.png")})
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("flags", "steps"),
     [
@@ -65,6 +66,7 @@ STOCK_SAMPLERS = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_strength_0_draws_what_the_stock_base_draws_under_each_sampler(sampler, tmp_path, no_plot):
     flags = f"--final_validation_prompt '{PROMPT} --m 0' --validation_sampler {sampler} --num_validation_images 1 "
@@ -91,6 +93,7 @@ def embeddings(folder, paths):
     return torch.nn.functional.normalize(transformers.AutoModel.from_pretrained(folder)(**pixels).pooler_output)
 
 
+@pytest.mark.slow
 def test_scores_against_the_models_used_directly(tiny_model, tmp_path, capsys):
     dino, clip = tiny_model("dino"), tiny_model("clip")
     flags = f"--subject_score_model {dino} --prompt_score_model {clip} --class_prompt 'a ball' "
@@ -126,6 +129,7 @@ def test_copies_of_the_photos_count_as_memorised(tiny_model):
     assert [scorer.is_memorised(scorer([""] * len(images), images)) for images in (copies, others)] == [True, False]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("subject", "copy", "best"),
     [
