@@ -1,4 +1,4 @@
-"""Placement, memory and reads, as the simulated device sees them. Run with: pytest --simulated tests/test_device.py"""
+"""Placement, memory and reads, as the simulated device sees them. Run with: pytest --simulated tests/simulated"""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Fitting a GPU, as the simulated device sees it. Run with: pytest --simulated tests/test_fitting.py"""
+"""Fitting a GPU, as the simulated device sees it. Run with: pytest --simulated tests/simulated"""
 
 import re
 
