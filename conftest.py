@@ -80,6 +80,11 @@ def quick_garbage_collection(imported_pipelines):
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_notes():
+    runs.noted()
+
+
 @pytest.fixture(scope="session")
 def baseline(tmp_path_factory):
     """The output of a short run with these flags, made once for all the tests that compare with it."""

@@ -53,6 +53,7 @@ from dreambooth_tools.basics.console import progress_bar, say
 from dreambooth_tools.basics.definitions import DTYPES, MIB, Args, Size, Tensors
 from dreambooth_tools.basics.devices import release_memory
 from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.notes import say_notes
 from dreambooth_tools.basics.seeds import hash_of, shuffled, uniform
 from dreambooth_tools.basics.sequences import split_commas
 from dreambooth_tools.cache import filling
@@ -81,8 +82,9 @@ from dreambooth_tools.run import checkpoints, exports, folder, steps, trackers
 from dreambooth_tools.run.checkpoints import CHECKPOINT_FORMAT, load_checkpoint, read_checkpoint  # noqa: F401
 from dreambooth_tools.run.signals import SaveOnSignal
 from dreambooth_tools.run.state import Progress, Recipe, Run, Weights
-from dreambooth_tools.setup import building, flags, summary
-from dreambooth_tools.setup.job import Job, check_job, warn_of_unseen_photos
+from dreambooth_tools.setup import building, flags, long_captions, summary
+from dreambooth_tools.setup.job import Job, check_job, check_unseen_photos
+from dreambooth_tools.speed.editing import editable_weights
 from dreambooth_tools.validation.validator import Validation
 
 # =====================================================================================================================
@@ -149,7 +151,8 @@ def train_step(run: Run, model: nn.Module, passes: Iterator[steps.Pass], log: st
         run.progress.position += run.plan.photos_per_step
         run.weights.update_average(run.progress.step)
         metrics |= log.rates_and_time(rates)
-        after_step(run, metrics)
+        with editable_weights(run.model, run.family.placement):
+            after_step(run, metrics)
     return metrics
 
 
@@ -157,7 +160,8 @@ def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
     """The loop over optimizer steps. An epoch is only a count of them."""
     model = steps.prepare_model(run)
     passes = steps.load_passes(run, run.dataset.remaining_batches(run.progress, run.plan, run.accelerator))
-    before_training(run)
+    with editable_weights(run.model, run.family.placement):  # wherever the memory options have put them
+        before_training(run)
     steps.check_nothing_was_unfrozen(run)
 
     with progress_bar("Steps", initial=run.progress.step, total=run.plan.steps, mininterval=0, miniters=1) as bar:
@@ -185,7 +189,8 @@ def build_run(job: Job) -> Run:
     add_adapters(model, args)
     building.finish_model(model, job)
 
-    dataset = DreamBoothDataset(args, job.photos, building.all_class_photos(job), job.buckets)
+    photos = long_captions.fit_captions(job.photos, family)
+    dataset = DreamBoothDataset(args, photos, building.all_class_photos(job), job.buckets)
     batches = dataset.remaining_batches(job.progress, job.plan, job.accelerator)
     workload = filling.find_workload(family, batches, dataset.all_prompts())
     cache = Cache(family, encode_prompt)
@@ -205,7 +210,9 @@ def build_run(job: Job) -> Run:
         weights=Weights(model.trainable(), args.ema_decay),
         optimizer=joint.make_joint_optimizer(model, job.optimizer_specs, job.plan, job.accelerator),
         progress=job.progress,
+        fingerprints=job.fingerprints,
     )
+    say_notes()
     fit.fit_run(run, job.validation, trial_pass)
     if job.checkpoint:
         load_checkpoint(job.checkpoint, run)
@@ -256,7 +263,7 @@ def main(args: Args, is_command: bool = False) -> Run:
         read_checkpoint=read_checkpoint,
     )
     job = check_job(values.reparse_options(build_parser(), args), recipe)  # finds every mistake that needs no model
-    warn_of_unseen_photos(job, DreamBoothDataset(job.args, job.photos, [], job.buckets))
+    check_unseen_photos(job, DreamBoothDataset(job.args, job.photos, [], job.buckets))
     if is_command:
         building.freeze_imports(job)
 
@@ -440,7 +447,13 @@ def build_parser() -> Parser:
     add = parser.section("Schedule")
     no_restarts = rules.unless("lr_scheduler", "cosine_with_restarts")
     add("--lr_scheduler", schedules.SCHEDULES, "constant", "Schedule of the rate, over the optimizer steps.")
-    add("--lr_warmup_steps", WHOLE, None, "Default: 500, or 1/50 of --lr_decay_steps.", idle=rules.NO_WARMUP)
+    add(
+        "--lr_warmup_steps",
+        WHOLE,
+        None,
+        "Default: a tenth of the run, up to 500; or 1/50 of --lr_decay_steps.",
+        idle=rules.NO_WARMUP,
+    )
     add("--lr_num_cycles", types.or_auto(COUNT), 1, "Cycles of cosine_with_restarts, or auto.", idle=no_restarts)
     add("--lr_power", POSITIVE, 1.0, "Power of polynomial.", idle=rules.unless("lr_scheduler", "polynomial"))
 
@@ -882,15 +895,15 @@ def held_out_loss(run: Run, examples: list[Example]) -> float:
     return loss
 
 
-def merit(record: dict[str, Any]) -> tuple[bool, float] | None:
-    """What the best step has most of: not memorising, then the subject score or else a low held-out loss."""
+def merit(record: dict[str, Any]) -> tuple[bool, bool, float] | None:
+    """What the best step has most of: being scored, not memorising, then the subject score or a low held-out loss."""
     scores = record["scores"]
     if record["step"] == 0:
         return None
     if "subject_score" in scores:
-        return not record["memorised"], scores["subject_score"]
+        return True, not record["memorised"], scores["subject_score"]
     if "val_loss" in scores:
-        return not record["memorised"], -scores["val_loss"]
+        return False, not record["memorised"], -scores["val_loss"]
     return None
 
 

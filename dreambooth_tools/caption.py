@@ -20,7 +20,9 @@ from dreambooth_tools.basics.definitions import DTYPES, Args
 from dreambooth_tools.basics.devices import best_precision, check_kernels
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import is_valid_text, path_key, write_file
+from dreambooth_tools.basics.notes import say_notes
 from dreambooth_tools.basics.process import check_versions, run_command, set_up_libraries
+from dreambooth_tools.data.doubts import KEEP_FLAG
 from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.images import Photo, load_image, measure
 from dreambooth_tools.data.subjects import Subject
@@ -42,6 +44,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     add("--instance_data_dir", type=path_text, required=True, help="Folder of the subject's photos.")
     add("--instance_prompt", required=True, help="Names the subject, as in training. Each caption begins with it.")
     add("--model", default="HuggingFaceTB/SmolVLM-Instruct", help="Hub id or folder. Default: %(default)s.")
+    add(KEEP_FLAG, action="store_true", help="Caption the pictures that this flag of the trainer keeps, too.")
     add("--cache_dir", type=path_text, help="Where downloaded models are kept.")
     args = parser.parse_args(argv)
     if not args.instance_prompt.strip() or not is_valid_text(args.instance_prompt):
@@ -108,8 +111,9 @@ def files_to_write(photos: list[Photo]) -> dict[Path, Photo]:
 def main(args: Args) -> None:
     check_versions()
     set_up_libraries()
-    as_in_training = Args(image_column="image", caption_column=None, concepts_list=None)
+    as_in_training = Args(image_column="image", caption_column=None, concepts_list=None, **vars(args))
     photos = folder_photos(Path(args.instance_data_dir), "--instance_data_dir", as_in_training)
+    say_notes()
     wanted = files_to_write(photos)
     if wanted:
         captioner = Captioner(args.model, args.cache_dir)

@@ -20,22 +20,27 @@ from dreambooth_tools.basics.console import progress_bar, say, warn
 from dreambooth_tools.basics.definitions import DTYPES, Args
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import is_valid_text
+from dreambooth_tools.basics.notes import say_notes
 from dreambooth_tools.basics.process import check_versions, run_command, set_up_libraries
 from dreambooth_tools.basics.sequences import pick_evenly, unique
 from dreambooth_tools.data.layouts import find_subjects
+from dreambooth_tools.data.listing import is_sheet
 from dreambooth_tools.data.photos import find_photos
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import Family, Sample
 from dreambooth_tools.finished.options import OVERRIDABLE_FLAGS, sampling_options, sampling_parser
 from dreambooth_tools.finished.sampler import LoraSampler, saved_steps
-from dreambooth_tools.finished.sheet import Cell, is_sheet, save_sheet
+from dreambooth_tools.finished.sheet import Cell, save_sheet
+from dreambooth_tools.loading.detection import in_working_precision
 from dreambooth_tools.loading.machine import check_machine
 from dreambooth_tools.loading.pipeline import load_family
 from dreambooth_tools.lora.export import EXTRA_PARAMETERS
+from dreambooth_tools.lora.reading import leave_out_weights
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import has_pairs
 from dreambooth_tools.options.types import REAL, WHOLE, path_text
 from dreambooth_tools.setup.accelerator import start_accelerator
+from dreambooth_tools.sources.weight_files import open_weights
 from dreambooth_tools.speed.budget import MemoryLog, can_limit_memory, gpu_meter
 from dreambooth_tools.validation.samples import fill_in_triggers, parse_samples
 from dreambooth_tools.validation.scores import Scorer
@@ -129,8 +134,11 @@ def main(options: Args) -> list[Cell]:
     strengths = unique(options.strengths)
     output = check_sheet_path(options)
     device = start_accelerator(args).device
+    args = in_working_precision(args, family_class, device)
     if (run / EXTRA_PARAMETERS).exists():
-        warn(f"{run / EXTRA_PARAMETERS} is left out, since only the run's own hook can place it.")
+        keys = list(open_weights(str(run / EXTRA_PARAMETERS), "the run's", args)[0])
+        problem = f"Only the run's own hook can place the weights in {run / EXTRA_PARAMETERS}"
+        leave_out_weights(keys, problem, "Compare the run's samples in progress.png", args)
     if "gpu_memory_gb" in options.overrides and not can_limit_memory(device):
         warn(f"--gpu_memory_gb has no effect on {device.type}.")
     check_machine(args, family_class, device)
@@ -139,6 +147,7 @@ def main(options: Args) -> list[Cell]:
     dtype = DTYPES.get(args.mixed_precision, torch.float32)
     family = load_family(args, family_class, dtype, MemoryLog(gpu_meter, device))
     sampler = LoraSampler(family, saved[max(saved)], samples)
+    say_notes()
     scales = {step: strengths if step else [0.0] for step in steps}
     cells = []
     with progress_bar("Cells", total=len(samples) * sum(len(row) for row in scales.values())) as bar:

@@ -7,18 +7,23 @@ dreambooth-evaluate --model stable-diffusion-v1-5/stable-diffusion-v1-5 --lora l
 from pathlib import Path
 
 import accelerate
+import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from dreambooth_tools.basics.console import progress_bar
 from dreambooth_tools.basics.definitions import DTYPES, MIB, Args
+from dreambooth_tools.basics.earlier_releases import PICTURE_MARK
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import atomic_write, read_text
 from dreambooth_tools.basics.process import check_versions, run_command, set_up_libraries
 from dreambooth_tools.data.images import Photo, load_image
-from dreambooth_tools.data.listing import images_in, list_files
+from dreambooth_tools.data.listing import images_in, is_our_picture, list_files
+from dreambooth_tools.families.catalog import BUILT_IN_FAMILIES
+from dreambooth_tools.finished.options import sampling_parser
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.types import COUNT, WHOLE
+from dreambooth_tools.options.values import make_options
 from dreambooth_tools.validation.embedder import Embedder
 
 
@@ -33,11 +38,25 @@ def parse_args() -> Args:
     add("--dino", default="facebook/dino-vits16", help="Default: the paper's, %(default)s.")
     add("--clip", default="openai/clip-vit-base-patch32", help="Default: %(default)s.")
     add("--images_per_prompt", type=COUNT, default=4)
-    add("--steps", type=COUNT, default=50, help="Sampling steps.")
+    add("--steps", type=COUNT, help="Sampling steps. Default: 50, or a distilled base's.")
     add("--seed", type=WHOLE, default=0)
     add("--dtype", choices=DTYPES, default="fp32", help="Precision of the base.")
     add("--output_dir", type=Path, help="Keep the pictures here.")
     return parser.parse_args()
+
+
+def sampling_settings(args: Args, pipeline: str) -> dict[str, float]:
+    """The pipeline's own guidance in 50 steps, unless the base is known to be distilled."""
+    parser = sampling_parser()
+    base = make_options(parser.defaults | {"pretrained_model_name_or_path": args.model, "hub_token": None}, parser)
+    for family in BUILT_IN_FAMILIES:
+        distillation = family.distillation(base) if family.pipeline == pipeline else None
+        if distillation:
+            return {
+                "num_inference_steps": args.steps or distillation.steps,
+                family.guidance_name: distillation.guidance,
+            }
+    return {"num_inference_steps": args.steps or 50}
 
 
 def generate_pictures(prompts: list[str], args: Args, device: torch.device) -> list[Image.Image]:
@@ -50,13 +69,19 @@ def generate_pictures(prompts: list[str], args: Args, device: torch.device) -> l
     pipe.to(device).set_progress_bar_config(disable=True)
     if hasattr(pipe, "safety_checker"):
         pipe.safety_checker = None  # a blacked-out picture would be scored as one
+    settings = sampling_settings(args, type(pipe).__name__)
+    mark = PngImagePlugin.PngInfo()
+    mark.add_text("Software", PICTURE_MARK)
     images = []
     for index, prompt in enumerate(progress_bar("Pictures", prompts)):
         generator = torch.Generator().manual_seed(args.seed + index)
-        images += pipe(prompt=prompt, num_inference_steps=args.steps, generator=generator).images
+        pixels = pipe(prompt=prompt, generator=generator, output_type="np", **settings).images
+        if not np.isfinite(pixels).all():
+            raise UserError(f"A picture of {prompt!r} came out as numbers that are not finite. Try --dtype bf16.")
+        images += diffusers.utils.numpy_to_pil(pixels)
         if args.output_dir:
             with atomic_write(args.output_dir / f"{index:04d}.png") as temporary:
-                images[-1].save(temporary, "PNG")
+                images[-1].save(temporary, "PNG", pnginfo=mark)
     return images
 
 
@@ -68,7 +93,7 @@ def evaluate(args: Args) -> dict[str, float]:
     lines = [line for line in read_text(args.prompts, MIB).splitlines() if line.strip()]
     prompts = [line for line in lines for _ in range(args.images_per_prompt)]
     paths = images_in(list_files(args.photos, "--photos", left_out=[]))
-    photos = [load_image(Photo(str(path)), 256) for path in paths]
+    photos = [load_image(Photo(str(path)), 256) for path in paths if not is_our_picture(path)]
     if not prompts or not photos:
         raise UserError("--prompts or --photos is empty. Give at least one of each.")
     with blame("Cannot load --dino or --clip", "Check their Hub ids or folders."):

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 import train_dreambooth_lora as trainer
 from dreambooth_tools.basics import manifest
+from dreambooth_tools.basics.notes import notes
 from dreambooth_tools.loading.detection import with_family_defaults
 from dreambooth_tools.loading.pipeline import load_family
 from dreambooth_tools.optimisation.plan import Plan
@@ -58,7 +59,15 @@ def words(output, flags="", *more):
 
 def options(flags="", family=trainer.StableDiffusion):
     """Parsed options, with the family's defaults."""
-    return with_family_defaults(trainer.parse_args(words("unused", flags)), family, trainer.FAMILIES)
+    with mock.patch.object(family, "distillation", return_value=None):  # it would read a base of that family
+        return with_family_defaults(trainer.parse_args(words("unused", flags)), family, trainer.FAMILIES)
+
+
+def noted():
+    """What has been noted as left out or assumed, since this was last asked."""
+    text = "\n".join(map(str, notes))
+    notes.clear()
+    return text + "\n" if text else ""
 
 
 def checked_job(argv):

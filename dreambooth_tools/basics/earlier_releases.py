@@ -1,4 +1,4 @@
-"""Recognising a run's files in a folder without a manifest: one of release 0.1, or a copy that lost it."""
+"""Recognising a run of release 0.1, and a run's files in a folder without a manifest."""
 
 import re
 from contextlib import suppress
@@ -8,13 +8,21 @@ from typing import Any
 import safetensors.torch
 import yaml
 
-from dreambooth_tools.basics.definitions import MIB
+from dreambooth_tools.basics.definitions import MIB, Args
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.files import read_png_text, read_text
+from dreambooth_tools.basics.files import read_png_text, read_start, read_text
 
 SIGNATURE = "train_dreambooth_lora.py"  # in the header of each file of tensors
 CARD_MARK = "<!-- Written by train_dreambooth_lora.py, which replaces this file on its next run. -->"
+# What a PNG's "Software" says: of a comparison sheet, and of any other picture that holds no settings.
+SHEET_MARK = "dreambooth-compare"
+PICTURE_MARK = "train-dreambooth-lora"
 CONFIG_NAMES = ("config.yaml", "run_config.yaml", "run_config_2.yaml")
+
+
+def follows_earlier_rules(args: Args) -> bool:
+    """Whether the run resumes one that release 0.1 began. It keeps the photos and the values that that gave it."""
+    return getattr(args, "earlier_rules", False)
 
 
 def read_run_config(path: Path) -> dict[str, Any]:
@@ -47,7 +55,7 @@ def looks_like_ours(path: Path) -> bool:
         if path.suffix == ".safetensors":
             return has_signature(path)
         if path.suffix == ".md":
-            return CARD_MARK.encode() in path.read_bytes()
+            return CARD_MARK.encode() in read_start(path, MIB)
         if path.suffix == ".yaml":
             return bool(read_run_config(path))
         if path.suffix == ".png" and path.name != "progress.png":
@@ -64,9 +72,9 @@ def is_plausible_beside_a_run(path: Path) -> bool:
     if not any(configs) and not any(looks_like_ours(other) for other in marked):
         return False
     if path.name == "progress.png":
-        return "Matplotlib" in read_png_text(path).get("Software", "")
+        return read_png_text(path).get("Software", "").startswith(("Matplotlib", PICTURE_MARK))
     if path.name == "metrics.jsonl":
-        return path.read_bytes()[:8] in (b"", b'{"step":')
+        return read_start(path, 8) in (b"", b'{"step":')
     if path.is_dir() or path.name == "model_index.json":  # the parts of a pipeline
         return any(config.get("full_finetune") for config in configs)
     return True

@@ -29,10 +29,25 @@ def is_valid_text(text: str) -> bool:
     return not re.search("[\ud800-\udfff]", text)
 
 
+def escape_invalid(text: str) -> str:
+    """Text that can be written, though it may hold a file name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def read_start(path: Path, limit: int) -> bytes:
+    """A file's first bytes. Any file may be too large to read whole."""
+    with path.open("rb") as file:
+        return file.read(limit)
+
+
+def has_content(path: Path, content: bytes) -> bool:
+    return path.is_file() and read_start(path, len(content) + 1) == content
+
+
 def read_text(path: Path, limit: int) -> str:
     """The text of a UTF-8 or UTF-16 file of at most `limit` bytes, with Unix line ends."""
-    with blame(f"Cannot read {path}", "Check the path."), path.open("rb") as file:
-        data = file.read(limit + 1)
+    with blame(f"Cannot read {path}", "Check the path."):
+        data = read_start(path, limit + 1)
     if len(data) > limit:
         raise UserError(f"{path} is over the limit of {limit // KIB:,} KiB. Check that it is the right file.")
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"

@@ -11,9 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dreambooth_tools.basics import earlier_releases
-from dreambooth_tools.basics.files import atomic_write, write_file
+from dreambooth_tools.basics.definitions import MIB
+from dreambooth_tools.basics.files import atomic_write, read_start, write_file
 
 NAME = ".manifest.jsonl"
+MAX_BYTES = 64 * MIB  # a million entries
 SUBFOLDERS = ("best", "samples", "steps")
 # metrics.jsonl grows, and an edited config is still the run's.
 LISTED_WITHOUT_SIZE = ("metrics.jsonl", *earlier_releases.CONFIG_NAMES)
@@ -61,10 +63,9 @@ def write(folder: Path, name: str, content: str | bytes) -> None:
 def is_saved_state(folder: Path) -> bool:
     """Whether a folder that is named like a checkpoint is one of this script's, even a damaged one."""
     with suppress(OSError):
-        if not os.listdir(folder) or earlier_releases.read_run_config(folder / "config.yaml"):
+        if not os.listdir(folder) or read_start(folder / "state.json", 64).startswith(b'{"format_version"'):
             return True
-        return (folder / "state.json").read_bytes().startswith(b'{"format_version"')
-    return False
+    return bool(earlier_releases.read_run_config(folder / "config.yaml"))
 
 
 def is_ours(path: Path) -> bool:
@@ -79,4 +80,4 @@ def is_ours(path: Path) -> bool:
     name = path.relative_to(folder).as_posix()
     if name in earlier_releases.CONFIG_NAMES and not earlier_releases.read_run_config(path):
         return False  # the user's own config has taken its place
-    return entry(name, path) in (folder / NAME).read_bytes().splitlines()
+    return entry(name, path) in read_start(folder / NAME, MAX_BYTES).splitlines()

@@ -53,6 +53,11 @@ def multiply_each(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, factors))
 
 
+def count_forward_hooks(model: nn.Module) -> int:
+    """The hooks on a model's layers, which torch lists under private names only."""
+    return sum(len(layer._forward_hooks) + len(layer._forward_pre_hooks) for layer in model.modules())
+
+
 def set_recompile_limit(limit: int) -> None:
     """torch.compile gives up after 8 shapes, and torch 2.8 has no public setting for that."""
     torch._dynamo.config.recompile_limit = limit

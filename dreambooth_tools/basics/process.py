@@ -26,6 +26,7 @@ from dreambooth_tools.basics.errors import (
     is_out_of_memory,
     shows_tracebacks,
 )
+from dreambooth_tools.basics.notes import notes
 
 # As in requirements.txt, for a single-file script that pip never saw.
 OLDEST_VERSIONS = {
@@ -87,6 +88,7 @@ def repeatable(function: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         matmul_precision = torch.get_float32_matmul_precision()
         failed_side_jobs.clear()
+        notes.clear()
         try:
             with tolerant_console():
                 return function(*args, **kwargs)

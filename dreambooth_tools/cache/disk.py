@@ -1,8 +1,6 @@
 """The cache that outlives a run: a file for each entry, named by all that decides its content."""
 
 import hashlib
-import inspect
-import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +13,7 @@ from dreambooth_tools.basics.definitions import MIB, Args, Tensors
 from dreambooth_tools.basics.errors import blame, side_job
 from dreambooth_tools.basics.files import sha256, write_file
 from dreambooth_tools.basics.seeds import hash_of
+from dreambooth_tools.cache.edits import edits_of, source_code, tokenizer_names
 from dreambooth_tools.data.images import decode, load_image, to_8_bit_grey, to_mask, to_srgb
 from dreambooth_tools.data.views import Instruction, PromptKey, View
 from dreambooth_tools.families.base import Family
@@ -76,14 +75,6 @@ def encoder_version(family: Family, patterns: Sequence[str], replacement: str | 
     return [*versions, family.pipeline, args.variant, family.dtype]
 
 
-def source_code(*functions: Any) -> list[str]:
-    """So that after an edit of the code that encodes, the entries are made anew."""
-    try:
-        return [inspect.getsource(function) for function in functions if function]
-    except (OSError, TypeError):  # typed at a prompt
-        return [secrets.token_hex()]
-
-
 class DiskCache:
     """The entries in --disk_cache_dir. `encode_prompt` and `encode_view` are the functions that make them."""
 
@@ -97,12 +88,14 @@ class DiskCache:
             encoder_version(family, text_files, args.tokenizer_name, "tokenizer_config.json"),
             [getattr(args, flag) for flag in TEXT_FLAGS],
             family.live_encoders(),
-            source_code(encode_prompt, *(getattr(family, method, None) for method in TEXT_METHODS)),
+            edits_of([*family.encoder_names, *tokenizer_names(family)], family),
+            source_code(family, encode_prompt, *(getattr(family, method, None) for method in TEXT_METHODS)),
         )
         self.image_version = hash_of(
             encoder_version(family, ["vae/*"], args.pretrained_vae_model_name_or_path, "config.json"),
             (args.image_interpolation_mode, args.tuned_layers, args.vae_encode_mode),
-            source_code(decode, to_8_bit_grey, to_srgb, to_mask, load_image, encode_view, family.encode_image),
+            edits_of(family.vae_names, family),
+            source_code(family, decode, to_8_bit_grey, to_srgb, to_mask, load_image, encode_view, family.encode_image),
         )
         self.view_versions: dict[type[View], int] = {}  # the script may use a subclass
 
@@ -114,7 +107,7 @@ class DiskCache:
         view_class = type(key)
         if view_class not in self.view_versions:
             self.view_versions[view_class] = hash_of(
-                source_code(View.crop, View.load, view_class.crop, view_class.load)
+                source_code(key, View.crop, View.load, view_class.crop, view_class.load)
             )
         # A photo counts by its bytes, whatever its name or caption.
         digests = [photo.digest or sha256(Path(photo.name)) for photo in (key.photo, key.photo.mask) if photo]

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from dreambooth_tools.basics.console import format_first_few, warn
+from dreambooth_tools.basics.console import warn
+from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.cache.memory import Cache, caches_text
 from dreambooth_tools.data.views import Example, Instruction, PromptKey, View
 from dreambooth_tools.families.base import Family, Sample
@@ -55,12 +56,12 @@ def find_workload(family: Family, batches: Iterable[list[Example]], all_prompts:
 
 
 def count_spare_tokens(workload: Workload, family: Family) -> dict[str, int]:
-    """Each prompt's spare tokens, with a warning for those that are truncated."""
+    """Each prompt's spare tokens, with a note of those that are truncated."""
     texts = sorted({prompt if isinstance(prompt, str) else prompt.prompt for prompt in workload.prompts})
     spare = {text: family.spare_tokens(text) for text in texts}
     truncated = [repr(text[:60] + "...") for text in texts if spare[text] < 0]
     if truncated:
-        warn(f"The tokenizer cuts these captions short: {format_first_few(truncated)}.")
+        note(f"left out: the end of {counted(truncated, 'prompt')}, beyond what the text encoder reads", truncated)
     return spare
 
 

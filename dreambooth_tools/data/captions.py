@@ -6,14 +6,17 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dreambooth_tools.basics.console import format_first_few, warn
 from dreambooth_tools.basics.definitions import KIB, MIB, Args
+from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import is_valid_text, path_key, read_text
+from dreambooth_tools.basics.notes import counted, note
+from dreambooth_tools.data.doubts import doubt
+from dreambooth_tools.data.images import IMAGE_SUFFIXES
 from dreambooth_tools.data.listing import images_in
 from dreambooth_tools.options.parser import Parser
 
@@ -22,6 +25,7 @@ MAX_METADATA_BYTES = 64 * MIB
 METADATA_NAMES = {"metadata.jsonl", "metadata.csv"}
 FILE_COLUMNS = ["file_name", "filename", "file", "image", "path"]
 CAPTION_COLUMNS = ["text", "caption", "prompt"]
+NO_COLUMN = "none"  # as --caption_column
 CAPTION_SUFFIXES = (".txt", ".caption")
 Rows = Iterator[tuple[int, dict[str, Any]]]  # each with the number of its line
 
@@ -29,7 +33,7 @@ Rows = Iterator[tuple[int, dict[str, Any]]]  # each with the number of its line
 def add_flags(parser: Parser) -> None:
     add = parser.section("Photos and captions")
     add("--image_column", str, "image", "Column of the images, or of their file names.")
-    add("--caption_column", str, None, "Column of the captions, in the data set or the metadata file.")
+    add("--caption_column", str, None, "Column of the captions, in the data set or the metadata file; or none.")
 
 
 def column_key(name: str) -> str:
@@ -86,7 +90,9 @@ def read_metadata(path: Path, image_column: str, caption_column: str | None) -> 
         rows = list(read_csv(path, text, file_columns) if is_csv else read_jsonl(path, text))
 
     columns = {column for _, row in rows for column in row}
-    if caption_column:
+    if caption_column == NO_COLUMN:
+        candidates = {""}
+    elif caption_column:
         candidates = columns & {column_key(caption_column)}
     else:
         candidates = columns.intersection(CAPTION_COLUMNS) or columns.difference(file_columns)
@@ -105,7 +111,7 @@ def read_metadata(path: Path, image_column: str, caption_column: str | None) -> 
         if captions.setdefault(image, caption) != caption:
             raise UserError(f"{path}, line {line}, gives {name} a second caption. Keep one.")
     if not any(captions.values()):
-        warn(f"{path} holds no captions.")
+        note("assumed: a metadata file without captions is meant to be so", [path])
     return captions
 
 
@@ -131,44 +137,65 @@ def read_sidecars(image: Path, index: FileIndex) -> list[str]:
     return texts
 
 
-def read_listed_captions(files: Sequence[Path], index: FileIndex, args: Args) -> dict[Path, str]:
-    """The captions in all the metadata files among `files`."""
+def metadata_files(files: Iterable[Path]) -> list[Path]:
+    return [path for path in files if path.name.lower() in METADATA_NAMES]
+
+
+def match_by_stem(listed: dict[Path, str], images: Sequence[Path]) -> dict[Path, str]:
+    """Give the row of an image that is gone to the images of that name with another suffix: it was converted."""
+    unlisted: dict[str, list[Path]] = {}
+    for image in images:
+        if image not in listed:
+            unlisted.setdefault(path_key(image.with_suffix("")), []).append(image)
+    matched: dict[Path, str] = {}
+    for path, caption in listed.items():
+        stem = path.with_suffix("") if path.suffix.lower() in IMAGE_SUFFIXES else path
+        namesakes = [] if path.exists() else unlisted.get(path_key(stem), [])
+        for image in namesakes or [path]:
+            if matched.setdefault(image, caption) != caption:
+                raise UserError(f"Two rows of the metadata could be that of {image}. Give one of them its name.")
+    return matched
+
+
+def read_listed_captions(metadata: Sequence[Path], files: Sequence[Path], args: Args) -> dict[Path, str]:
+    """The captions in some metadata files, by their images among `files`."""
+    index = FileIndex(files)
     listed: dict[Path, str] = {}
-    for metadata in files:
-        if metadata.name.lower() not in METADATA_NAMES:
-            continue
-        for path, caption in read_metadata(metadata, args.image_column, args.caption_column).items():
+    for source in metadata:
+        for path, caption in read_metadata(source, args.image_column, args.caption_column).items():
             image = index.find(path) or path
             if listed.setdefault(image, caption) != caption:
-                raise UserError(f"{metadata} gives {image} a second caption. Keep one.")
+                raise UserError(f"{source} gives {image} a second caption. Keep one.")
+    return listed if follows_earlier_rules(args) else match_by_stem(listed, images_in(files))
+
+
+def check_absent_rows(listed: dict[Path, str], captions: dict[Path, str], args: Args) -> None:
+    """A row without its image is a photo that was deleted, unless a photo that lacks a row may be that one."""
     absent = sorted(path for path in listed if not path.exists())
-    if absent:
-        warn(f"The metadata names images that are not there: {format_first_few(absent)}.")
-    return listed
+    if not absent:
+        return
+    folders = {path.parent for path in absent}
+    has_lost_folder = not all(folder.exists() for folder in folders)
+    unlisted = [path for path, caption in captions.items() if path not in listed and not caption]
+    if any(has_lost_folder or path.parent in folders for path in unlisted):
+        problem = "The metadata omits some photos, and names others that are not there"
+        doubt(args, problem, absent, "Mend its file names", "train without those captions")
+    else:
+        note(f"left out: {counted(absent, 'row')} of the metadata, for want of the image", absent)
 
 
-def read_captions(files: Sequence[Path], args: Args, only_listed: bool = False) -> dict[Path, str]:
-    """Each image's caption: from the file beside it, or else the metadata. `only_listed` drops what that omits."""
-    images = images_in(files)
+def read_captions(files: Sequence[Path], listed: dict[Path, str], args: Args) -> dict[Path, str]:
+    """Each image's caption: from the file beside it, or else the one that the metadata has `listed`."""
     index = FileIndex(files)
-    listed = read_listed_captions(files, index, args)
     captions = {}
     disputed = []
-    for image in images:
+    for image in images_in(files):
         texts = [*read_sidecars(image, index), listed.get(image, "")]
         texts = [" ".join(text.split()) for text in texts if text.strip()]
         captions[image] = texts[0] if texts else ""
         if len(set(texts)) > 1:
             disputed.append(image)
     if disputed:
-        names = format_first_few(disputed)
-        warn(f"Of two captions, that of the .txt (or else the .caption) file is used for {names}.")
-
-    unlisted = [image for image in images if image not in listed and not captions[image]]
-    if unlisted and any(image in listed for image in images):
-        fate = "left out" if only_listed else "trained with no caption"
-        warn(f"Not in the metadata, and {fate}: {format_first_few(unlisted)}.")
-        if only_listed:
-            for image in unlisted:
-                del captions[image]
+        note("assumed: of two captions, that of the .txt (or else the .caption) file is meant", disputed)
+    check_absent_rows(listed, captions, args)
     return captions

@@ -1,21 +1,56 @@
 """The class images that exist, and the names of those that are still to be generated."""
 
-import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from dreambooth_tools.basics.console import format_first_few, warn
 from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import read_png_text
 from dreambooth_tools.basics.sequences import unique
-from dreambooth_tools.data.captions import read_captions
-from dreambooth_tools.data.images import Photo, measure, subjects_of
+from dreambooth_tools.data.captions import metadata_files, read_captions, read_listed_captions
+from dreambooth_tools.data.images import Photo, measure
 from dreambooth_tools.data.layouts import find_classes
-from dreambooth_tools.data.listing import folders_in_use, images_in, list_files, separate_masks
+from dreambooth_tools.data.listing import folders_in_use, images_in, is_our_picture, list_files
+from dreambooth_tools.data.other_pictures import leave_out, separate_masks
 from dreambooth_tools.data.photos import with_subject
 from dreambooth_tools.data.subjects import Subject
-from dreambooth_tools.options.rules import generates_class_images
+from dreambooth_tools.options.parser import Parser
+from dreambooth_tools.options.rules import NO_GENERATED_CLASS_IMAGES, generates_class_images
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.section("Keeping the class", idle=NO_GENERATED_CLASS_IMAGES)
+    add("--reuse_class_images", bool, None, "Also use those that were generated for another prompt, base or size.")
+
+
+def class_image_settings(prompt: str, args: Args) -> dict[str, Any]:
+    """What a class image of this run is generated with, as its PNG records it."""
+    return {
+        "prompt": prompt,
+        "base": getattr(args, "generator_key", None),
+        "height": args.resolution,
+        "width": args.resolution,
+        "steps": args.class_inference_steps,
+        "guidance_scale": args.class_guidance_scale,
+    }
+
+
+def unfit_pictures(images: Sequence[Path], its_class: Subject, args: Args) -> list[Path]:
+    """This trainer's pictures that are no class images of this run. The user's own always are."""
+    settings = {key: str(value) for key, value in class_image_settings(its_class.prompt, args).items()}
+    unfit = []
+    for path in filter(is_our_picture, images):
+        text = read_png_text(path)
+        if args.reuse_class_images or args.reg_data_dir:
+            is_fit = "lora_scale" in text or follows_earlier_rules(args)
+        else:
+            is_fit = all(text.get(key) == value for key, value in settings.items())
+        if not is_fit:
+            unfit.append(path)
+    return unfit
 
 
 def class_files(its_class: Subject, args: Args) -> list[Path]:
@@ -23,7 +58,9 @@ def class_files(its_class: Subject, args: Args) -> list[Path]:
     folder = Path(its_class.folder)
     if not folder.exists():
         return []
-    files, _ = separate_masks(list_files(folder, its_class.flag, folders_in_use(args)))
+    files, _ = separate_masks(list_files(folder, its_class.flag, folders_in_use(args)), args)
+    unfit = unfit_pictures(images_in(files), its_class, args)
+    files = leave_out(files, unfit, "generated for another class prompt, base, size or way of sampling")
     if args.reg_data_dir:
         return files
     surplus = set(images_in(files)[args.num_class_images :])
@@ -42,13 +79,27 @@ def find_class_photos(args: Args) -> list[Photo]:
     """Those class images, checked, each with its caption and its class."""
     photos = []
     for its_class in find_classes(args):
-        captions = read_captions(class_files(its_class, args), args)
+        files = class_files(its_class, args)
+        captions = read_captions(files, read_listed_captions(metadata_files(files), files, args), args)
         if args.reg_data_dir and not captions:
             problem = f"{its_class.folder} holds no images, and none are generated into --reg_data_dir"
             raise UserError(f"{problem}. Add some.")
         for path, caption in captions.items():
-            photos.append(with_subject(Photo(str(path), caption), its_class, prepend_trigger=False))
+            photos.append(with_subject(Photo(str(path), caption), its_class))
     return measure(photos)
+
+
+def number_of(path: Path) -> int:
+    return int(path.stem.removeprefix("class-"))
+
+
+def first_free_number(folder: Path) -> int:
+    """A name decides the seed, so none is used twice: a picture that the user has deleted would come back."""
+    used = [-1]
+    for path in folder.glob("class-[0-9][0-9][0-9][0-9][0-9]*.png"):
+        with suppress(ValueError):
+            used += [number_of(path), int(read_png_text(path).get("last_number", -1))]
+    return max(used) + 1
 
 
 def missing_class_images(args: Args) -> list[Path]:
@@ -58,24 +109,7 @@ def missing_class_images(args: Args) -> list[Path]:
     paths: list[Path] = []
     for its_class in find_classes(args):
         missing = args.num_class_images - len(images_in(class_files(its_class, args)))
-        names = (Path(its_class.folder, f"class-{index:05d}.png") for index in itertools.count())
-        free = (path for path in names if not path.exists())
-        paths += itertools.islice(free, missing)
+        if missing > 0:
+            first = first_free_number(Path(its_class.folder))
+            paths += [Path(its_class.folder, f"class-{number:05d}.png") for number in range(first, first + missing)]
     return unique(paths)
-
-
-def warn_of_other_class_prompts(class_photos: Sequence[Photo]) -> None:
-    """A class image that this script generated records its prompt, which should be its class's."""
-    for its_class in subjects_of(class_photos):
-        others = {}
-        for photo in class_photos:
-            if photo.subject != its_class or photo.caption:
-                continue
-            text = read_png_text(Path(photo.name))
-            if "lora_scale" in text and text.get("prompt", its_class.prompt) != its_class.prompt:
-                others[Path(photo.name).name] = repr(text["prompt"])
-        if others:
-            names = format_first_few(list(others))
-            prompts = format_first_few(sorted(set(others.values())))
-            problem = f"{names} in {its_class.folder}: generated for {prompts}, not {its_class.prompt!r}"
-            warn(f"{problem}. Give each --class_prompt a --class_data_dir of its own.")

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dreambooth_tools.basics.console import format_first_few, warn
+from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args, Size
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import path_key, sha256
+from dreambooth_tools.basics.notes import counted, note
+from dreambooth_tools.data.doubts import doubt, refuse
 from dreambooth_tools.data.images import Photo, decode, measure, to_mask
 from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
 from dreambooth_tools.options.parser import Parser
@@ -61,7 +63,7 @@ def find_namesakes(photos: Sequence[Photo], flag: str, noun: str, args: Args) ->
             raise UserError(f"--{flag} has no {noun} for {photo.name}. Add {folder / name}.png.")
         paths = [path for path in paths if path.suffix == Path(photo.name).suffix] or paths
         if len(paths) > 1:
-            warn(f"Of {format_first_few(paths)}, the last is taken as the {noun} of {photo.name}. Remove the others.")
+            refuse(args, f"Each of {format_first_few(paths)} could be the {noun} of {photo.name}. Keep one.")
         found.append(Photo(str(paths[-1])))
     return found
 
@@ -82,7 +84,7 @@ def with_masks(photos: Sequence[Photo], args: Args) -> list[Photo]:
         return [with_mask(photo, photo.mask) if photo.mask else photo for photo in photos]
     beside = [photo.mask.name for photo in photos if photo.mask]
     if beside:
-        warn(f"--mask_dir is used in place of {format_first_few(beside)}.")
+        note(f"left out: {counted(beside, 'mask')} beside the photos, in favour of --mask_dir", beside)
     masks = find_namesakes(photos, "mask_dir", "mask", args)
     return [with_mask(photo, mask) for photo, mask in zip(photos, masks, strict=True)]
 
@@ -98,8 +100,8 @@ def with_references(photos: Sequence[Photo], flag: str, args: Args) -> list[Phot
 
     misshapen = [reference.name for photo, reference in pairs if not has_same_shape(reference.size, photo.size)]
     if misshapen:
-        names = format_first_few(misshapen)
-        warn(f"Of another shape than its photo, and cropped to match, so the two may not line up: {names}.")
+        problem = "A reference has another shape than its photo, so the two may not line up"
+        doubt(args, problem, misshapen, "Crop each pair alike", "crop such references to match")
 
     without_instruction = [photo.name for photo in photos if not (photo.caption or photo.subject.prompt.strip())]
     if without_instruction and not lists_subjects(args):
@@ -109,6 +111,6 @@ def with_references(photos: Sequence[Photo], flag: str, args: Args) -> list[Phot
     sidecars = [Path(reference.name).with_suffix(".txt") for reference in references]
     sidecars = [path for path in sidecars if path.is_file()]
     if sidecars and not any(photo.caption for photo in photos):
-        names = format_first_few(sidecars)
-        warn(f"Captions beside the references are not read: {names}. Move them beside the edited photos.")
+        remedy = "Move instructions beside the edited photos"
+        doubt(args, "Captions lie beside the references", sidecars, remedy, "train without those captions")
     return [replace(photo, reference=reference) for photo, reference in pairs]

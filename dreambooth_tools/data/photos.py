@@ -6,22 +6,31 @@ from pathlib import Path
 
 from dreambooth_tools.basics.console import format_first_few, warn
 from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.basics.sequences import unique
+from dreambooth_tools.data.doubts import refuse
 from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.images import Photo, measure
 from dreambooth_tools.data.layouts import find_classes, find_subjects, read_concepts
 from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
 from dreambooth_tools.data.pairing import with_masks, with_references
-from dreambooth_tools.data.subjects import Subject
+from dreambooth_tools.data.subjects import Subject, mentions
 from dreambooth_tools.data.tables import dataset_photos
 from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.rules import generates_class_images, has_pairs, lists_subjects, training_resolutions
+from dreambooth_tools.options.rules import generates_class_images, has_pairs, training_resolutions
+from dreambooth_tools.options.values import given_flags
 
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Photos and captions")
-    add("--prepend_trigger", bool, False, "Put the trigger before each caption that lacks it.")
+    add(
+        "--prepend_trigger",
+        bool,
+        None,
+        "Put the trigger before each caption that lacks it. Default: on, except for pairs.",
+    )
 
 
 def check_subjects(args: Args) -> None:
@@ -43,50 +52,69 @@ def check_subjects(args: Args) -> None:
             remedy = "Give it a class_prompt without the trigger, such as 'a photo of dog'."
             raise UserError(f"--output_preservation_weight needs the class of {subject.prompt!r}. {remedy}")
 
-    warn_of_unused_classes(subjects, args)
+    check_classes(subjects, args)
     for root in (args.train_data_dir, args.reg_data_dir):
         if root:
-            warn_of_unused_folders(Path(root), owners, args)
+            note_unused_folders(Path(root), owners, args)
 
 
-def warn_of_unused_classes(subjects: list[Subject], args: Args) -> None:
+def check_classes(subjects: list[Subject], args: Args) -> None:
+    """Class images that were asked for must exist, and those that exist must have been asked for or declined."""
     without_class = [repr(subject.prompt) for subject in subjects if not subject.classes]
     wants_class_images = args.reg_data_dir or args.with_prior_preservation
-    if without_class and wants_class_images and not args.output_preservation_weight:
-        names = format_first_few(without_class)
-        warn(f"There is no folder of class images for {names}, so nothing preserves that class.")
-    lists_classes = args.concepts_list and any(subject.classes for subject in read_concepts(args))
-    if lists_classes and not generates_class_images(args):
+    if wants_class_images and len(without_class) == len(subjects):
+        remedy = "Give each a class_data_dir, or remove the flag to train without class images."
+        refuse(args, f"--with_prior_preservation finds no folder of class images for any subject. {remedy}")
+    elif wants_class_images and without_class and not args.output_preservation_weight:
+        note("assumed: a subject without a folder of class images needs none", without_class)
+    if generates_class_images(args):
+        return
+
+    listed = read_concepts(args) if args.concepts_list else []
+    folders = unique(its_class.folder for subject in listed for its_class in subject.classes)
+    if folders:
         case = "with --reg_data_dir" if args.reg_data_dir else "without --with_prior_preservation"
         warn(f"The class_data_dir in --concepts_list has no effect {case}.")
+    if args.reg_data_dir or args.output_preservation_weight or "with_prior_preservation" in given_flags(args):
+        return
+    for folder in filter(None, [args.class_data_dir, *folders]):
+        if Path(folder).is_dir() and images_in(list_files(Path(folder), "--class_data_dir", folders_in_use(args))):
+            remedy = "Add --with_prior_preservation to train on them, or --no_with_prior_preservation not to."
+            refuse(args, f"The class images in {folder} would go unused. {remedy}")
 
 
-def warn_of_unused_folders(root: Path, used: Collection[Path], args: Args) -> None:
+def note_unused_folders(root: Path, used: Collection[Path], args: Args) -> None:
     images = images_in(list_files(root, "--train_data_dir", folders_in_use(args)))
     entries = {root / path.relative_to(root).parts[0] for path in images}
     unused = sorted(path for path in entries if path.resolve() not in used)
     if unused:
-        warn(f"Left out, as no folder of a subject or its class (like '10_ohwx dog'): {format_first_few(unused)}.")
+        note("left out: what lies in no folder of a subject or its class (like '10_ohwx dog')", unused)
 
 
-def with_subject(photo: Photo, subject: Subject, prepend_trigger: bool) -> Photo:
+def with_subject(photo: Photo, subject: Subject) -> Photo:
     """The photo with its subject, and with the trigger filled into its caption."""
-    caption = subject.with_trigger(photo.caption)
-    if prepend_trigger and caption and not subject.is_named_in(caption):
-        caption = f"{subject.trigger}, {caption}"
-    return replace(photo, caption=caption, subject=subject)
+    return replace(photo, caption=subject.with_trigger(photo.caption), subject=subject)
+
+
+def with_trigger_in_front(photo: Photo) -> Photo:
+    return replace(photo, caption=f"{photo.subject.trigger}, {photo.caption}")
+
+
+def lacks_trigger(photo: Photo, args: Args) -> bool:
+    subject = photo.subject
+    words = subject.identifier.split() if follows_earlier_rules(args) else subject.key_words
+    return bool(photo.caption) and not all(mentions(photo.caption, word) for word in words)
 
 
 def find_photos_of(subject: Subject, args: Args) -> list[Photo]:
     photos = dataset_photos(args) if args.dataset_name else folder_photos(Path(subject.folder), subject.flag, args)
-    photos = [with_subject(photo, subject, args.prepend_trigger) for photo in photos]
-    lacking = [photo.name for photo in photos if photo.caption and not subject.is_named_in(photo.caption)]
+    photos = [with_subject(photo, subject) for photo in photos]
+    lacking = [photo.name for photo in photos if lacks_trigger(photo, args)]
+    if lacking and args.prepend_trigger:
+        note(f"added: the trigger {subject.trigger!r}, in front of {counted(lacking, 'caption')} without it", lacking)
+        return [with_trigger_in_front(photo) if lacks_trigger(photo, args) else photo for photo in photos]
     if lacking and not has_pairs(args):  # an instruction needs no trigger
-        source = repr(subject.prompt) if lists_subjects(args) else "--instance_prompt"
-        problem = (
-            f"The trigger {subject.identifier!r} of {source} is not in the caption of {format_first_few(lacking)}"
-        )
-        warn(f"{problem}. --prepend_trigger adds it.")
+        note(f"chosen: to leave {counted(lacking, 'caption')} without the trigger {subject.trigger!r}", lacking)
     return photos
 
 
@@ -95,7 +123,7 @@ def find_photos(args: Args) -> list[Photo]:
     photos = []
     for subject in find_subjects(args):
         photos += find_photos_of(subject, args)
-    for flag in ("prepend_trigger", "shuffle_caption", "caption_tag_dropout_rate"):
+    for flag in ("shuffle_caption", "caption_tag_dropout_rate"):
         if getattr(args, flag) and not any(photo.caption for photo in photos):
             warn(f"--{flag} has no effect on photos without captions.")
     photos = measure(photos)
@@ -109,6 +137,6 @@ def find_photos(args: Args) -> list[Photo]:
 
 
 def trigger_prompts(photos: Sequence[Photo]) -> list[str]:
-    """What calls the LoRA up: each subject's prompt or, for pairs that have none, the first one's instruction."""
-    prompts = unique(photo.subject.prompt for photo in photos if photo.subject.prompt)
-    return prompts or [photos[0].caption]
+    """What calls the LoRA up: the prompt of each subject that some example names, or else the first caption."""
+    named = [photo.subject for photo in photos if not photo.caption or photo.subject.is_named_in(photo.caption)]
+    return unique(subject.prompt for subject in named if subject.prompt) or [photos[0].caption]

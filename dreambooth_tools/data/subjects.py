@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 FILLER_WORDS = {"a", "an", "the", "of", "in", "my", "photo", "photograph", "picture", "image", "portrait", "style"}
+RARE_WORD = re.compile(r"(?i:[b-df-hj-np-tv-xz]{2,}|ohwx)|[A-Z]{2,}|(?=.*[A-Za-z]).*[0-9].*")  # sks, TOK, p3rs0n
 
 
 def whole_word_pattern(phrase: str) -> str:
@@ -43,8 +44,16 @@ class Subject:
                 return word
         return ""
 
+    @property
+    def key_words(self) -> list[str]:
+        """The words that call the subject up: those that look made up, wherever they stand, or else the identifier."""
+        words = re.findall("[A-Za-z0-9]+", self.prompt)
+        rare = [word for word in words if RARE_WORD.fullmatch(word) and not mentions(self.class_prompt or "", word)]
+        rare = [word for word in rare if word.casefold() not in FILLER_WORDS]
+        return rare or self.identifier.split()
+
     def is_named_in(self, text: str) -> bool:
-        return not self.identifier or mentions(text, self.identifier)
+        return all(mentions(text, word) for word in self.key_words)
 
     def with_trigger(self, text: str) -> str:
         """The text with the trigger in place of [trigger]. "[trigger] dog" does not become "sks dog dog"."""

@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from dreambooth_tools.basics.console import warn
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame, require
-from dreambooth_tools.data.captions import CAPTION_COLUMNS
+from dreambooth_tools.basics.notes import note
+from dreambooth_tools.data.captions import CAPTION_COLUMNS, NO_COLUMN
+from dreambooth_tools.data.doubts import doubt, refuse
 from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
@@ -43,8 +44,12 @@ def load_train_split(args: Args, files: Sequence[Path]) -> Any:
     if isinstance(splits, datasets.Dataset):
         return splits
     split = "train" if "train" in splits else next(iter(splits))
-    if len(splits) > 1:
-        warn(f"Of the splits of --dataset_name ({', '.join(splits)}), only {split} is trained on.")
+    others = [name for name in splits if name != split]
+    if others and split != "train":
+        remedy = "Save the split that you want with save_to_disk, and give that folder"
+        doubt(args, "--dataset_name has no split called train", list(splits), remedy, "train on the first split")
+    elif others:
+        note("left out: the splits other than train", others)
     return splits[split]
 
 
@@ -85,11 +90,13 @@ def dataset_photos(args: Args) -> list[Photo]:
     rows = load_train_split(args, files)
     for flag in ("image_column", "caption_column", "cond_image_column"):
         column = getattr(args, flag)
-        if column is not None and column not in rows.column_names:
+        if column not in (None, NO_COLUMN, *rows.column_names):
             raise UserError(f"--{flag} {column} is not in the data set. Choose from {rows.column_names}.")
-    if not args.caption_column and any(column in CAPTION_COLUMNS for column in rows.column_names):
-        warn("The data set's captions are not used without --caption_column.")
-    captions = list(rows[args.caption_column]) if args.caption_column else [""] * len(rows)
+    unused = [column for column in rows.column_names if column in CAPTION_COLUMNS]
+    if unused and not args.caption_column:
+        remedy = f"Add --caption_column {unused[0]} to train on them, or --caption_column {NO_COLUMN} not to."
+        refuse(args, f"The captions of --dataset_name {args.dataset_name} would go unused. {remedy}")
+    captions = list(rows[args.caption_column]) if args.caption_column in rows.column_names else [""] * len(rows)
     if not captions or not all(isinstance(caption, str | None) for caption in captions):
         raise UserError("--dataset_name is empty, or its --caption_column is not plain text. Choose another.")
 

@@ -30,6 +30,8 @@ JOINT_ATTENTION = tuple(f"attn.{name}" for name in (*QKVO, *TEXT_STREAM))
 FEED_FORWARD = ("net.0.proj", "net.2")
 JOINT_FEED_FORWARD = ("ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
 
+DE_DISTILLED = r"(?<![a-z])(de|un)[-_ .]?(turbo|distil)"  # in the name of a model whose distillation was undone
+
 # Flags that only some families read.
 DDPM_FLAGS = {"snr_gamma", "prediction_type"}
 FLOW_FLAGS = {
@@ -74,7 +76,8 @@ class Sample:
 class Distillation:
     """How a base samples in a few steps, and how to keep training from undoing that."""
 
-    remedy: str
+    adapter: tuple[str, ...]  # as --training_adapter takes it; empty if none is known
+    undistilled: str  # the base to train on instead
     steps: int
     guidance: float
 
@@ -145,6 +148,7 @@ class Family:
         self.is_sampling = False  # which switches --training_adapter off
         self.placement = Placement(pipe, self.denoiser_name, args, device)
         self.memory = MemoryLog(None, device)
+        self.as_loaded: dict[str, tuple[int, int]] = {}  # under --disk_cache_dir, digests of the parts that encode
 
         models = {name: part for name, part in pipe.components.items() if isinstance(part, nn.Module)}
         self.encoder_names = [name for name in models if name.startswith("text_encoder")]
@@ -194,12 +198,6 @@ class Family:
 
         if cls.generates_singly and "sample_batch_size" in changed and args.sample_batch_size > 1:
             warn(f"--sample_batch_size has no effect on a {cls.pipeline}, which generates one picture at a time.")
-        for flag in ("mixed_precision", "prior_generation_precision"):
-            if getattr(args, flag) == "fp16" and not cls.works_in_fp16:
-                warn(f"A {cls.pipeline} can give NaN in fp16. Use --{flag} bf16.")
-        distillation = None if args.training_adapter else cls.distillation(args)
-        if distillation:
-            warn(f"This base is distilled, and trained bare it loses its few-step sampling. {distillation.remedy}.")
         if cls.fork_alpha not in (None, args.rank) and args.lora_alpha is None:
             case = "Only if this command was tuned for diffusers' script for this family"
             say(f"Note: alpha is the rank, as is usual. {case}, --lora_alpha {cls.fork_alpha} keeps its scale.")
@@ -277,6 +275,10 @@ class Family:
         limit = self.args.tokenizer_max_length or self.pipe.tokenizer.model_max_length
         return limit - count_tokens(self.pipe.tokenizer, prompt)
 
+    def longest_prompt(self) -> int | None:
+        """The --tokenizer_max_length that takes in the most of a long caption, if that costs a short one nothing."""
+        return None
+
     def live_encoders(self) -> list[str]:
         """The encoders that run at every step, since something in one of them trains. The CLIPs run together."""
         trained = {name for name in self.encoder_names if has_trainable(getattr(self.pipe, name))}
@@ -306,6 +308,10 @@ class Family:
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
         """The denoiser's output, shaped like `noisy`. Under flow matching, time is the share of noise."""
+        raise NotImplementedError
+
+    def blank_text(self, count: int) -> Tensors:
+        """Zeros in the place of encoded prompts, from a family whose files may not say what they predict."""
         raise NotImplementedError
 
     # ---- Sampling
@@ -347,6 +353,8 @@ class Family:
     # ---- The file for ComfyUI and A1111
 
     def kohya_name(self, component: str, layer: str) -> str:
+        if not self.kohya_prefixes:  # ComfyUI knows these layers as diffusers names them
+            return f"{component}.{layer}"
         return f"{self.kohya_prefixes[component]}_{layer.replace('.', '_')}"
 
     def kohya_header(self) -> dict[str, str]:

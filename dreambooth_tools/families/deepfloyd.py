@@ -14,6 +14,7 @@ from dreambooth_tools.data.images import Photo, load_image, measure
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import CFG_FLAGS, DDPM_FLAGS, QKVO, Family, Sample
 from dreambooth_tools.families.stable_diffusion import StableDiffusion
+from dreambooth_tools.options.values import with_values
 
 
 class DeepFloydIF(Family):
@@ -51,13 +52,14 @@ class DeepFloydIFStage2(DeepFloydIF):
     pipeline = "IFSuperResolutionPipeline"
     guidance = 4.0
     flags = DeepFloydIF.flags | {"class_labels_conditioning", "validation_images"}
+    defaults = DeepFloydIF.defaults | {"reuse_class_images": True}  # it generates none, so any are the user's choice
 
     @classmethod
     def check_options(cls, args: Args) -> None:
         super().check_options(args)
         if (args.validation_prompt or args.final_validation_prompt) and not args.validation_images:
             raise UserError("IF stage II samples by enlarging pictures. Give some with --validation_images.")
-        if missing_class_images(args):
+        if missing_class_images(with_values(args, cls.defaults)):
             raise UserError(
                 "IF stage II cannot generate class images. Fill --class_data_dir up to --num_class_images."
             )

@@ -1,6 +1,5 @@
 """FLUX.1 and the models made from it."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -12,6 +11,7 @@ from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import (
+    DE_DISTILLED,
     FLOW_FLAGS,
     JOINT_ATTENTION,
     JOINT_FEED_FORWARD,
@@ -20,6 +20,7 @@ from dreambooth_tools.families.base import (
     Sample,
 )
 from dreambooth_tools.families.tokens import append_reference, count_tokens, grid_ids, pack, unpack
+from dreambooth_tools.sources.configs import component_config, is_called
 
 
 class Flux(Family):
@@ -36,9 +37,11 @@ class Flux(Family):
 
     @classmethod
     def distillation(cls, args: Args) -> Distillation | None:
-        if re.search(r"(?i)flux[^/\\]*schnell", args.pretrained_model_name_or_path):
-            return Distillation("Add --training_adapter ostris/FLUX.1-schnell-training-adapter", steps=4, guidance=0.0)
-        return None
+        has_guidance = component_config(args, cls.denoiser_name).get("guidance_embeds")
+        is_schnell = is_called(args, "schnell") or not has_guidance  # that tells it under any name
+        if not is_schnell or is_called(args, DE_DISTILLED):
+            return None
+        return Distillation(("ostris/FLUX.1-schnell-training-adapter",), "FLUX.1 dev", steps=4, guidance=0.0)
 
     def text_widths(self) -> dict[str, int]:
         return super().text_widths() | {"pooled_projection_dim": self.pipe.text_encoder.config.hidden_size}

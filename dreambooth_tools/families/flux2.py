@@ -33,8 +33,7 @@ class Flux2Klein(Family):
     def distillation(cls, args: Args) -> Distillation | None:
         if not read_index(args).get("is_distilled"):
             return None
-        remedy = "Train on the klein of its size that has 'base' in its name, whose LoRAs load here too"
-        return Distillation(remedy, steps=4, guidance=1.0)
+        return Distillation((), "the klein of its size that has 'base' in its name", steps=4, guidance=1.0)
 
     def text_widths(self) -> dict[str, int]:
         layers = len(self.args.text_encoder_out_layers)
@@ -45,7 +44,10 @@ class Flux2Klein(Family):
         depth = self.pipe.text_encoder.config.get_text_config().num_hidden_layers
         if max(self.args.text_encoder_out_layers) > depth:
             raise UserError(f"--text_encoder_out_layers goes past this encoder's {depth} layers. Choose lower ones.")
-        if self.pipe.config.get("is_distilled"):
+        args = self.args
+        is_guided = max(args.validation_guidance_scale, args.class_guidance_scale) > 1
+        has_negative = args.validation_negative_prompt or " --n " in " ".join(args.validation_prompt or [])
+        if self.pipe.config.get("is_distilled") and (is_guided or has_negative):
             warn("A distilled base samples without guidance: guidance scales and negative prompts have no effect.")
 
     def encode_prompt(self, prompt: str) -> Tensors:

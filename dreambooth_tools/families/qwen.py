@@ -10,8 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from dreambooth_tools.basics import patches
-from dreambooth_tools.basics.console import warn
 from dreambooth_tools.basics.definitions import Args, Tensors
+from dreambooth_tools.basics.notes import note
 from dreambooth_tools.data.views import Instruction, PromptKey, View
 from dreambooth_tools.families.base import FEED_FORWARD, QKVO, TEXT_STREAM, Distillation, Family, Sample
 from dreambooth_tools.families.tokens import append_reference, count_tokens, grid_ids, pack, stack_text, unpack
@@ -89,7 +89,7 @@ class QwenImageEdit(QwenImage):
     def check_base(self) -> None:
         super().check_base()
         if self.args.resolution != 1024:
-            warn("This model's pipeline enlarges a reference to about 1024 px, so use the LoRA at that size.")
+            note(f"chosen: {self.args.resolution} px, although the pipeline enlarges a reference to about 1024 px")
 
     def prompt_key(self, prompt: str, reference: View | None) -> PromptKey:
         return Instruction(reference, prompt) if reference else prompt
@@ -148,9 +148,8 @@ class Krea2(QwenImage):
     def distillation(cls, args: Args) -> Distillation | None:
         if not read_index(args).get("is_distilled"):
             return None
-        adapter = "ostris/krea2_turbo_training_adapter and the name of its file"
-        remedy = f"Train on Krea 2 Raw, whose LoRAs load here, or add --training_adapter {adapter}"
-        return Distillation(remedy, steps=8, guidance=0.0)
+        adapter = ("ostris/krea2_turbo_training_adapter", "krea2_turbo_training_adapter_v1.safetensors")
+        return Distillation(adapter, "Krea 2 Raw", steps=8, guidance=0.0)
 
     def encode_prompt(self, prompt: str) -> Tensors:
         embeds, mask = self.pipe.encode_prompt(prompt, self.device, max_sequence_length=self.args.max_sequence_length)

@@ -38,6 +38,13 @@ class ClipUNetFamily(Family):
         window = self.pipe.tokenizer.model_max_length
         return math.ceil(length / (window - 2)) if length > window else 1
 
+    def longest_prompt(self) -> int | None:
+        return min(225, 3 * (self.pipe.tokenizer.model_max_length - 2))
+
+    def blank_text(self, count: int) -> Tensors:
+        shape = (count, self.pipe.tokenizer.model_max_length, self.denoiser.config.cross_attention_dim)
+        return {"prompt_embeds": torch.zeros(shape, device=self.device, dtype=self.dtype)}
+
     def tokenize_windows(self, tokenizer: Any, prompt: str) -> Any:
         """A prompt's token ids and their mask, as (windows, length), with no more windows than it fills."""
         ids = tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids
@@ -160,6 +167,10 @@ class StableDiffusionXL(ClipUNetFamily):
             "cross_attention_dim": first.hidden_size + second.hidden_size,
             "projection_class_embeddings_input_dim": second.projection_dim + sizes,
         }
+
+    def blank_text(self, count: int) -> Tensors:
+        pooled = torch.zeros(count, self.pipe.text_encoder_2.config.projection_dim)
+        return super().blank_text(count) | {"pooled_prompt_embeds": pooled.to(self.device, self.dtype)}
 
     def encode_prompt(self, prompt: str) -> Tensors:
         pipe = self.pipe

@@ -1,6 +1,5 @@
 """Z-Image and Z-Image Turbo."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +8,9 @@ from torch import Tensor
 
 from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.data.views import View
-from dreambooth_tools.families.base import Distillation, Family, Sample
+from dreambooth_tools.families.base import DE_DISTILLED, Distillation, Family, Sample
 from dreambooth_tools.families.tokens import count_chat_tokens
+from dreambooth_tools.sources.configs import is_called
 
 
 class ZImage(Family):
@@ -27,10 +27,10 @@ class ZImage(Family):
 
     @classmethod
     def distillation(cls, args: Args) -> Distillation | None:
-        if re.search(r"(?i)z.?image.?turbo", args.pretrained_model_name_or_path):
-            adapter = "ostris/zimage_turbo_training_adapter zimage_turbo_training_adapter_v2.safetensors"
-            return Distillation(f"Add --training_adapter {adapter}", steps=9, guidance=0.0)
-        return None
+        if not is_called(args, "turbo") or is_called(args, DE_DISTILLED):
+            return None
+        adapter = ("ostris/zimage_turbo_training_adapter", "zimage_turbo_training_adapter_v2.safetensors")
+        return Distillation(adapter, "Z-Image", steps=9, guidance=0.0)
 
     def encode_prompt(self, prompt: str) -> Tensors:
         length = self.args.max_sequence_length

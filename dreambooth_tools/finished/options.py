@@ -10,12 +10,12 @@ from dreambooth_tools.basics.earlier_releases import CONFIG_NAMES, read_run_conf
 from dreambooth_tools.basics.errors import UserError, require
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.families.catalog import BUILT_IN_FAMILIES
-from dreambooth_tools.loading.detection import find_family, warn_of_foreign_flags, with_family_defaults
+from dreambooth_tools.loading.detection import find_family, usual_sampling, warn_of_foreign_flags, with_family_defaults
 from dreambooth_tools.options.config import parse_pairs, read_config
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import has_pairs
 from dreambooth_tools.options.types import BATCH_SIZE, path_text, up_to
-from dreambooth_tools.options.values import flags_of, make_options, with_values
+from dreambooth_tools.options.values import make_options, with_values
 from dreambooth_tools.setup.flags import add_library_flags
 from dreambooth_tools.validation.scores import DEFAULT_SUBJECT_MODEL
 
@@ -45,6 +45,8 @@ OVERRIDABLE_FLAGS = (
     "mixed_precision",
     "gpu_memory_gb",
     "quantize",
+    "prediction_type",
+    "allow_partial_lora",
 )
 FOR_SAMPLING = {
     "hub_token": None,
@@ -100,17 +102,10 @@ def on_another_base(of_the_run: Args, overrides: dict[str, Any]) -> Args:
     args = with_values(of_the_run, {"revision": None, "variant": None, "prediction_type": None} | overrides)
     family = find_family(args, BUILT_IN_FAMILIES)
     distillation = family.distillation(args)
-    if distillation:
-        sampling = {
-            "validation_inference_steps": distillation.steps,
-            "validation_guidance_scale": distillation.guidance,
-        }
-    elif was_distilled(family, of_the_run):
-        steps = flags_of(args)["validation_inference_steps"].default
-        sampling = {"validation_inference_steps": steps, "validation_guidance_scale": family.guidance}
-    else:
+    if not (distillation or was_distilled(family, of_the_run)):
         return args
-    args = with_values(args, sampling | overrides)
+    steps, guidance = usual_sampling(args, family)
+    args = with_values(args, {"validation_inference_steps": steps, "validation_guidance_scale": guidance} | overrides)
     way = f"in {args.validation_inference_steps} steps at guidance {args.validation_guidance_scale:g}"
     say(f"This base is {'distilled' if distillation else 'not distilled'}, and is sampled {way}.")
     return args
@@ -138,5 +133,5 @@ def sampling_options(run: Path, overrides: dict[str, Any]) -> tuple[Args, type[F
         args.subject_score_model = args.subject_score_model or DEFAULT_SUBJECT_MODEL
     family = find_family(args, BUILT_IN_FAMILIES)
     check_editing(args, family)
-    warn_of_foreign_flags(overrides, family, BUILT_IN_FAMILIES)
+    warn_of_foreign_flags(overrides, family, BUILT_IN_FAMILIES, args)
     return with_family_defaults(args, family, BUILT_IN_FAMILIES), family

@@ -1,7 +1,6 @@
 """The picture of a comparison: for each prompt, a column for each step and a row for each strength."""
 
 import textwrap
-import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dreambooth_tools.basics.files import atomic_write, read_png_text
+from dreambooth_tools.basics.earlier_releases import SHEET_MARK
+from dreambooth_tools.basics.files import atomic_write
 from dreambooth_tools.families.base import Sample
+from dreambooth_tools.reports.lettering import lettering
 from dreambooth_tools.reports.progress_picture import score_labels, show_picture
 
-SHEET_MARK = "dreambooth-compare"
 CELL_INCHES = 2.2  # a cell's width
+LINE_INCHES = 0.22  # the height of a line of a prompt
 
 
 @dataclass
@@ -26,10 +27,6 @@ class Cell:
     images: list[Image.Image]
     scores: dict[str, float]
     is_memorised: bool
-
-
-def is_sheet(path: Path) -> bool:
-    return read_png_text(path).get("Software") == SHEET_MARK
 
 
 def mosaic(images: list[Image.Image]) -> np.ndarray:
@@ -47,6 +44,11 @@ def count_columns(cells: list[Cell]) -> int:
     return len({cell.step for cell in cells}) + bool(cells[0].sample.reference)
 
 
+def title_of(cells: list[Cell]) -> tuple[list[str], dict[str, Any]]:
+    """The prompt, in lines that fit the sheet even if they are all capitals."""
+    return lettering(cells[0].sample.prompt, 17 * count_columns(cells))
+
+
 def plot_cell(axes: Any, cell: Cell) -> None:
     axes.imshow(mosaic(cell.images))
     show_picture(axes, None, "tab:red" if cell.is_memorised else "")
@@ -59,7 +61,8 @@ def plot_cell(axes: Any, cell: Cell) -> None:
 def plot_prompt(figure: Any, cells: list[Cell], strengths: list[float]) -> None:
     steps = sorted({cell.step for cell in cells})
     grid = figure.subplots(len(strengths), count_columns(cells), squeeze=False)
-    figure.suptitle(textwrap.fill(cells[0].sample.prompt, 26 * len(steps)), fontweight="bold", parse_math=False)
+    lines, options = title_of(cells)
+    figure.suptitle("\n".join(lines), **options)
     reference = cells[0].sample.reference
     if reference:
         pixels, _ = reference.load("lanczos")
@@ -84,7 +87,10 @@ def save_sheet(path: Path, cells: list[Cell], strengths: list[float], yardstick:
     for cell in cells:
         by_prompt.setdefault(replace(cell.sample, lora_scale=1.0), []).append(cell)
     shapes = [mosaic(group[0].images).shape for group in by_prompt.values()]
-    heights = [0.6 + len(strengths) * (CELL_INCHES * height / width + 0.4) for height, width, _ in shapes]
+    heights = []
+    for group, (height, width, _) in zip(by_prompt.values(), shapes, strict=True):
+        lines, _ = title_of(group)
+        heights.append(0.4 + LINE_INCHES * len(lines) + len(strengths) * (CELL_INCHES * height / width + 0.4))
     figure = Figure(figsize=(0.4 + CELL_INCHES * count_columns(cells), sum(heights) + 0.3), layout="constrained")
     parts = figure.subfigures(len(by_prompt), 1, height_ratios=heights, squeeze=False)[:, 0]
     for part, group in zip(parts, by_prompt.values(), strict=True):
@@ -92,5 +98,5 @@ def save_sheet(path: Path, cells: list[Cell], strengths: list[float], yardstick:
     if yardstick:
         figure.supxlabel(f"The photos score {yardstick:.3f} against each other.", fontsize=8)
     dpi = float(np.clip(shapes[0][1] / CELL_INCHES, 100, 300))  # up to 660 pixels a cell
-    with atomic_write(path) as temporary, warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
+    with atomic_write(path) as temporary:
         figure.savefig(temporary, format="png", dpi=dpi, metadata={"Software": SHEET_MARK})

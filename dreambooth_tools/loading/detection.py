@@ -3,16 +3,28 @@
 import re
 from collections.abc import Collection, Sequence
 
+import torch
+
 from dreambooth_tools.basics.console import warn
 from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.devices import best_precision
+from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.notes import note
 from dreambooth_tools.families.base import Family, check_channels
 from dreambooth_tools.families.stable_diffusion import StableDiffusion, StableDiffusionXL
-from dreambooth_tools.options.rules import is_single_file, training_resolutions
+from dreambooth_tools.options.rules import has_pairs, is_single_file, training_resolutions
 from dreambooth_tools.options.values import flags_of, with_values
 from dreambooth_tools.sources.configs import pipeline_source, read_index
 from dreambooth_tools.sources.weight_files import DENOISER_PREFIX, USE_UNQUANTIZED, has_component, inspect_single_file
 
+USUAL_STEPS = 25
+SAMPLING_FLAGS = (
+    "validation_inference_steps",
+    "validation_guidance_scale",
+    "class_inference_steps",
+    "class_guidance_scale",
+)
 MISREAD_FILES = {  # a tensor's name that gives away a kind of file, and what to say of that
     r"(scaled_fp8|\.scale_weight|\.weight_scale|\.comfy_quant)$": f"is scaled FP8 or the like. {USE_UNQUANTIZED}",
     r"\.(absmax|qweight)$|\.quant_state\.": f"is quantized already (NF4 or SVDQuant). {USE_UNQUANTIZED}",
@@ -64,19 +76,42 @@ def find_family(args: Args, families: Sequence[type[Family]]) -> type[Family]:
     return by_pipeline[name]
 
 
-def foreign_flags(family: type[Family], families: Sequence[type[Family]]) -> set[str]:
+def foreign_flags(family: type[Family], families: Sequence[type[Family]], args: Args) -> set[str]:
     """The flags that only other families read."""
-    return {flag for other in families for flag in other.flags} - family.flags
+    own = family.flags | ({"output_kohya_format"} if args.use_dora else set())
+    return {flag for other in families for flag in other.flags} - own
 
 
-def warn_of_foreign_flags(given: Collection[str], family: type[Family], families: Sequence[type[Family]]) -> None:
-    for name in sorted(foreign_flags(family, families).intersection(given)):
+def warn_of_foreign_flags(
+    given: Collection[str], family: type[Family], families: Sequence[type[Family]], args: Args
+) -> None:
+    for name in sorted(foreign_flags(family, families, args).intersection(given)):
         warn(f"--{name} has no effect on a {family.pipeline}.")
+
+
+def usual_sampling(args: Args, family: type[Family]) -> tuple[int, float]:
+    """The steps and the guidance that a base generates with."""
+    distillation = family.distillation(args)
+    if distillation:
+        return distillation.steps, distillation.guidance
+    return USUAL_STEPS, family.guidance
+
+
+def in_working_precision(args: Args, family: type[Family], device: torch.device) -> Args:
+    """The options with another precision in the place of fp16, for a family that overflows in that."""
+    if family.works_in_fp16 or follows_earlier_rules(args):
+        return args
+    for flag in ("mixed_precision", "prior_generation_precision"):
+        if getattr(args, flag) == "fp16":
+            precision = best_precision(device, works_in_fp16=False)
+            note(f"changed: --{flag} {precision} for fp16, in which a {family.pipeline} overflows")
+            args = with_values(args, {flag: precision})
+    return args
 
 
 def with_family_defaults(args: Args, family: type[Family], families: Sequence[type[Family]]) -> Args:
     """The options with the defaults filled in that depend on the family or on each other."""
-    foreign = foreign_flags(family, families)
+    foreign = foreign_flags(family, families, args)
     args = with_values(args, {name: flag.default for name, flag in flags_of(args).items() if name in foreign})
     defaults = {
         "resolution": 512,
@@ -84,11 +119,14 @@ def with_family_defaults(args: Args, family: type[Family], families: Sequence[ty
         "weighting_scheme": "none",
         "precondition_outputs": False,
         "max_sequence_length": 512,
-        "output_kohya_format": False,
+        "output_kohya_format": args.use_dora,  # ComfyUI finds no magnitudes in the main file
+        "prepend_trigger": not has_pairs(args),
+        "reuse_class_images": False,
         "validation_sampler": "model",
-        "validation_guidance_scale": family.guidance,
-        "class_guidance_scale": family.guidance,
     }
+    if any(getattr(args, name, None) is None for name in SAMPLING_FLAGS):  # or the base need not be looked at
+        steps, guidance = usual_sampling(args, family)
+        defaults |= dict(zip(SAMPLING_FLAGS, (steps, guidance, steps, guidance), strict=True))
     defaults |= family.defaults
     if args.resolutions:
         defaults["resolution"] = training_resolutions(args)[0]

@@ -13,6 +13,7 @@ from dreambooth_tools.basics.definitions import DTYPES, Args
 from dreambooth_tools.basics.errors import blame, require
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.memory_options import check_blocks_to_swap, set_swapping
+from dreambooth_tools.loading.prediction import settle_prediction
 from dreambooth_tools.loading.quantization import check_quantization, quantization_config
 from dreambooth_tools.loading.scheduler import correct_scheduler
 from dreambooth_tools.loading.single_file import components_in_file, load_from_file
@@ -136,6 +137,7 @@ def load_family(
     family.placement.unloaded = set(postponed)
     family.placement.load = partial(load_on_demand, family)
     family.check_base()
+    settle_prediction(family)
     if args.enable_xformers_memory_efficient_attention:
         with blame(f"Cannot use {XFORMERS_FLAG}", "Remove it; torch's is as lean."):
             family.denoiser.enable_xformers_memory_efficient_attention()

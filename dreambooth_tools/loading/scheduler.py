@@ -8,7 +8,6 @@ from typing import Any
 
 import yaml
 
-from dreambooth_tools.basics.console import warn
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import read_text
@@ -60,31 +59,27 @@ def header_says_velocity(header: dict[str, str]) -> bool | None:
     return None
 
 
+def recorded_predictions(args: Args) -> dict[str, str]:
+    """What a single file predicts, by each record that says so: the most deliberate first."""
+    tensors, header = open_weights(args.pretrained_model_name_or_path, BASE_FLAG, args)
+    says_velocity = {
+        "its v_pred marker": True if "v_pred" in tensors else None,
+        "its YAML file": yaml_says_velocity(args),
+        "its header": header_says_velocity({key: lower_case(value) for key, value in header.items()}),
+    }
+    kinds = {True: "v_prediction", False: "epsilon"}
+    return {source: kinds[answer] for source, answer in says_velocity.items() if answer is not None}
+
+
 def settings_in_file(args: Args) -> dict[str, Any]:
     """The scheduler's settings that a single file records in its markers, its header or its YAML file."""
     tensors, header = open_weights(args.pretrained_model_name_or_path, BASE_FLAG, args)
-    header = {key: lower_case(value) for key, value in header.items()}
     settings: dict[str, Any] = {}
-    if "ztsnr" in tensors or header.get("ss_zero_terminal_snr") == "true":
+    if "ztsnr" in tensors or lower_case(header.get("ss_zero_terminal_snr", "")) == "true":
         settings["rescale_betas_zero_snr"] = True
-    if args.prediction_type:
-        return settings
-
-    records = {  # whether it predicts the velocity, the most deliberate first
-        "its v_pred marker": True if "v_pred" in tensors else None,
-        "its YAML file": yaml_says_velocity(args),
-        "its header": header_says_velocity(header),
-    }
-    claims = {source: is_velocity for source, is_velocity in records.items() if is_velocity is not None}
-    is_sd2 = any(key.startswith("cond_stage_model.model.") for key in tensors)
-    if claims:
-        source = next(iter(claims))
-        settings["prediction_type"] = "v_prediction" if claims[source] else "epsilon"
-        if len(set(claims.values())) > 1:
-            problem = f"The base's records disagree, and {source} is followed: {settings['prediction_type']}"
-            warn(f"{problem}. If that is wrong, give --prediction_type.")
-    elif is_sd2 and not args.single_file_config:
-        warn("This SD 2 file does not say what it predicts. If it is a 512 px model, add --prediction_type epsilon.")
+    recorded = [] if args.prediction_type else list(recorded_predictions(args).values())
+    if recorded:
+        settings["prediction_type"] = recorded[0]
     return settings
 
 

@@ -37,7 +37,7 @@ def add_flags(parser: Parser) -> None:
         "--output_kohya_format",
         bool,
         None,
-        "Also write the file for ComfyUI and A1111. Default: for SD and SDXL.",
+        "Also write the file for ComfyUI and A1111. Default: for SD and SDXL, and for a DoRA.",
         idle=NO_LORA,
     )
 

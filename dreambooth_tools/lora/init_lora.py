@@ -7,7 +7,7 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
-from dreambooth_tools.basics.console import format_first_few, warn
+from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.basics.earlier_releases import CONFIG_NAMES, has_signature, read_run_config
 from dreambooth_tools.basics.errors import UserError, blame
@@ -15,7 +15,7 @@ from dreambooth_tools.families.base import Family
 from dreambooth_tools.lora.export import EXTRA_PARAMETERS, export_key, export_scale
 from dreambooth_tools.lora.layers import CLIP_TARGETS, adaptable_layers, is_lora, layers_ending_in, name_ending
 from dreambooth_tools.lora.model import TrainedModel
-from dreambooth_tools.lora.reading import read_lora
+from dreambooth_tools.lora.reading import leave_out_weights, read_lora
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.types import path_text
 from dreambooth_tools.options.values import check_args, given_flags, with_values
@@ -121,7 +121,8 @@ def load_init_lora(model: TrainedModel, tensors: Tensors) -> None:
     parameters = {export_key(name): parameter for name, parameter in model.trainable().items()}
     unused = [key for key in tensors if key not in parameters and not is_lora(key)]
     if unused:
-        warn(f"--init_lora comes with {format_first_few(unused)}, which no hook of this run trains. It is left out.")
+        problem = f"--init_lora comes with weights in {EXTRA_PARAMETERS} that no hook of this run trains"
+        leave_out_weights(unused, problem, "Run the program that trained them", model.args)
     for key, value in tensors.items():
         if key in unused:
             continue

@@ -1,8 +1,11 @@
 """The LoRA as ComfyUI, A1111 and sd-scripts name it, with its true alpha."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from dreambooth_tools.basics.definitions import Tensors
 from dreambooth_tools.families.base import Family
@@ -11,17 +14,39 @@ from dreambooth_tools.lora.export import export_key
 KOHYA_PARTS = {"A": "lora_down.weight", "B": "lora_up.weight", "magnitude_vector": "dora_scale"}
 
 
+def frozen_rows(layer: Any) -> Iterator[Tensor]:
+    """A layer's own weight in fp32, as a matrix of outputs by inputs, a few rows at a time to save memory."""
+    from peft.utils.integrations import dequantize_module_weight
+
+    weight = dequantize_module_weight(layer.get_base_layer()).detach()
+    for rows in weight.flatten(1).split(512):
+        yield rows.float()
+
+
+def magnitude_for_comfyui(magnitude: Tensor, down: Tensor, up: Tensor, layer: Any) -> Tensor:
+    """DoRA divides each row by its norm with the update, and ComfyUI by its norm without. This makes up for that."""
+    ratios = []
+    for rows, up_rows in zip(frozen_rows(layer), up.flatten(1).split(512), strict=True):
+        updated = torch.addmm(rows, up_rows.to(rows.device), down.flatten(1).to(rows.device))
+        ratios.append(rows.norm(dim=1) / updated.norm(dim=1).clamp(min=1e-12))
+    rescaled = magnitude.flatten() * torch.cat(ratios).to(magnitude.device)
+    return rescaled.view(-1, *[1] * (down.ndim - 1))  # to broadcast over the layer's weight
+
+
 def kohya_tensors(lora: Tensors, family: Family) -> Tensors:
+    args = family.args
     tensors = {}
     for name, value in lora.items():
         path, part = export_key(name).removesuffix(".weight").split(".lora_")
         component, layer = path.split(".", 1)
         key = family.kohya_name(component, layer)
-        if part == "magnitude_vector":  # shaped to broadcast over the layer's weight
-            dimensions = lora[name.replace("magnitude_vector", "A")].ndim
-            value = value.view(-1, *[1] * (dimensions - 1))
+        if part == "magnitude_vector":
+            down = lora[name.replace("magnitude_vector", "A")]
+            up = lora[name.replace("magnitude_vector", "B")] * args.lora_alpha / args.rank
+            own_name = name.partition(".lora_")[0].partition(".")[2]
+            value = magnitude_for_comfyui(value, down, up, getattr(family.pipe, component).get_submodule(own_name))
         tensors[f"{key}.{KOHYA_PARTS[part]}"] = value
-        tensors[f"{key}.alpha"] = torch.tensor(float(family.args.lora_alpha))
+        tensors[f"{key}.alpha"] = torch.tensor(float(args.lora_alpha))
     return tensors
 
 
@@ -40,4 +65,6 @@ def kohya_header(family: Family) -> dict[str, str]:
         "modelspec.resolution": f"{args.resolution}x{args.resolution}",
         "modelspec.prediction_type": "v" if predicts_velocity else "epsilon",
     }
+    if family.flow_matching:
+        del header["modelspec.prediction_type"]
     return header | family.kohya_header()

@@ -2,19 +2,27 @@
 
 import inspect
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from dreambooth_tools.basics import patches
-from dreambooth_tools.basics.console import warn
+from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args, Tensors
+from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError, blame
+from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.lora.export import export_key
 from dreambooth_tools.lora.layers import is_lora
+from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.sources.configs import placeholder_model
+
+PARTIAL_FLAG = "--allow_partial_lora"
+DOWN_ENDINGS = ("lora_down.weight", "lora_A.weight", "lora.down.weight")
 
 
 def placeholder_pipeline(args: Args, family: type[Family]) -> tuple[Any, nn.ModuleDict]:
@@ -28,22 +36,65 @@ def placeholder_pipeline(args: Args, family: type[Family]) -> tuple[Any, nn.Modu
     return pipeline_class(**absent | family.left_out | components), nn.ModuleDict(components)
 
 
-def load_with_diffusers(file: Path, args: Args, family: type[Family]) -> Tensors:
-    """A LoRA's tensors under the keys of our own files, with its strength multiplied into lora_B."""
+def add_flags(parser: Parser) -> None:
+    add = parser.section("What trains", resume="accept")
+    nothing_is_read: Conditions = {
+        "without --init_lora or --training_adapter": lambda args: not (args.init_lora or args.training_adapter)
+    }
+    add(PARTIAL_FLAG, bool, False, "Use a LoRA even if some of its weights have to be left out.", idle=nothing_is_read)
+
+
+def leave_out_weights(keys: Sequence[str], problem: str, remedy: str, args: Args) -> None:
+    """Stop, unless the user has allowed a LoRA to be used in part."""
+    if not (args.allow_partial_lora or follows_earlier_rules(args)):
+        raise UserError(f"{problem}: {format_first_few(keys)}. {remedy}, or add {PARTIAL_FLAG} to go on without them.")
+    note(f"left out: {counted(keys, 'tensor')} of a LoRA that was given", keys)
+
+
+def load_with_diffusers(source: Path | Tensors, args: Args, family: type[Family]) -> tuple[Tensors, dict[str, float]]:
+    """A LoRA's tensors under the keys of our own files, and the strength of each lora_B."""
     pipe, components = placeholder_pipeline(args, family)
     patches.tolerate_old_torchao()
+    options = {"adapter_name": "default", "low_cpu_mem_usage": False}
     with patches.ignoring_unknown_lora_settings():
-        pipe.load_lora_weights(file.parent, weight_name=file.name, adapter_name="default", low_cpu_mem_usage=False)
+        if isinstance(source, Path):  # only from a file does it read the header
+            pipe.load_lora_weights(source.parent, weight_name=source.name, **options)
+        else:
+            pipe.load_lora_weights(source, **options)
     tensors = {}
+    scales = {}
     for name, parameter in components.named_parameters():
         if not is_lora(name):
             continue
         if "magnitude" in name and not parameter.any():  # it is the placeholder's, and not the file's
             continue
-        layer: Any = components.get_submodule(name.partition(".lora_")[0])
-        scale = layer.scaling["default"] if ".lora_B." in name else 1
-        tensors[export_key(name)] = parameter.data * scale
-    return tensors
+        tensors[export_key(name)] = parameter.data
+        if ".lora_B." in name:
+            layer: Any = components.get_submodule(name.partition(".lora_")[0])
+            scales[export_key(name)] = layer.scaling["default"]
+    return tensors, scales
+
+
+def dropped_keys(stored: Tensors, args: Args, family: type[Family]) -> list[str]:
+    """The tensors that diffusers' loader leaves out.
+
+    It renames, splits, repeats and scales them, so no count tells. A copy is loaded in which each tensor is filled
+    with a number of its own, and scaled by 1; those whose numbers do not arrive are dropped.
+    """
+    weights = [key for key, value in stored.items() if not key.endswith(".alpha") and value.any()]
+    numbers = {key: float(index) for index, key in enumerate(weights, start=1)}
+    marked = {}
+    for key, value in stored.items():
+        if key.endswith(".alpha"):
+            layer = key.removesuffix("alpha")
+            downs = [stored[layer + ending] for ending in DOWN_ENDINGS if layer + ending in stored]
+            marked[key] = torch.tensor(float(len(downs[0]))) if downs else value
+        else:
+            marked[key] = torch.full(value.shape, numbers.get(key, 0.0))
+    arrived = set()
+    for value in load_with_diffusers(marked, args, family)[0].values():
+        arrived.update(value.unique().tolist())
+    return [key for key, number in numbers.items() if number not in arrived]
 
 
 def read_lora(file: Path, flag: str, args: Args, family: type[Family]) -> Tensors:
@@ -55,11 +106,11 @@ def read_lora(file: Path, flag: str, args: Args, family: type[Family]) -> Tensor
         other_kind = re.search(r"lokr|hada|oft_|lora_B\.bias", " ".join(stored))
         if other_kind:
             raise UserError(f"{flag} {file} has {other_kind[0]} tensors, which a LoRA cannot hold. Give a plain LoRA.")
-        tensors = load_with_diffusers(file, args, family)
+        tensors, scales = load_with_diffusers(file, args, family)
         if not tensors:
             raise ValueError("diffusers finds none of the base's layers in it")
-    in_file = sum(value.numel() for key, value in stored.items() if not key.endswith(".alpha"))
-    lost = in_file - sum(value.numel() for value in tensors.values())
-    if lost > 0:
-        warn(f"diffusers' loader leaves out {lost:,} of the {in_file:,} weights of {file}, and so does {flag}.")
-    return tensors
+        dropped = dropped_keys(stored, args, family)
+    if dropped:
+        problem = f"diffusers' loader leaves out {counted(dropped, 'tensor')} of {flag} {file}"
+        leave_out_weights(dropped, problem, "Give a file in diffusers' own format", args)
+    return {key: value * scales.get(key, 1) for key, value in tensors.items()}

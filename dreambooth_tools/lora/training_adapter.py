@@ -9,13 +9,17 @@ from torch import Tensor, nn
 
 from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.basics.errors import UserError, blame
+from dreambooth_tools.basics.notes import note
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.lora.reading import read_lora
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import names_a_file
 from dreambooth_tools.options.types import path_text
+from dreambooth_tools.options.values import settle
 from dreambooth_tools.sources.addresses import local_file
+
+NO_ADAPTER = ["none"]
 
 
 def add_flags(parser: Parser) -> None:
@@ -24,17 +28,35 @@ def add_flags(parser: Parser) -> None:
         "--training_adapter",
         list,
         None,
-        "A frozen LoRA that is on only in training: a file, or a Hub id and a file.",
+        "A frozen LoRA, on only in training: a file, a Hub id and a file, or none. Default: a distilled base's.",
         type=path_text,
         metavar="PATH",
     )
+
+
+def choose_training_adapter(args: Args, family: type[Family]) -> None:
+    """Give a distilled base its known adapter, unless the user has chosen."""
+    distillation = family.distillation(args)
+    if not distillation:
+        return
+    if not args.training_adapter:
+        if not distillation.adapter:
+            problem = "This base is distilled, and no adapter is known that keeps its few-step sampling"
+            remedy = f"Train on {distillation.undistilled}, whose LoRAs load here too"
+            raise UserError(f"{problem}. {remedy}, or add --training_adapter none to train it bare.")
+        settle(args, "training_adapter", list(distillation.adapter))
+    if args.training_adapter == NO_ADAPTER:
+        note("chosen: to train a distilled base without an adapter, which costs it its few-step sampling")
+    elif args.training_adapter == list(distillation.adapter):
+        note(f"added: --training_adapter {distillation.adapter[0]}, since the base is distilled")
 
 
 def training_adapter_file(args: Args) -> Path:
     """The file that --training_adapter means. A folder or a Hub id alone stands for its file of the usual name."""
     name = local_file("/".join(args.training_adapter), "--training_adapter", args)
     path = Path(name) if names_a_file(name) else Path(name, "pytorch_lora_weights.safetensors")
-    with blame(f"Cannot find --training_adapter {name}", "Give a LoRA's file, or a Hub id and the file's name."):
+    remedy = "Give that flag a LoRA's file, or a Hub id and the file's name. To train bare, give it none."
+    with blame(f"Cannot find --training_adapter {name}", remedy):
         if path.exists() or path.is_absolute() or len(path.parts) < 3:
             path.stat()
             return path
@@ -44,7 +66,7 @@ def training_adapter_file(args: Args) -> Path:
 
 def read_training_adapter(args: Args, family: type[Family]) -> Tensors:
     """Its tensors, by their names within the denoiser."""
-    if not args.training_adapter:
+    if not args.training_adapter or args.training_adapter == NO_ADAPTER:
         return {}
     file = training_adapter_file(args)
     tensors = read_lora(file, "--training_adapter", args, family)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dreambooth_tools.basics.console import warn
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame, require
+from dreambooth_tools.data.doubts import refuse
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.optimisation.arguments import as_declared_type, parse_optimizer_args
 from dreambooth_tools.optimisation.plan import Plan
@@ -139,6 +139,24 @@ def text_encoder_spec(args: Args, family: type[Family], plan: Plan, denoiser: Op
     return OptimizerSpec(name, settings, schedule)
 
 
+def check_rate(part: str, spec: OptimizerSpec, args: Args) -> None:
+    """An optimizer that finds its own rate learns next to nothing under one that was meant for AdamW."""
+    flag = "text_encoder_lr" if part == "text_encoder" and args.text_encoder_lr else "learning_rate"
+    rate = getattr(args, flag)
+    if spec.name in ("prodigy", "dadaptation") and rate and rate == spec.settings["lr"] and rate < 0.1:
+        arguments = "text_encoder_optimizer_args" if part == "text_encoder" else "optimizer_args"
+        problem = f"{spec.name} finds its own rate, which --{flag} {rate:g} would scale down"
+        refuse(args, f"{problem}. Remove that flag, or, if you mean it, write --{arguments} lr={rate:g} in its place.")
+
+
+def check_warmup(spec: OptimizerSpec, args: Args, plan: Plan) -> None:
+    schedule = spec.schedule
+    if schedule.warmup >= max(plan.steps, schedule.length):
+        flag = "lr_warmup_steps" if args.lr_warmup_epochs is None else "lr_warmup_epochs"
+        problem = f"A warm-up of {schedule.warmup:g} steps never reaches the rate in a run of {plan.steps}"
+        refuse(args, f"{problem}. Lower --{flag}, or give --lr_decay_steps to run the start of a longer schedule.")
+
+
 def make_optimizer_specs(args: Args, family: type[Family], plan: Plan) -> dict[str, OptimizerSpec]:
     """A spec for each part that trains. This needs no model, so its errors come early."""
     denoiser = denoiser_spec(args, family, plan)
@@ -146,12 +164,8 @@ def make_optimizer_specs(args: Args, family: type[Family], plan: Plan) -> dict[s
     if args.train_text_encoder:
         specs["text_encoder"] = text_encoder_spec(args, family, plan, denoiser)
     for part, spec in specs.items():
-        rate = spec.settings["lr"]
-        if spec.name in ("prodigy", "dadaptation") and rate <= 0.1:
-            warn(f"{spec.name} finds its own rate, which {rate:g} scales down. Leave the {part}'s rate unset.")
-        warmup = spec.schedule.warmup
-        if warmup > plan.steps / 2:
-            warn(f"The {part}'s warm-up takes {warmup:g} of {plan.steps} steps. Lower --lr_warmup_steps.")
+        check_rate(part, spec, args)
+        check_warmup(spec, args, plan)
         if args.scale_lr:
             spec.settings["lr"] *= plan.photos_per_step
     return specs

@@ -63,6 +63,12 @@ def parse_step_rules(text: str) -> list[tuple[float, float]]:
         return [*sorted(rules), (math.inf, AMOUNT(last))]
 
 
+def default_warmup(args: Args, plan: Plan) -> int:
+    if args.lr_decay_steps:
+        return args.lr_decay_steps // 50
+    return min(500, plan.steps // 10)
+
+
 class Schedule:
     """The multiplier of the rate, as a plain function of the optimizer steps done."""
 
@@ -90,7 +96,7 @@ class Schedule:
             return round(self.args.lr_warmup_epochs * plan.steps_per_epoch)
         if self.args.lr_warmup_steps is not None:
             return self.args.lr_warmup_steps
-        return self.length // 50 if self.args.lr_decay_steps else 500
+        return default_warmup(self.args, plan)
 
     def __call__(self, step: int) -> float:
         args = self.args

@@ -57,6 +57,12 @@ def with_given(args: Args, values: dict[str, Any]) -> Args:
     return make_options(vars(args) | values, parser_of(args), given_flags(args) | values.keys())
 
 
+def settle(args: Args, name: str, value: Any) -> None:
+    """Fill in a flag with what the run has found for itself. A resume keeps that, and config.yaml leaves it open."""
+    setattr(args, name, value)
+    args.settled_values = getattr(args, "settled_values", {}) | {name: value}
+
+
 def parse_options(parser: Parser, argv: Sequence[str] | None) -> Args:
     """The defaults, overridden by --config, overridden by the command line."""
     given = parser.parse_given(argv)
@@ -75,7 +81,8 @@ def reparse_options(parser: Parser, namespace: Args) -> Args:
         flag = parser.flags.get(name)
         if flag is None:  # a program may keep values of its own here
             for meant in difflib.get_close_matches(name, parser.flags, n=1, cutoff=0.85):
-                warn(f"args.{name} is not an option. Did you mean args.{meant}?")
+                remedy = f"Set args.{meant}, or declare a value of your own in `add_flags`."
+                raise UserError(f"args.{name} is not an option, but is spelt almost like one. {remedy}")
         elif value is not None and value != flag.default:
             items = value if flag.is_list and isinstance(value, list | tuple) else [value]
             value = parser.parse_given([f"--{name}={item}" for item in items]).get(name)

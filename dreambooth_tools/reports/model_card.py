@@ -5,13 +5,14 @@ import re
 import huggingface_hub
 
 from dreambooth_tools.basics.earlier_releases import CARD_MARK
-from dreambooth_tools.basics.files import to_yaml
+from dreambooth_tools.basics.files import escape_invalid, to_yaml
+from dreambooth_tools.basics.notes import notes
 from dreambooth_tools.lora.export import file_names
 from dreambooth_tools.options.rules import has_pairs
 from dreambooth_tools.reports.snippet import SpellPath, usage_snippet
 from dreambooth_tools.reports.verdict import verdict
 from dreambooth_tools.run.state import Run
-from dreambooth_tools.sources.addresses import hub_id
+from dreambooth_tools.sources.addresses import hub_id, public_name
 
 
 def code_block(text: str, language: str) -> str:
@@ -23,17 +24,28 @@ def code_block(text: str, language: str) -> str:
 
 def closing_notes(run: Run) -> list[str]:
     """What the model card and the closing lines both say of the files."""
-    notes = []
+    lines = []
     if file_names(run.args).kohya in run.model.exported_names:
-        notes.append("For ComfyUI and A1111, take the file with _kohya in its name.")
+        programs = "ComfyUI (A1111 has another kind of DoRA)" if run.args.use_dora else "ComfyUI and A1111"
+        lines.append(f"For {programs}, take the file with _kohya in its name.")
     if run.progress.best:
         where = "" if run.args.full_finetune else " Its LoRA is in the folder best."
-        notes.append(verdict(run.progress) + where)
-    return notes
+        lines.append(verdict(run.progress) + where)
+    return lines
 
 
-def model_card(run: Run, location: str, spell: SpellPath) -> str:
+def notes_section(run: Run, is_shared: bool) -> list[str]:
+    """What this launch and the earlier ones have left out or assumed."""
+    texts = {note.text for note in notes}
+    lines = [text for text in run.progress.notes if text not in texts]
+    lines += [note.text if is_shared else str(note) for note in notes]
+    return ["## Left out or assumed", code_block(escape_invalid("\n".join(lines)), "text")] if lines else []
+
+
+def model_card(run: Run, location: str, is_shared: bool) -> str:
+    """One that is shared names none of the user's paths."""
     args = run.args
+    spell: SpellPath = public_name if is_shared else str
     prompts = run.model.prompts
     samples = run.progress.validations[-1]["samples"] if run.progress.validations else []
     tags = ["image-to-image" if has_pairs(args) else "text-to-image", "diffusers", "dreambooth"]
@@ -56,5 +68,6 @@ def model_card(run: Run, location: str, spell: SpellPath) -> str:
         "## Use",
         code_block(usage_snippet(run, location, spell), "python"),
         *closing_notes(run),
+        *notes_section(run, is_shared),
     ]
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph) + "\n"

@@ -1,7 +1,7 @@
 """progress.png: the photos, the samples by step, and the curves."""
 
+import math
 import textwrap
-import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -9,10 +9,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from dreambooth_tools.basics import manifest
+from dreambooth_tools.basics.earlier_releases import PICTURE_MARK
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.sequences import pick_evenly
 from dreambooth_tools.data.images import Photo, load_image
 from dreambooth_tools.options.rules import has_pairs
+from dreambooth_tools.reports.lettering import lettering
 from dreambooth_tools.reports.verdict import verdict
 from dreambooth_tools.run.metrics import metric_lines
 from dreambooth_tools.run.state import Progress, Run
@@ -20,6 +22,7 @@ from dreambooth_tools.validation.validator import Validation
 
 MOST_ROWS = 6
 MOST_COLUMNS = 9
+MOST_LINES = 6  # of a prompt, at the usual size
 
 
 def load_if_readable(photo: Photo) -> Image.Image | None:
@@ -91,7 +94,12 @@ def plot_samples(figure: Any, records: list[dict[str, Any]], run: Run) -> None:
         label = sample["prompt"]
         if sample["lora_scale"] != 1:
             label += f" (LoRA x {sample['lora_scale']:g})"
-        axes.set_ylabel(textwrap.fill(label, 20, max_lines=5), rotation=0, ha="right", va="center", parse_math=False)
+        lines, options = lettering(label, 20)
+        if len(lines) > MOST_LINES:  # wider lines of smaller letters, in the same room
+            growth = math.sqrt(1.2 * len(lines) / MOST_LINES)
+            lines, options = lettering(label, round(20 * growth))
+            options["fontsize"] = 10 / growth
+        axes.set_ylabel("\n".join(lines), rotation=0, ha="right", va="center", **options)
         if reference_columns:
             image = load_if_readable(Photo(sample["reference"]))
             show_picture(axes, image and ImageOps.fit(image, (sample["width"], sample["height"])))
@@ -150,5 +158,5 @@ def draw_progress(run: Run, validation: Validation) -> None:
     if records:
         plot_samples(parts[1], records, run)
     plot_curves(parts[-1], progress, validation.scorer.yardstick if validation.scorer else None)
-    with manifest.writing(run.folder, "progress.png") as temporary, warnings.catch_warnings(action="ignore"):
-        figure.savefig(temporary, format="png", dpi=100)  # it would warn of each letter that its font lacks
+    with manifest.writing(run.folder, "progress.png") as temporary:
+        figure.savefig(temporary, format="png", dpi=100, metadata={"Software": PICTURE_MARK})

@@ -6,13 +6,14 @@ from typing import Any
 from dreambooth_tools.basics import manifest
 from dreambooth_tools.basics.console import say, warn
 from dreambooth_tools.basics.errors import side_job
+from dreambooth_tools.basics.notes import say_notes
 from dreambooth_tools.lora.export import file_names
 from dreambooth_tools.reports.model_card import closing_notes, model_card
 from dreambooth_tools.reports.progress_picture import draw_progress
 from dreambooth_tools.reports.snippet import usage_snippet
 from dreambooth_tools.reports.upload import push_to_hub
 from dreambooth_tools.run.checkpoints import update_states
-from dreambooth_tools.run.exports import export_best
+from dreambooth_tools.run.exports import export_best, keep_step, write_best
 from dreambooth_tools.run.metrics import write_metrics
 from dreambooth_tools.run.paths import model_card_path, result_names
 from dreambooth_tools.run.state import Run
@@ -25,8 +26,20 @@ def update_progress_picture(run: Run, validation: Validation) -> None:
         draw_progress(run, validation)
 
 
+def keep_unscored_step(run: Run) -> None:
+    """It may be the best one, which dreambooth-compare can tell later."""
+    text = f"left out: step {run.progress.step}, from the choice of the best, since it could not be scored"
+    if not run.args.full_finetune:
+        keep_step(run)
+        text += ". Its LoRA is in the folder steps"
+    run.progress.note(text)
+    say_notes()
+
+
 def store_validation(run: Run, record: dict[str, Any], pictures: list[Picture]) -> None:
     """Bring this step's checkpoint, best/, metrics.jsonl and the trackers up to date with a validation."""
+    if record["unscored"] and record["step"]:
+        keep_unscored_step(run)
     update_states(run)
     if run.progress.best is record:
         export_best(run)
@@ -51,9 +64,13 @@ def write_reports(run: Run, validation: Validation) -> None:
     if not run.accelerator.is_main_process:
         return
     with run.lock:
+        if run.has_stale_best:
+            write_best(run)
         update_progress_picture(run, validation)
         with side_job("Writing the model card"):
-            manifest.write(run.folder, model_card_path(run.folder).name, model_card(run, str(run.folder), str))
+            manifest.write(
+                run.folder, model_card_path(run.folder).name, model_card(run, str(run.folder), is_shared=False)
+            )
 
 
 def say_how_to_use(run: Run) -> None:

@@ -15,7 +15,6 @@ from dreambooth_tools.options.rules import without
 from dreambooth_tools.reports.model_card import model_card
 from dreambooth_tools.run.paths import result_names
 from dreambooth_tools.run.state import Run
-from dreambooth_tools.sources.addresses import public_name
 
 
 def add_flags(parser: Parser) -> None:
@@ -65,7 +64,7 @@ def push_to_hub(run: Run, repo_id: str) -> None:
     """Upload those files, and a model card that names the repository and none of the user's paths."""
     card = None
     with side_job("Writing the model card"):
-        card = model_card(run, repo_id, public_name).encode()
+        card = model_card(run, repo_id, is_shared=True).encode()
     visibility = visibility_of(repo_id, run.args)
     commit = {
         "repo_id": repo_id,

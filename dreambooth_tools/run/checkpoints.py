@@ -1,7 +1,6 @@
 """Writing and reading the state that a run can go on from."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,11 @@ import torch
 
 from dreambooth_tools.basics import manifest
 from dreambooth_tools.basics.console import say
-from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.definitions import MIB, Args
 from dreambooth_tools.basics.errors import UserError, blame, side_job
 from dreambooth_tools.basics.files import (
     atomic_write,
+    read_start,
     remove,
     sha256,
     temporary_name,
@@ -21,10 +21,10 @@ from dreambooth_tools.basics.files import (
     with_retries,
     write_file,
 )
-from dreambooth_tools.basics.seeds import hash_of
-from dreambooth_tools.data.images import Photo
-from dreambooth_tools.options.rules import lists_subjects
+from dreambooth_tools.loading.detection import SAMPLING_FLAGS
+from dreambooth_tools.lora.training_adapter import NO_ADAPTER
 from dreambooth_tools.options.values import flags_of, recorded_options
+from dreambooth_tools.run.fingerprints import DIFFERENCES
 from dreambooth_tools.run.paths import (
     LAST_STEP,
     checkpoints_in,
@@ -37,7 +37,8 @@ from dreambooth_tools.run.paths import (
 )
 from dreambooth_tools.run.state import Progress, Run, check_finite
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
+MAX_STATE_BYTES = 512 * MIB  # state.json grows by some 30 bytes a step
 
 
 @dataclass
@@ -47,8 +48,7 @@ class Checkpoint:
     folder: Path
     options: dict[str, Any]
     progress: Progress
-    photos: int  # see `photos_fingerprint`
-    contents: int | None  # see `contents_fingerprint`; format 1 has none
+    fingerprints: dict[str, int]  # see `job_fingerprints`; the earlier formats lack some
     results: list[str] | None  # the exported names, if the run ended at this step with nothing left to do
 
     def is_in(self, output_dir: str) -> bool:
@@ -59,18 +59,25 @@ class DamagedCheckpoint(UserError):
     """A checkpoint that `latest` skips."""
 
 
-def photos_fingerprint(photos: Sequence[Photo]) -> int:
-    """Changes when photos are added, removed, resized or captioned anew."""
-    return hash_of([(photo.size, photo.caption) for photo in photos])
+def with_earlier_rules(options: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's options. Those of formats 1 and 2 get what their defaults then were, to keep on a resume."""
+    if "earlier_rules" in options:
+        return options
+    decay_steps = options.get("lr_decay_steps")
+    settled = {
+        "lr_warmup_steps": decay_steps // 50 if decay_steps else 500,
+        "prepend_trigger": False,
+        "reuse_class_images": True,
+        "training_adapter": NO_ADAPTER,
+        "class_inference_steps": 25,
+        "validation_inference_steps": 25,
+    }
+    settled |= {name: options[name] for name in (*settled, *SAMPLING_FLAGS) if options.get(name) is not None}
+    return options | settled | {"earlier_rules": True, "settled_values": settled}
 
 
-def contents_fingerprint(photos: Sequence[Photo], args: Args) -> int:
-    """Changes when a photo is replaced by another too, and with what a list of subjects says of it."""
-    facts: list[object] = [photo.digest for photo in photos]
-    facts += [photo.reference.digest for photo in photos if photo.reference]
-    if lists_subjects(args):
-        facts += [(photo.subject.prompt, photo.subject.repeats) for photo in photos]
-    return hash_of(facts)
+def read_state(folder: Path) -> dict[str, Any]:
+    return json.loads(read_start(folder / "state.json", MAX_STATE_BYTES))
 
 
 def write_state(run: Run, folder: Path, with_lora: bool) -> None:
@@ -81,7 +88,8 @@ def write_state(run: Run, folder: Path, with_lora: bool) -> None:
         temporary.mkdir()
         with (temporary / "state.pt").open("wb") as file:  # given a path, torch would hide the OSError of a full disk
             torch.save({"weights": run.weights.state_dict(), "optimizer": run.optimizer.state_dict()}, file)
-        if with_lora:
+        is_slow_to_export = run.args.use_dora and run.args.blocks_to_swap  # it reads every weight, on the CPU
+        if with_lora and not (run.is_stopping and is_slow_to_export):
             with side_job("Exporting a checkpoint's LoRA"):
                 for name, content in run.recipe.export_files(run.model, run.weights.exported(), step).items():
                     write_file(temporary / name, content)
@@ -90,8 +98,7 @@ def write_state(run: Run, folder: Path, with_lora: bool) -> None:
             "format_version": CHECKPOINT_FORMAT,
             "sha256": sha256(temporary / "state.pt"),
             "options": recorded_options(run.args),
-            "photos": photos_fingerprint(run.dataset.photos),
-            "contents": contents_fingerprint(run.dataset.photos, run.args),
+            **run.fingerprints,
             "progress": asdict(run.progress),
             "results": None,
         }
@@ -106,9 +113,9 @@ def update_states(run: Run, results: list[str] | None = None) -> None:
         if step != run.progress.step:
             continue
         with side_job(f"Updating {folder}"):  # a resume would only do that work again
-            state = json.loads((folder / "state.json").read_bytes())
+            state = read_state(folder)
             state["format_version"] = CHECKPOINT_FORMAT
-            state["options"] |= accepted
+            state["options"] = with_earlier_rules(state["options"]) | accepted
             state["progress"] = asdict(run.progress)
             state["results"] = results
             write_file(folder / "state.json", json.dumps(state))
@@ -141,7 +148,7 @@ def write_last_state(run: Run) -> None:
 def results_of_format_1(folder: Path, options: dict[str, Any], step: int) -> list[str] | None:
     """Format 1 does not say whether its run finished, but the model card, which was written last, does."""
     card = model_card_path(folder.parent)
-    if not card.is_file() or f"Trained for {step} steps".encode() not in card.read_bytes():
+    if not card.is_file() or f"Trained for {step} steps".encode() not in read_start(card, MIB):
         return None
     return ["model_index.json" if options["full_finetune"] else f"{options['output_name']}.safetensors"]
 
@@ -149,16 +156,17 @@ def results_of_format_1(folder: Path, options: dict[str, Any], step: int) -> lis
 def read_checkpoint(folder: Path) -> Checkpoint:
     """Check a checkpoint, and read all of it but the tensors."""
     try:
-        state = json.loads((folder / "state.json").read_bytes())
+        state = read_state(folder)
         if state["format_version"] > CHECKPOINT_FORMAT:
             raise UserError(f"{folder} was written by a later version of this script. Update the script.")
         if sha256(folder / "state.pt") != state["sha256"]:
             raise ValueError("state.pt does not match its checksum")
-        options = state["options"]
+        options = with_earlier_rules(state["options"])
         progress = Progress(**state["progress"])
         if state["format_version"] == 1:
             state["results"] = results_of_format_1(folder, options, progress.step)
-        return Checkpoint(folder, options, progress, state["photos"], state.get("contents"), state["results"])
+        fingerprints = {name: state[name] for name in DIFFERENCES if name in state}
+        return Checkpoint(folder, options, progress, fingerprints, state["results"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedCheckpoint(f"{folder} is damaged, or not from this script ({error}).") from error
 

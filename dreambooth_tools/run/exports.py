@@ -44,10 +44,27 @@ def export_lora(run: Run, weights: Tensors, step: int, prefix: str = "") -> None
                 manifest.add(run.folder, prefix + subfolder, temporary.parent)
 
 
-def export_best(run: Run) -> None:
+def write_best(run: Run) -> None:
     if run.progress.best and run.weights.best:
-        with side_job("Exporting the best step"):
-            export_lora(run, run.weights.best, run.progress.best["step"], prefix="best/")
+        run.has_stale_best = True
+        export_lora(run, run.weights.best, run.progress.best["step"], prefix="best/")
+        run.has_stale_best = False
+
+
+def export_best(run: Run) -> None:
+    """If this fails, the run goes on, and does not end well before it has succeeded."""
+    with side_job("Exporting the best step"):
+        write_best(run)
+
+
+def keep_step(run: Run) -> None:
+    """Write this step's LoRA into steps/."""
+    step = run.progress.step
+    with run.lock, side_job("Exporting to steps/"):
+        for name, content in run.recipe.export_files(run.model, run.weights.exported(), step).items():
+            numbered = f"steps/{Path(name).stem}-{step:06d}.safetensors"
+            if name.endswith(".safetensors") and not (run.folder / numbered).exists():
+                manifest.write(run.folder, numbered, content)
 
 
 def export_step(run: Run, is_validated: bool) -> None:
@@ -57,13 +74,8 @@ def export_step(run: Run, is_validated: bool) -> None:
     if not (step and interval and run.accelerator.is_main_process):
         return
     is_due = is_validated if interval == "auto" else step % interval == 0
-    if not is_due and step != run.plan.steps:
-        return
-    with run.lock, side_job("Exporting to steps/"):
-        for name, content in run.recipe.export_files(run.model, run.weights.exported(), step).items():
-            numbered = f"steps/{Path(name).stem}-{step:06d}.safetensors"
-            if name.endswith(".safetensors") and not (run.folder / numbered).exists():
-                manifest.write(run.folder, numbered, content)
+    if is_due or step == run.plan.steps:
+        keep_step(run)
 
 
 def remove_local_paths(folder: Path) -> None:

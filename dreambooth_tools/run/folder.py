@@ -12,12 +12,13 @@ import filelock
 
 from dreambooth_tools.basics import manifest
 from dreambooth_tools.basics.console import format_first_few, say, warn
-from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.definitions import KIB, Args
 from dreambooth_tools.basics.earlier_releases import CONFIG_NAMES
 from dreambooth_tools.basics.errors import UserError, blame
-from dreambooth_tools.basics.files import PARTIAL, remove, to_yaml, with_retries
+from dreambooth_tools.basics.files import PARTIAL, has_content, read_start, remove, to_yaml, with_retries
 from dreambooth_tools.lora.export import file_names
 from dreambooth_tools.optimisation.plan import Plan
+from dreambooth_tools.options.config import MAX_CONFIG_BYTES
 from dreambooth_tools.options.rules import generates_samples
 from dreambooth_tools.run.checkpoints import Checkpoint
 from dreambooth_tools.run.exports import export_best
@@ -134,14 +135,15 @@ def files_of_runs(run: Run) -> list[Path]:
 def has_later_metrics(run: Run) -> bool:
     """Whether metrics.jsonl holds lines that the run, at the step that it starts from, does not."""
     path = run.folder / "metrics.jsonl"
-    lines = path.read_bytes().splitlines() if path.exists() else []  # whatever its line ends
-    return not metrics_text(run.progress).encode().startswith(b"\n".join(lines))
+    own = metrics_text(run.progress).encode()
+    lines = read_start(path, 2 * len(own) + KIB).splitlines() if path.exists() else []  # whatever its line ends
+    return not own.startswith(b"\n".join(lines))
 
 
 def has_edited_config(run: Run, checkpoint: Checkpoint) -> bool:
     config = config_path(run.args)
     original = checkpoint.folder / "config.yaml"
-    return config.exists() and not (original.exists() and config.read_bytes() == original.read_bytes())
+    return config.exists() and not (original.exists() and has_content(config, read_start(original, MAX_CONFIG_BYTES)))
 
 
 def files_in_the_way(run: Run, checkpoint: Checkpoint | None) -> list[Path]:
@@ -195,7 +197,7 @@ def write_config(run: Run) -> None:
     path = config_path(run.args)
     if path.name != "config.yaml":
         given = Path(run.args.config or "")
-        if given.is_file() and given.parent.samefile(run.folder) and given.read_bytes() == text.encode():
+        if has_content(given, text.encode()) and given.parent.samefile(run.folder):
             return
         say(f"{run.folder / 'config.yaml'} stays as it is. This run's options are in {path}.")
     manifest.write(run.folder, path.name, text)

@@ -1,19 +1,40 @@
 """Finding the checkpoint to resume, and checking that it belongs to this job."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from dreambooth_tools.basics.console import say, warn
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.data.images import Photo
+from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.optimisation.plan import Plan
-from dreambooth_tools.options.values import flags_of, recorded_options
-from dreambooth_tools.run.checkpoints import Checkpoint, DamagedCheckpoint, contents_fingerprint, photos_fingerprint
+from dreambooth_tools.options.values import flags_of, recorded_options, settle, with_values
+from dreambooth_tools.run.checkpoints import Checkpoint, DamagedCheckpoint
+from dreambooth_tools.run.fingerprints import DIFFERENCES
 from dreambooth_tools.run.paths import LAST_STEP, states_in
+from dreambooth_tools.run.state import Progress
+from dreambooth_tools.sources.addresses import hub_id
+from dreambooth_tools.sources.identity import base_fingerprint
 
 EXPORT_FLAGS = ("output_name", "save_dtype", "output_kohya_format", "push_to_hub", "hub_model_id", "hub_public")
+BOOKKEEPING = ("preset_values", "settled_values", "earlier_rules", "generator_key")  # kept among the options
+FOUND_FROM_THE_BASE = ("prediction_type", "training_adapter")
+FOR_THE_MACHINE = ("variant", "prior_generation_precision", "single_file_config")
+FINGERPRINTED = (  # what these give is compared, and not how they are spelt
+    "pretrained_model_name_or_path",
+    "revision",
+    "instance_data_dir",
+    "dataset_name",
+    "concepts_list",
+    "train_data_dir",
+    "reference_dir",
+    "mask_dir",
+    "class_data_dir",
+    "reg_data_dir",
+    "keep_doubtful_pictures",
+    "prepend_trigger",
+)
 
 
 def find_checkpoint(args: Args, read_checkpoint: Callable[[Path], Checkpoint]) -> Checkpoint | None:
@@ -40,57 +61,111 @@ def find_checkpoint(args: Args, read_checkpoint: Callable[[Path], Checkpoint]) -
         raise UserError(f"{error} Give --resume_from_checkpoint another, or latest.") from error
 
 
-def has_same_photos(checkpoint: Checkpoint, photos: Sequence[Photo], args: Args) -> bool:
-    has_same_contents = checkpoint.contents in (None, contents_fingerprint(photos, args))
-    return has_same_contents and checkpoint.photos == photos_fingerprint(photos)
+def has_same_base(checkpoint: Checkpoint, base: int, args: Args) -> bool:
+    """An earlier format has only the base's name, so that base is looked at, if it is still there."""
+    if "base" in checkpoint.fingerprints:
+        return checkpoint.fingerprints["base"] == base
+    name = checkpoint.options["pretrained_model_name_or_path"]
+    earlier = with_values(args, {"pretrained_model_name_or_path": name, "revision": checkpoint.options["revision"]})
+    if not Path(name).exists() and Path(name).name == Path(args.pretrained_model_name_or_path).name:
+        return hub_id(args.pretrained_model_name_or_path) is None or base_fingerprint(earlier) == base  # it has moved
+    return base_fingerprint(earlier) == base
 
 
-def check_same_job(checkpoint: Checkpoint, args: Args, plan: Plan, photos: Sequence[Photo]) -> None:
-    """Refuse another job's checkpoint, unless the user has named it and there are steps left to train."""
-    if not has_same_photos(checkpoint, photos, args):
-        difference = "other photos or captions"
-    elif checkpoint.options["instance_prompt"] != args.instance_prompt:
-        difference = "another --instance_prompt"
-    else:
-        return
+def with_settled_values(args: Args, given: Args, checkpoint: Checkpoint | None, base: int) -> Args:
+    """The options with what the checkpoint's run had found for itself, where the user has given nothing."""
+    args = with_values(args, {"settled_values": {}})
+    if not checkpoint:
+        return args
+    of_another_base = () if has_same_base(checkpoint, base, args) else FOUND_FROM_THE_BASE
+    for name, value in checkpoint.options.get("settled_values", {}).items():
+        if getattr(given, name) is None and name not in of_another_base:
+            settle(args, name, value)
+    return args
+
+
+def job_differences(checkpoint: Checkpoint, fingerprints: dict[str, int], args: Args) -> list[str]:
+    """In what the checkpoint's job is another than this one."""
+    differences = [] if has_same_base(checkpoint, fingerprints["base"], args) else [DIFFERENCES["base"]]
+    differences += [
+        DIFFERENCES[name] for name, value in checkpoint.fingerprints.items() if value != fingerprints[name]
+    ]
+    if checkpoint.options["instance_prompt"] != args.instance_prompt:
+        differences.insert(0, "another --instance_prompt")
+    return unique(differences)
+
+
+def refuse_other_job(checkpoint: Checkpoint, difference: str, plan: Plan) -> NoReturn:
     folder = checkpoint.folder
-    has_steps_left = checkpoint.progress.step < plan.steps
-    if has_steps_left and args.resume_from_checkpoint != "latest":
-        return
     has_ended = checkpoint.results is not None or folder.name.startswith(LAST_STEP)
+    longer = "" if checkpoint.progress.step < plan.steps else ", with more --max_train_steps"
+    problem = f"{folder} is {'the end' if has_ended else 'part'} of a run on {difference}"
     remedy = "For a new run, choose another --output_dir, or leave out --resume_from_checkpoint."
-    if has_steps_left:
-        remedy += f" To train on from it all the same, give that flag {folder.name}."
-    raise UserError(f"{folder} is {'the end' if has_ended else 'part'} of a run on {difference}. {remedy}")
+    raise UserError(f"{problem}. {remedy} To train on from it all the same, give that flag {folder.name}{longer}.")
 
 
-def check_changed_flags(checkpoint: Checkpoint, earlier: dict[str, Any], args: Args) -> None:
-    """Treat each flag that differs from the `earlier` options as its `resume` rule says."""
+def check_scoring(progress: Progress, earlier: dict[str, Any], args: Args) -> None:
+    """Scores under other prompts or models cannot be compared. One that is only absent leaves the best step be."""
+    for name, flag in flags_of(args).items():
+        if flag.resume != "rescore":
+            continue
+        before = progress.scored_with.get(name) or earlier.get(name)
+        now = getattr(args, name)
+        if progress.best and before and now and before != now:
+            progress.note(f"changed: --{name}, so the search for the best step starts again at step {progress.step}")
+            progress.best = None
+        progress.scored_with[name] = now or before
+
+
+def changed_options(checkpoint: Checkpoint, earlier: dict[str, Any], args: Args) -> list[str]:
+    """The options that differ from the `earlier` ones and are worth a word. Those that may not are refused."""
     flags = flags_of(args)
+    changed = []
     for name, now in recorded_options(args).items():
         before = earlier.get(name, now)
-        if before == now:
+        if before == now or name in BOOKKEEPING:
             continue
         rule = flags[name].resume if name in flags else "report"
         if rule == "refuse":
             raise UserError(f"--{name} is {now}, but {checkpoint.folder} was trained with {before}. Set it back.")
         if rule == "report":
-            warn(f"--{name} has changed since the checkpoint, from {before!r} to {now!r}.")
-        if rule == "rescore" and checkpoint.progress.best:
-            warn(f"--{name} has changed, so the search for the best step starts again.")
-            checkpoint.progress.best = None
+            changed.append(name)
+    return changed
+
+
+def changes_the_recipe(name: str, args: Args) -> bool:
+    """Whether another value would have given another LoRA, and does not only suit another machine."""
+    flag = flags_of(args).get(name)
+    if flag is None:
+        return True
+    return flag.section != "Speed and memory" and name not in FOR_THE_MACHINE and name not in FINGERPRINTED
 
 
 def check_resume(
-    checkpoint: Checkpoint, earlier: dict[str, Any], args: Args, plan: Plan, photos: Sequence[Photo]
+    checkpoint: Checkpoint, earlier: dict[str, Any], args: Args, plan: Plan, fingerprints: dict[str, int]
 ) -> None:
-    """Refuse the changes that the weights cannot take, and report the others."""
-    check_same_job(checkpoint, args, plan, photos)
-    check_changed_flags(checkpoint, earlier, args)
-    if not has_same_photos(checkpoint, photos, args):
-        warn("The photos or their captions have changed since the checkpoint.")
-    if checkpoint.progress.step > plan.steps:
+    """Refuse another job's checkpoint unless the user has named it, and any change that no step is left to apply."""
+    progress = checkpoint.progress
+    has_steps_left = progress.step < plan.steps
+    differences = job_differences(checkpoint, fingerprints, args)
+    if differences and (args.resume_from_checkpoint == "latest" or not has_steps_left):
+        refuse_other_job(checkpoint, differences[0], plan)
+    changed = changed_options(checkpoint, earlier, args)
+    if progress.step > plan.steps:
         raise UserError(f"{checkpoint.folder} is past this run's {plan.steps} steps. Raise --max_train_steps.")
+    check_scoring(progress, earlier, args)
+
+    if has_steps_left:
+        for difference in differences:
+            progress.note(f"changed: to {difference}, at step {progress.step}")
+        for name in changed:
+            progress.note(
+                f"changed: --{name}, at step {progress.step}", [f"from {earlier[name]!r} to {vars(args)[name]!r}"]
+            )
+        return
+    for name in changed:
+        if changes_the_recipe(name, args):
+            refuse_other_job(checkpoint, f"--{name} {earlier[name]}", plan)
 
 
 def is_finished(checkpoint: Checkpoint, earlier: dict[str, Any], args: Args, plan: Plan) -> bool:

@@ -104,6 +104,7 @@ class SaveOnSignal:
         if not self.exits and self.received not in self.fatal_signals:
             raise KeyboardInterrupt
         exit_code = 128 + (self.received or signal.SIGTERM)
+        self.run.is_stopping = True
         with self.run.lock:
             try:
                 self.save()

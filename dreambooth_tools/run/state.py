@@ -13,6 +13,7 @@ from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.notes import note
 from dreambooth_tools.cache.memory import Cache
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import Family
@@ -54,6 +55,13 @@ class Progress:
     validations: list[dict[str, Any]] = field(default_factory=list)  # each: step, scores, samples, memorised
     best: dict[str, Any] | None = None  # one of those
     losses: list[float] = field(default_factory=list)  # of every step up to `step`; an old checkpoint lacks its own
+    notes: list[str] = field(default_factory=list)  # what has happened on the way that the model card should say
+    scored_with: dict[str, Any] = field(default_factory=dict)  # the flags under which `best` was chosen
+
+    def note(self, text: str, details: Sequence[object] = ()) -> None:
+        """Note something for this launch, and for the model card of any later one."""
+        note(text, details)
+        self.notes.append(text)
 
 
 class Weights:
@@ -137,8 +145,11 @@ class Run:
     weights: Weights
     optimizer: JointOptimizer
     progress: Progress
+    fingerprints: dict[str, int]  # of the base and the data
     lock: Any = field(default_factory=threading.RLock)  # held while the state is not that of a whole step
     may_be_saved: bool = True  # false after a divergence, or a crash in the middle of an update
+    is_stopping: bool = False  # then a save has only seconds
+    has_stale_best: bool = False  # whether best/ could not be brought up to date
 
     def __repr__(self) -> str:
         prompts = format_first_few([repr(prompt) for prompt in self.model.prompts])

@@ -9,7 +9,8 @@ import torch
 
 from dreambooth_tools.basics.devices import release_memory
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.data.class_images import class_image_paths, find_class_photos, missing_class_images
+from dreambooth_tools.cache.edits import record_encoders
+from dreambooth_tools.data.class_images import class_image_paths, find_class_photos, missing_class_images, number_of
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.layouts import find_classes
 from dreambooth_tools.families.base import Family
@@ -69,20 +70,24 @@ def load_base(job: Job) -> Family:
     meter = job.recipe.memory_meter if args.dry_run or args.gpu_memory_gb else None
     memory = MemoryLog(meter, accelerator.device)
     dtype, class_image_dtype = loading_dtypes(args)
-    paths = missing_class_images(args)[accelerator.process_index :: accelerator.num_processes]
+    missing = missing_class_images(args)
+    paths = missing[accelerator.process_index :: accelerator.num_processes]
     accelerator.wait_for_everyone()  # all have counted before any generates
 
-    family = load_family(args, job.family, class_image_dtype if paths else dtype, memory, postponed_components(job))
+    postponed = postponed_components(job)
+    family = load_family(args, job.family, class_image_dtype if paths else dtype, memory, postponed)
     if paths:
         with fitted_for_class_images(family):
-            generate_class_images([] if args.dry_run else paths, family)
+            generate_class_images([] if args.dry_run else paths, max(number_of(path) for path in missing), family)
     if family.dtype != dtype:  # a cast would leave the weights rounded
         del family
         release_memory()
-        family = load_family(args, job.family, dtype, memory, postponed_components(job))
+        family = load_family(args, job.family, dtype, memory, postponed)
     accelerator.wait_for_everyone()
     if missing_class_images(args) and not args.dry_run:
         raise UserError("Some class images were generated on another machine. Put --class_data_dir on a shared disk.")
+    if args.disk_cache_dir:
+        record_encoders(family)
     describe_prediction(family)
     return family
 

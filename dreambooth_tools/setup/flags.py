@@ -4,10 +4,10 @@ import operator
 from typing import Any
 
 from dreambooth_tools.cache import memory
-from dreambooth_tools.data import buckets, captions, layouts, pairing, photos, tables, tags
+from dreambooth_tools.data import buckets, captions, class_images, doubts, layouts, pairing, photos, tables, tags
 from dreambooth_tools.families import catalog
 from dreambooth_tools.loading import memory_options, pipeline, quantization, scheduler
-from dreambooth_tools.lora import export, init_lora, layers, model, training_adapter
+from dreambooth_tools.lora import export, init_lora, layers, model, reading, training_adapter
 from dreambooth_tools.optimisation import joint, optimizers, schedules
 from dreambooth_tools.options import config, hub
 from dreambooth_tools.options.parser import Conditions, Parser
@@ -59,12 +59,15 @@ MODULES_WITH_FLAGS = (
     tables,
     captions,
     photos,
+    doubts,
     tags,
     buckets,
     pairing,
     prior,
+    class_images,
     layers,
     init_lora,
+    reading,
     model,
     state,
     optimizers,

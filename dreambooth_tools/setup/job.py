@@ -3,6 +3,7 @@
 import copy
 import secrets
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import accelerate
@@ -11,19 +12,32 @@ import torch
 from dreambooth_tools import __version__
 from dreambooth_tools.basics.console import format_first_few, say, warn
 from dreambooth_tools.basics.definitions import Args, Size, Tensors
+from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.notes import note
+from dreambooth_tools.basics.seeds import hash_of
 from dreambooth_tools.data.buckets import make_buckets
-from dreambooth_tools.data.class_images import find_class_photos, warn_of_other_class_prompts
+from dreambooth_tools.data.class_images import find_class_photos
+from dreambooth_tools.data.copies import exact_copies
+from dreambooth_tools.data.doubts import refuse
 from dreambooth_tools.data.images import Photo
+from dreambooth_tools.data.listing import is_sheet
 from dreambooth_tools.data.photos import check_subjects, find_photos
 from dreambooth_tools.families.base import Family
-from dreambooth_tools.loading.detection import find_family, warn_of_foreign_flags, with_family_defaults
+from dreambooth_tools.loading.detection import (
+    SAMPLING_FLAGS,
+    USUAL_STEPS,
+    find_family,
+    in_working_precision,
+    warn_of_foreign_flags,
+    with_family_defaults,
+)
 from dreambooth_tools.loading.pipeline import check_loading
 from dreambooth_tools.lora.init_lora import with_init_lora
-from dreambooth_tools.lora.training_adapter import read_training_adapter
+from dreambooth_tools.lora.training_adapter import choose_training_adapter, read_training_adapter
 from dreambooth_tools.optimisation.optimizers import OptimizerSpec, make_optimizer_specs
 from dreambooth_tools.optimisation.plan import Plan
-from dreambooth_tools.options.rules import generates_class_images
+from dreambooth_tools.optimisation.schedules import default_warmup
 from dreambooth_tools.options.values import (
     changed_flags,
     flags_of,
@@ -32,18 +46,22 @@ from dreambooth_tools.options.values import (
     parser_of,
     recorded_options,
     reparse_options,
+    settle,
     warn_of_idle_flags,
     with_given,
     with_values,
 )
 from dreambooth_tools.run.checkpoints import Checkpoint
+from dreambooth_tools.run.fingerprints import job_fingerprints, photo_fingerprints
 from dreambooth_tools.run.folder import check_folder, expected_results
-from dreambooth_tools.run.resuming import check_resume, find_checkpoint, is_finished
+from dreambooth_tools.run.resuming import check_resume, find_checkpoint, is_finished, with_settled_values
 from dreambooth_tools.run.state import Progress, Recipe
 from dreambooth_tools.run.steps import smallest_batch
 from dreambooth_tools.setup.accelerator import start_accelerator
 from dreambooth_tools.setup.preset import with_preset
+from dreambooth_tools.sources.addresses import public_name
 from dreambooth_tools.sources.configs import placeholder_model
+from dreambooth_tools.sources.identity import base_fingerprint
 from dreambooth_tools.speed.budget import memory_budget
 from dreambooth_tools.validation.validator import Validation
 
@@ -66,6 +84,7 @@ class Job:
     init_lora: Tensors
     training_adapter: Tensors
     checkpoint: Checkpoint | None
+    fingerprints: dict[str, int]  # of the base and the data
     progress: Progress  # the checkpoint's, or that of a new run
     is_finished: bool  # whether this very run has ended in this folder
 
@@ -75,6 +94,11 @@ def with_seed(args: Args, checkpoint: Checkpoint | None, random_seed: int) -> Ar
     if args.seed is not None:
         return args
     return with_values(args, {"seed": checkpoint.options["seed"] if checkpoint else random_seed})
+
+
+def under_its_rules(args: Args, checkpoint: Checkpoint | None) -> Args:
+    """The options with what `follows_earlier_rules` reads."""
+    return with_values(args, {"earlier_rules": bool(checkpoint and checkpoint.options["earlier_rules"])})
 
 
 def with_family_rank(args: Args, family: type[Family]) -> Args:
@@ -100,26 +124,42 @@ def check_options_for(family: type[Family], given: Args, recipe: Recipe, device:
     if (given.lora_layers or given.lora_blocks) and given.train_unet and not given.full_finetune:
         recipe.find_targets(placeholder_model(given, family.denoiser_name), given, family)
     check_loading(given, family, device)
-    if given.use_dora:
-        warn("--use_dora loads exactly in diffusers alone; ComfyUI and A1111 apply it differently.")
-    warn_of_foreign_flags(changed_flags(given), family, recipe.families)
+    warn_of_foreign_flags(changed_flags(given), family, recipe.families, given)
     args = with_family_defaults(given, family, recipe.families)
-    warn_of_idle_flags(changed_flags(given), args)
+    as_usual = {name for name in SAMPLING_FLAGS if getattr(given, name) == USUAL_STEPS}  # as in a stored config.yaml
+    warn_of_idle_flags(changed_flags(given) - as_usual, args)
     if args.gpu_memory_gb and not memory_budget(args, device):
         warn(f"--gpu_memory_gb has no effect on {device.type}, which has no memory of its own to limit.")
     return args
 
 
-def check_data(args: Args) -> tuple[list[Photo], list[Photo]]:
+def photos_of_the_run(args: Args, checkpoint: Checkpoint | None) -> list[Photo]:
+    """Release 0.1 took a comparison sheet for a photo. Its runs keep one only if they began with it."""
+    photos = find_photos(args)
+    if checkpoint and follows_earlier_rules(args):
+        began_with_all = photo_fingerprints(photos, args)["photos"] == checkpoint.fingerprints["photos"]
+        return [photo for photo in photos if began_with_all or not is_sheet(Path(photo.name))]
+    return photos
+
+
+def check_data(args: Args, checkpoint: Checkpoint | None) -> tuple[list[Photo], list[Photo]]:
     """The photos, and the class images that exist."""
     check_subjects(args)
     class_photos = find_class_photos(args)
-    if generates_class_images(args):
-        warn_of_other_class_prompts(class_photos)
-    photos = find_photos(args)
+    photos = photos_of_the_run(args, checkpoint)
+    copies = [photo.name for photo in exact_copies(class_photos, photos)]
+    if copies:
+        problem = f"The subject's own photos are among its class images: {format_first_few(copies)}"
+        refuse(args, f"{problem}. Keep each in one of the two folders.")
     if args.batch_splits > smallest_batch(photos, args):
         raise UserError(f"--batch_splits is over the {smallest_batch(photos, args)} pictures of a batch. Lower it.")
     return photos, class_photos
+
+
+def generator_key(given: Args, base: int) -> str:
+    """Names the model that generates class images, whatever its precision, and without the user's paths."""
+    vae = given.pretrained_vae_model_name_or_path
+    return f"{hash_of(base, given.prediction_type, vae and public_name(vae)):016x}"
 
 
 def earlier_options(checkpoint: Checkpoint, args: Args, family: type[Family], recipe: Recipe) -> dict[str, Any]:
@@ -135,33 +175,42 @@ def check_job(given: Args, recipe: Recipe) -> Job:
     accelerator = start_accelerator(given)
     checkpoint = find_checkpoint(given, recipe.read_checkpoint)
     family = find_family(given, recipe.families)
+    given = in_working_precision(under_its_rules(given, checkpoint), family, accelerator.device)
     if given.preset:
         given = with_preset(given, family, checkpoint, accelerator.device)
-        accelerator = start_accelerator(given)  # in the preset's precision
     given = with_family_rank(given, family)
 
     (random_seed,) = accelerate.utils.broadcast_object_list([secrets.randbits(32)])
     changes = changes_by_hook(with_seed(given, checkpoint, random_seed), family, recipe)
     if changes:  # go on as if the user had given them
         given = reparse_options(parser_of(given), with_given(given, changes))
-        accelerator = start_accelerator(given)
         family = find_family(given, recipe.families)
         if "output_dir" in changes or "resume_from_checkpoint" in changes:
             checkpoint = find_checkpoint(given, recipe.read_checkpoint)
+        given = in_working_precision(under_its_rules(given, checkpoint), family, accelerator.device)
+    if changes or given.mixed_precision not in (None, accelerator.mixed_precision):
+        accelerator = start_accelerator(given)
 
     given, init_lora = with_init_lora(given, family, checkpoint.options if checkpoint else None)
     if given.disk_cache_dir and given.seed is None and not (given.center_crop or checkpoint):
         warn("The crops follow the seed. Give --seed, for the next run to find them in --disk_cache_dir.")
     given = with_seed(given, checkpoint, random_seed)
     args = check_options_for(family, given, recipe, accelerator.device)
+    base = base_fingerprint(args)
+    args = with_settled_values(args, given, checkpoint, base)
+    args.generator_key = generator_key(given, base)
+    choose_training_adapter(args, family)
 
     buckets = make_buckets(args, family.multiple)
-    photos, class_photos = check_data(args)
+    photos, class_photos = check_data(args, checkpoint)
+    fingerprints = job_fingerprints(base, photos, class_photos, args)
     plan = Plan.of(args, sum(photo.subject.repeats for photo in photos), accelerator.num_processes)
+    if args.lr_warmup_steps is None:  # so that it stays as it is when the run is made longer
+        settle(args, "lr_warmup_steps", default_warmup(args, plan))
     has_ended = False
     if checkpoint:
         earlier = earlier_options(checkpoint, args, family, recipe)
-        check_resume(checkpoint, earlier, args, plan, photos)
+        check_resume(checkpoint, earlier, args, plan, fingerprints)
         has_ended = is_finished(checkpoint, earlier, args, plan)
     optimizer_specs = make_optimizer_specs(args, family, plan)
     validation = Validation(args, family, plan, photos, recipe.view_class, accelerator)
@@ -183,18 +232,24 @@ def check_job(given: Args, recipe: Recipe) -> Job:
         init_lora=init_lora,
         training_adapter=read_training_adapter(args, family),
         checkpoint=checkpoint,
+        fingerprints=fingerprints,
         progress=checkpoint.progress if checkpoint else Progress(),
         is_finished=has_ended,
     )
 
 
-def warn_of_unseen_photos(job: Job, dataset: Any) -> None:
-    """Name the photos that a run of this length never comes to. `dataset` is the script's DreamBoothDataset."""
+def check_unseen_photos(job: Job, dataset: Any) -> None:
+    """Only a length that the user has chosen may leave photos out. `dataset` is the script's."""
     unseen = dict.fromkeys(job.photos)
     for position in range(0, job.plan.steps * job.plan.photos_per_step, job.args.train_batch_size):
         for example in dataset.batch(position):
             unseen.pop(example.view.photo, None)
         if not unseen:
             return
-    problem = f"The run is too short to see {len(unseen)} of the {len(job.photos)} photos"
-    warn(f"{problem}: {format_first_few([photo.name for photo in unseen])}. Raise --max_train_steps, or the epochs.")
+    args = job.args
+    is_the_presets = getattr(args, "preset_values", {}).get("max_train_steps") == job.plan.steps
+    if not job.checkpoint and (is_the_presets or not (args.max_train_steps or args.num_train_epochs)):
+        problem = f"The default of {job.plan.steps} steps never sees {len(unseen)} of the {len(job.photos)} photos"
+        raise UserError(f"{problem}. Choose a length, with --num_train_epochs or --max_train_steps.")
+    names = [photo.name for photo in unseen]
+    note(f"left out: {len(unseen)} of the {len(job.photos)} photos, which the run is too short to see", names)

@@ -8,11 +8,12 @@ import torch
 from packaging.version import Version
 from torch import nn
 
-from dreambooth_tools.basics.console import say, warn
+from dreambooth_tools.basics.console import say
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.devices import best_precision
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import to_yaml
+from dreambooth_tools.basics.notes import note
 from dreambooth_tools.data.layouts import find_subjects
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.base_files import prefers_fp16_files
@@ -109,10 +110,6 @@ def validation_values(args: Args, family: type[Family]) -> dict[str, Any]:
         values["validation_prompt"] = [f"a photo of [trigger] {place}" for place in NEW_PLACES]
     values["num_validation_images"] = 2
     values["subject_score_model"] = DEFAULT_SUBJECT_MODEL
-    distillation = family.distillation(args)
-    if distillation:
-        values["validation_inference_steps"] = distillation.steps
-        values["validation_guidance_scale"] = distillation.guidance
     if args.num_train_epochs and not args.max_train_steps:
         values["validation_epochs"] = math.ceil(args.num_train_epochs / VALIDATIONS)
     elif "validation_epochs" not in given_flags(args):
@@ -150,7 +147,7 @@ def can_load_scorer(name: str, args: Args) -> bool:
     try:
         Embedder(name, torch.device("cpu"), **hub_options(args))
     except Exception:  # the Hub's client and transformers have many kinds for it
-        warn(f"Cannot load {name} from the Hub, so the samples go unscored. --subject_score_model takes a folder too.")
+        note(f"left out: the scores, since {name} cannot be fetched. --subject_score_model takes a folder too")
         return False
     return True
 

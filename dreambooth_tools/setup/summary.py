@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dreambooth_tools.basics.console import format_first_few, say
 from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.notes import note, say_notes
 from dreambooth_tools.data.class_images import missing_class_images
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.photos import trigger_prompts
@@ -69,7 +70,9 @@ def describe_job(job: Job) -> None:
         say("  On Windows the launcher kills the run at Ctrl-C. To have it save first, start it with python instead.")
     for part, spec in job.optimizer_specs.items():
         settings = ", ".join(f"{key}={value}" for key, value in spec.settings.items())
-        say(f"  {part}: {spec.name}({settings}), {spec.schedule.name} schedule")
+        warmup = f", {spec.schedule.warmup:g} steps of warm-up" if spec.schedule.warmup else ""
+        say(f"  {part}: {spec.name}({settings}), {spec.schedule.name} schedule{warmup}")
+    say_notes()
 
 
 def describe_prediction(family: Family) -> None:
@@ -77,6 +80,8 @@ def describe_prediction(family: Family) -> None:
     prediction = "the flow's velocity" if family.flow_matching else config.get("prediction_type", "epsilon")
     if config.get("rescale_betas_zero_snr"):
         prediction += ", with zero terminal SNR"
+    if "prediction_type" in family.args.settled_values:
+        note(f"found: the base predicts {family.args.prediction_type}, by its output. Its file does not tell")
     say(f"  predicts: {prediction}")
 
 

@@ -56,6 +56,16 @@ def hub_id(name: str) -> str | None:
     return name if looks_like_an_id and not os.path.exists(name) else None
 
 
+def model_names(name: str) -> list[str]:
+    """What a model is called: its repository and its file, or its own file or folder, but none that it lies in."""
+    file = hub_file(name)
+    if file:
+        return [Path(file["filename"]).name, file["repo_id"]]
+    paths = [Path(os.path.abspath(name)), Path(name).resolve()]
+    in_hub_cache = [part for path in paths for part in path.parts if part.startswith("models--")]
+    return [path.name for path in paths] + in_hub_cache
+
+
 def public_name(name: str) -> str:
     """A model or a file as others may be told of it: its place on the Hub, or else its name without the path."""
     if hub_id(name):

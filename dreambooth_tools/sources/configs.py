@@ -1,5 +1,6 @@
 """A pipeline's index and its components' configs."""
 
+import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import is_single_file
 from dreambooth_tools.options.types import path_text
-from dreambooth_tools.sources.addresses import local_file, still_published
+from dreambooth_tools.sources.addresses import local_file, model_names, still_published
 from dreambooth_tools.sources.weight_files import BASE_FLAG, inspect_single_file
 
 
@@ -112,3 +113,11 @@ def placeholder_model(args: Args, component: str, dtype: torch.dtype = torch.flo
     zeros = {name: torch.zeros((), dtype=dtype).expand(weight.shape) for name, weight in model.named_parameters()}
     model.load_state_dict(zeros, strict=False, assign=True)
     return model.requires_grad_(False)
+
+
+def is_called(args: Args, pattern: str) -> bool:
+    """Whether the base's name matches, or that of the pipeline which a single file is given."""
+    names = model_names(args.pretrained_model_name_or_path)
+    if is_single_file(args) and args.single_file_config:
+        names += model_names(args.single_file_config)
+    return any(re.search(pattern, name, re.IGNORECASE) for name in names)

@@ -21,12 +21,28 @@ def move_to_device(tensor: Tensor, device: torch.device | str) -> None:
         vars(tensor)["mapped_original"] = original, weight_fingerprint(tensor)
 
 
+def distrust_fingerprints(model: nn.Module) -> None:
+    """A fingerprint misses some edits, such as swapped rows. After a hook, a weight is compared in full."""
+    for weight in model.parameters():
+        if "mapped_original" in vars(weight):
+            original, _ = vars(weight)["mapped_original"]
+            vars(weight)["mapped_original"] = original, None
+
+
+def original_if_unchanged(tensor: Tensor, original: Tensor) -> Tensor:
+    """A tensor in main memory. Its original is preferred, since that may be mapped from a file."""
+    copy = tensor.data.cpu()
+    return original if copy.dtype == original.dtype and torch.equal(copy, original) else copy
+
+
 def mapped_or_itself(tensor: Tensor) -> Tensor:
     """What a tensor leaves the device as: its file's mapping if it is unchanged, since a copy fills main memory."""
     original, fingerprint = vars(tensor).pop("mapped_original", (None, None))
-    if original is not None and fingerprint == weight_fingerprint(tensor):
-        return original
-    return tensor
+    if original is None:
+        return tensor
+    if fingerprint is None:
+        return original_if_unchanged(tensor, original)
+    return original if fingerprint == weight_fingerprint(tensor) else tensor
 
 
 def move_model(model: nn.Module, device: torch.device | str, trained_too: bool = False) -> None:

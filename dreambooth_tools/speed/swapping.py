@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dreambooth_tools.speed.moving import mapped_or_itself
+from dreambooth_tools.speed.moving import mapped_or_itself, original_if_unchanged
 
 
 class PinnedBuffers:
@@ -20,10 +20,14 @@ class PinnedBuffers:
 
     def __init__(self, blocks: list[list[Tensor]], device: torch.device) -> None:
         self.device = device
-        size = max(sum(tensor.nbytes + self.ALIGNMENT for tensor in block) for block in blocks)
-        self.buffers = [torch.empty(size, dtype=torch.uint8).pin_memory() for _ in range(2)]
+        self.size = self.size_for(blocks)
+        self.buffers = [torch.empty(self.size, dtype=torch.uint8).pin_memory() for _ in range(2)]
         self.copied = [torch.get_device_module(device).Event() for _ in range(2)]
         self.turn = 0
+
+    @classmethod
+    def size_for(cls, blocks: list[list[Tensor]]) -> int:
+        return max(sum(tensor.nbytes + cls.ALIGNMENT for tensor in block) for block in blocks)
 
     def send(self, tensors: list[Tensor]) -> list[Tensor]:
         """Start copying a block to the device, on the current stream."""
@@ -80,6 +84,7 @@ class BlockSwapper:
         self.hooks = [block.register_forward_pre_hook(torch.compiler.disable(self.fetch)) for block in blocks]
         self.current: int | None = None
         self.prefetched: dict[int, list[Tensor]] = {}
+        self.is_edited = False  # while a hook runs
 
     def take_over(self, block: nn.Module) -> list[Any]:
         """Move the tensors that will come and go to main memory, and return them."""
@@ -95,7 +100,7 @@ class BlockSwapper:
         return tensors
 
     def copy_to_device(self, index: int) -> list[Tensor]:
-        if self.pinned:
+        if self.pinned and not self.is_edited:
             return self.pinned.send(self.originals[index])
         return [original.to(self.device) for original in self.originals[index]]
 
@@ -107,10 +112,12 @@ class BlockSwapper:
             return
         copies = self.prefetched.pop(index, None)
         self.release()
+        if self.is_edited:
+            self.take_over_again(index)
         for tensor, on_device in zip(self.tensors[index], copies or self.copy_to_device(index), strict=True):
             tensor.data = on_device
         self.current = index
-        if self.prefetches:
+        if self.prefetches and not self.is_edited:
             self.prefetch(index, last)
 
     def prefetch(self, index: int, last: int | None) -> None:
@@ -126,14 +133,31 @@ class BlockSwapper:
             self.prefetched = {following: self.copy_to_device(following)}
 
     def release(self) -> None:
-        """Let go of the copies. Nothing has changed, so nothing is copied back."""
+        """Let go of the copies. Nothing is copied back, unless a hook may have changed it."""
         if self.stream:
             self.backend.current_stream().wait_stream(self.stream)
         if self.current is not None:
             for tensor, original in zip(self.tensors[self.current], self.originals[self.current], strict=True):
-                tensor.data = original
+                tensor.data = original_if_unchanged(tensor, original) if self.is_edited else original
         self.current = None
         self.prefetched = {}
+
+    def take_over_again(self, index: int) -> None:
+        """Take a block's tensors as they are now, since a hook may have replaced some."""
+        self.tensors[index] = self.take_over(self.blocks[index])
+        self.originals[index] = [tensor.data for tensor in self.tensors[index]]
+
+    def begin_edits(self) -> None:
+        self.release()
+        self.is_edited = True
+
+    def end_edits(self) -> None:
+        self.release()
+        self.is_edited = False
+        for index in range(len(self.blocks)):
+            self.take_over_again(index)
+        if self.pinned and self.pinned.size < PinnedBuffers.size_for(self.originals):
+            self.pinned = PinnedBuffers(self.originals, self.device)
 
     def close(self) -> None:
         """Leave the blocks in main memory, to be moved like any other."""

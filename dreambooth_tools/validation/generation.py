@@ -5,11 +5,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image, PngImagePlugin
 
 from dreambooth_tools.basics.definitions import Tensors
-from dreambooth_tools.basics.errors import blame
+from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.cache.filling import prompts_of_sample
 from dreambooth_tools.cache.memory import Cache
 from dreambooth_tools.families.base import Family, Sample
@@ -26,6 +27,20 @@ def repeat_text(text: Tensors, count: int, family: Family) -> Tensors:
         value = value.to(family.device)
         batch[name] = value.to(family.dtype) if value.is_floating_point() else value
     return batch
+
+
+def to_pictures(pixels: np.ndarray, sample: Sample, family: Family) -> list[Image.Image]:
+    """A pipeline would turn NaN into black, and that into a picture like any other."""
+    from diffusers.utils import numpy_to_pil
+
+    if np.isfinite(pixels).all():
+        return numpy_to_pil(pixels)
+    if family.dtype == torch.float16:
+        flag = "prior_generation_precision" if family.args.prior_generation_precision == "fp16" else "mixed_precision"
+        remedy = f"The base overflows in fp16: use --{flag} bf16."
+    else:
+        remedy = "Check the base, its VAE and the guidance; if training has begun, lower --learning_rate."
+    raise UserError(f"A picture of {sample.prompt!r} came out as numbers that are not finite. {remedy}")
 
 
 def generate_batch(
@@ -45,9 +60,10 @@ def generate_batch(
     family.is_sampling = True
     try:
         with blame(problem, remedy), editing as reference:
-            return family.pipe(**settings, **reference).images
+            pixels = family.pipe(**settings, **reference, output_type="np").images
     finally:
         family.is_sampling = False
+    return to_pictures(pixels, sample, family)
 
 
 @torch.no_grad()
@@ -77,9 +93,9 @@ def generate_with_lora(model: TrainedModel, cache: Cache, sample: Sample, seeds:
         yield from generate(family, sample, [text | reference, negative], seeds)
 
 
-def save_png(path: Path, image: Image.Image, sample: Sample, seed: int) -> None:
+def save_png(path: Path, image: Image.Image, sample: Sample, seed: int, **more: Any) -> None:
     """Write a picture with its prompt and settings as text."""
-    settings = sample.record() | {"seed": seed}
+    settings = sample.record() | {"seed": seed} | more
     if sample.reference:
         settings["reference"] = Path(sample.reference.photo.name).name  # a shared picture shows no path
     info = PngImagePlugin.PngInfo()

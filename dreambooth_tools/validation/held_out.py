@@ -3,12 +3,17 @@
 from dataclasses import replace
 from pathlib import Path
 
+from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args, Size
+from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.data.buckets import buckets_for
+from dreambooth_tools.data.copies import exact_copies, near_copies
+from dreambooth_tools.data.doubts import refuse
 from dreambooth_tools.data.folders import folder_photos
-from dreambooth_tools.data.images import Photo, measure
+from dreambooth_tools.data.images import Photo, measure, subjects_of
 from dreambooth_tools.data.pairing import with_references
+from dreambooth_tools.data.photos import lacks_trigger, with_subject, with_trigger_in_front
 from dreambooth_tools.data.subjects import Subject
 from dreambooth_tools.data.views import Example, View
 from dreambooth_tools.options.parser import Conditions, Parser
@@ -36,18 +41,34 @@ def add_flags(parser: Parser) -> None:
     )
 
 
-def held_out_prompt(photo: Photo, subjects: list[Subject]) -> str:
+def held_out_prompt(photo: Photo, subjects: list[Subject], args: Args) -> str:
     """A held-out photo's prompt. Among several subjects, its own is the one whose folder's name it lies under."""
     owners = [subject for subject in subjects if Path(subject.folder).name in Path(photo.name).parts] or subjects
-    prompts = {subject.with_trigger(photo.caption) or subject.prompt for subject in owners}
+    owners = [subject for subject in owners if subject.is_named_in(photo.caption)] or owners
+    prompts = set()
+    for subject in owners:
+        own = with_subject(photo, subject)
+        if args.prepend_trigger and lacks_trigger(own, args) and not follows_earlier_rules(args):
+            own = with_trigger_in_front(own)
+        prompts.add(own.caption or subject.prompt)
     if len(prompts) > 1:
-        remedy = f"Give it a caption, or put it in a folder named like its subject's: {Path(subjects[0].folder).name}."
+        folder = Path(subjects[0].folder).name
+        remedy = f"Name it in a caption, or put the photo in a folder named like its subject's: {folder}."
         raise UserError(f"Nothing tells which subject {photo.name} shows. {remedy}")
     return prompts.pop()
 
 
+def check_held_out(held_out: list[Photo], photos: list[Photo], args: Args) -> None:
+    """On a photo that is trained on, the step that memorises most has the lowest loss, and would be the best."""
+    find_copies = exact_copies if has_pairs(args) else near_copies  # two edits of one picture may differ by little
+    copies = [photo.name for photo in find_copies(held_out, photos)]
+    if copies:
+        problem = f"--validation_data_dir holds photos that are trained on too: {format_first_few(copies)}"
+        refuse(args, f"{problem}. Keep each in one of the two folders, or remove the flag.")
+
+
 def held_out_examples(
-    args: Args, subjects: list[Subject], buckets: list[Size], view_class: type[View]
+    args: Args, trained_on: list[Photo], buckets: list[Size], view_class: type[View]
 ) -> list[Example]:
     """An example for each photo of --validation_data_dir, cropped at the centre."""
     if not args.validation_data_dir:
@@ -55,10 +76,12 @@ def held_out_examples(
     subject = Subject(args.instance_prompt or "", args.validation_data_dir, "--validation_data_dir")
     photos = measure(folder_photos(Path(subject.folder), subject.flag, args))
     photos = [replace(photo, subject=subject, mask=None) for photo in photos]
+    check_held_out(photos, trained_on, args)
     if args.validation_reference_dir:
         photos = with_references(photos, "validation_reference_dir", args)
+    subjects = subjects_of(trained_on)
     examples = []
     for index, photo in enumerate(photos):
         view = view_class.at(photo, buckets_for(photo, buckets, args)[0])
-        examples.append(Example(view, held_out_prompt(photo, subjects), seed=index))
+        examples.append(Example(view, held_out_prompt(photo, subjects, args), seed=index))
     return examples

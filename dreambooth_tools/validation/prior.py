@@ -10,6 +10,7 @@ from dreambooth_tools.basics.console import progress_bar
 from dreambooth_tools.basics.definitions import Tensors
 from dreambooth_tools.basics.files import atomic_write
 from dreambooth_tools.basics.seeds import hash_of
+from dreambooth_tools.data.class_images import class_image_settings
 from dreambooth_tools.data.layouts import find_classes
 from dreambooth_tools.families.base import Family, Sample
 from dreambooth_tools.options.parser import Parser
@@ -20,8 +21,10 @@ from dreambooth_tools.validation.generation import generate, save_png
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Keeping the class", idle=NO_GENERATED_CLASS_IMAGES)
-    add("--class_inference_steps", SAMPLING_STEPS, 25, "Sampling steps for a class image.")
-    add("--class_guidance_scale", AMOUNT, None, "Guidance for a class image. Default: the pipeline's.")
+    add(
+        "--class_inference_steps", SAMPLING_STEPS, None, "Steps for a class image. Default: 25, or a distilled base's."
+    )
+    add("--class_guidance_scale", AMOUNT, None, "Its guidance. Default: the pipeline's, or a distilled base's.")
 
 
 def class_sample(prompt: str, family: Family) -> tuple[Sample, list[Tensors]]:
@@ -41,14 +44,16 @@ def class_sample(prompt: str, family: Family) -> tuple[Sample, list[Tensors]]:
         return sample, [family.encode_prompt(prompt), family.encode_prompt("")]
 
 
-def generate_class_images(paths: Sequence[Path], family: Family) -> None:
+def generate_class_images(paths: Sequence[Path], last_number: int, family: Family) -> None:
+    """Each picture records the `last_number` that any process is to generate, for `first_free_number`."""
     args = family.args
     prompts = {Path(its_class.folder): its_class.prompt for its_class in find_classes(args)}
     for prompt, group in itertools.groupby(paths, lambda path: prompts[path.parent]):
         sample, texts = class_sample(prompt, family)
+        settings = class_image_settings(prompt, args) | {"last_number": last_number}
         seeds = {path: hash_of(args.seed, path.name) for path in group}
         with family.placement.using([family.denoiser_name]), progress_bar("Class images", seeds) as bar:
             images = generate(family, sample, texts, list(seeds.values()))
             for path, image in zip(bar, images, strict=True):
                 with atomic_write(path) as temporary:
-                    save_png(temporary, image, sample, seeds[path])
+                    save_png(temporary, image, sample, seeds[path], **settings)

@@ -94,6 +94,10 @@ class Scorer:
             say(f"A copy_score above {self.copy_limits[trigger]:.3f} counts as memorising.")
         self.yardstick = fmean(yardsticks) if yardsticks else None
 
+    def move_to_cpu(self) -> None:
+        for embedder in filter(None, (self.dino, self.clip)):
+            embedder.device = torch.device("cpu")
+
     def triggers_in(self, prompt: str) -> set[str]:
         """The subjects that a sample is scored against: those that its prompt names, or the only one."""
         triggers = {subject.trigger for subject in self.subjects}

@@ -1,6 +1,7 @@
 """What is looked at while a run goes on: samples, their scores, and the loss on held-out photos."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,6 +65,12 @@ def warn_of_unscored_subjects(samples: list[Sample], scorer: Scorer) -> None:
         warn(f"No --validation_prompt names {format_first_few(unnamed)}, so that is not scored.")
 
 
+def check_scores(scores: dict[str, float]) -> dict[str, float]:
+    if not all(math.isfinite(score) for score in scores.values()):
+        raise ValueError("a score is not finite")
+    return scores
+
+
 class Validation:
     """A run's samples, held-out examples and scorer, and when they are due."""
 
@@ -83,8 +90,9 @@ class Validation:
         texts = args.validation_prompt or ([args.final_validation_prompt] if args.final_validation_prompt else [])
         self.samples = parse_samples(fill_in_triggers(texts, subjects), args, family, view_class)
         check_samples(self.samples, family)
-        self.held_out = held_out_examples(args, subjects, make_buckets(args, family.multiple), view_class)
+        self.held_out = held_out_examples(args, photos, make_buckets(args, family.multiple), view_class)
         self.scorer: Scorer | None = None
+        self.has_failed = False  # to score the latest samples
         if self.samples and accelerator.is_main_process:
             self.scorer = Scorer(args, photos, accelerator.device)
             warn_of_unscored_subjects(self.samples, self.scorer)
@@ -128,15 +136,19 @@ class Validation:
         return pictures
 
     def score(self, pictures: list[Picture]) -> dict[str, float]:
-        """The scores of the pictures that were generated with the LoRA."""
+        """The scores of the pictures that were generated with the LoRA. A scorer that fails tries again on the CPU."""
         counted = [picture for picture in pictures if picture.sample.lora_scale]
-        if self.scorer and counted:
-            with side_job("Scoring"):
-                prompts = [picture.sample.prompt for picture in counted]
-                scores = self.scorer(prompts, [picture.image for picture in counted])
-                if not all(math.isfinite(score) for score in scores.values()):
-                    raise ValueError("a score is not finite")
-                return scores
+        self.has_failed = False
+        if not (self.scorer and counted):
+            return {}
+        prompts = [picture.sample.prompt for picture in counted]
+        images = [picture.image for picture in counted]
+        with suppress(Exception):  # most likely, the GPU was full
+            return check_scores(self.scorer(prompts, images))
+        self.scorer.move_to_cpu()
+        with side_job("Scoring"):
+            return check_scores(self.scorer(prompts, images))
+        self.has_failed = True
         return {}
 
     def make_record(self, step: int, scores: dict[str, float], pictures: list[Picture]) -> dict[str, Any]:
@@ -146,4 +158,5 @@ class Validation:
             "scores": scores,
             "samples": [{"file": picture.file, **picture.sample.record()} for picture in pictures],
             "memorised": bool(self.scorer and self.scorer.is_memorised(scores)),
+            "unscored": self.has_failed,
         }

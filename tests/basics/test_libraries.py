@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from runs import PYTHON, ROOT, launch, options, replace_everywhere, step_of, train, trainer
+from runs import PYTHON, ROOT, checked_job, launch, noted, options, step_of, train, trainer, words
 
 from dreambooth_tools.basics.errors import blame
 from dreambooth_tools.basics.process import OLDEST_VERSIONS
@@ -96,10 +96,16 @@ def test_an_error_shows_its_innermost_cause():
             raise ValueError("outer") from OSError("inner")
 
 
-@pytest.mark.parametrize("flag", ["--mixed_precision", "--prior_generation_precision"])
-def test_a_family_that_overflows_in_fp16_is_warned_of_before_it_loads(flag, tiny_model, tmp_path, monkeypatch, capsys):
-    replace_everywhere(monkeypatch, "load_pipeline", lambda *_: 1 / 0)
-    for name in ("z_image", "qwen_image", "flux"):
-        with pytest.raises(ZeroDivisionError):
-            train(tmp_path, f"--pretrained_model_name_or_path {tiny_model(name)} {flag} fp16")
-        assert (f"NaN in fp16. Use {flag} bf16" in capsys.readouterr().out) == (name != "flux")
+@pytest.mark.parametrize("flag", ["mixed_precision", "prior_generation_precision"])
+def test_a_family_that_overflows_in_fp16_gets_a_precision_that_works(flag, tiny_model, tmp_path, on_cpu):
+    for name, precision in {"z_image": "no", "qwen_image": "no", "flux": "fp16"}.items():
+        job = checked_job(words(tmp_path, f"--pretrained_model_name_or_path {tiny_model(name)} --{flag} fp16"))
+        assert vars(job.args)[flag] == job.config[flag] == precision
+        assert job.accelerator.mixed_precision == (job.args.mixed_precision or "no")
+        assert (f"--{flag} no for fp16" in noted()) == (name != "flux")
+
+
+def test_the_launchers_fp16_gives_way_too(tiny_model, tmp_path, monkeypatch, on_cpu):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    job = checked_job(words(tmp_path, f"--pretrained_model_name_or_path {tiny_model('z_image')}"))
+    assert job.accelerator.mixed_precision == "no"

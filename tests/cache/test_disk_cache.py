@@ -150,3 +150,67 @@ def test_a_dry_run_on_the_cpu_makes_no_folder(tmp_path, capsys, on_cpu):
     assert not snapshot(tmp_path) and not (tmp_path / "out").exists()
     output = capsys.readouterr().out
     assert "--gpu_memory_gb has no effect on cpu" in output and "A step takes" in output
+
+
+def swap_two_rows(model):
+    weight = next(value for value in model.parameters() if value.ndim > 1 and len(value) < 100).data
+    weight[[0, 1]] = weight[[1, 0]]
+
+
+EDITS = {
+    "weights": lambda pipe: swap_two_rows(pipe.text_encoder),
+    "forward hook": lambda pipe: pipe.text_encoder.final_layer_norm.register_forward_hook(lambda *given: -given[2]),
+    "vae": lambda pipe: swap_two_rows(pipe.vae),
+    "tokenizer": lambda pipe: pipe.tokenizer.add_tokens(["sks"]) and pipe.text_encoder.resize_token_embeddings(999),
+}
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_key_follows_what_a_hook_has_made_of_an_encoder(edit, work, baseline, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "add_trainable_parameters", lambda model: EDITS[edit](model.family.pipe))
+        work("", "edited")
+        train(tmp_path / "edited, uncached", WHOLE)
+    work("", "plain")
+    assert_same(baseline(WHOLE), tmp_path / "plain")
+    monkeypatch.setattr(trainer, "add_trainable_parameters", lambda model: EDITS[edit](model.family.pipe))
+    encoded = work("", "edited again")[:2]
+    assert encoded == (0, 0) or edit == "forward hook"
+    for output in ("edited", "edited again"):
+        assert_same(tmp_path / "edited, uncached", tmp_path / output)
+    assert differ(tmp_path / "edited", tmp_path / "plain")
+
+
+def test_an_edit_of_an_encoder_that_is_not_loaded_is_refused(work, monkeypatch):
+    add_adapters = trainer.add_adapters
+
+    def and_edit(model, args):
+        add_adapters(model, args)
+        weight = model.family.pipe.text_encoder.final_layer_norm.weight
+        weight.data = weight + 1
+
+    monkeypatch.setattr(trainer, "add_adapters", and_edit)
+    with pytest.raises(trainer.UserError, match="text_encoder was edited .* Edit it in `add_trainable_parameters`"):
+        work()
+
+
+def decorated(prompt):
+    return prompt + ENDING
+
+
+def encode_decorated(family, prompt):
+    return ENCODE_PROMPT(family, decorated(prompt))
+
+
+ENCODE_PROMPT, ENDING = trainer.encode_prompt, " at night"
+
+
+def test_the_key_follows_the_functions_and_constants_that_encoding_uses(work, photos, monkeypatch):
+    flags = f"--instance_data_dir {photos}"
+    monkeypatch.setattr(trainer, "encode_prompt", encode_decorated)
+    assert [work(flags)[0], work(flags)[0]] == [1, 0]
+    monkeypatch.setitem(globals(), "ENDING", " in the snow")
+    assert work(flags)[0] == 1
+    monkeypatch.setitem(globals(), "decorated", lambda prompt: ENDING + prompt)
+    assert work(flags)[0] == 1

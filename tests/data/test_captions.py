@@ -5,7 +5,7 @@ import json
 import datasets
 import pytest
 from PIL import Image
-from runs import DATA, assert_same, options, train, trainer
+from runs import DATA, assert_same, noted, options, train, trainer
 
 from dreambooth_tools.data.photos import find_photos
 
@@ -22,7 +22,7 @@ def test_sidecars(photos, encoding):
     (photos / "0.txt").write_bytes('sks, "é"\r\n狗\r\n'.encode(encoding))
     (photos / "1.TXT").write_bytes("None".encode(encoding))
     (photos / "2.txt").write_bytes(" \r\n".encode(encoding))
-    assert captions(photos) == EXPECTED
+    assert captions(photos, "--no_prepend_trigger") == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_sidecars(photos, encoding):
 )
 def test_metadata_as_people_save_it(photos, name, text):
     (photos / name).write_bytes(text.encode())
-    assert captions(photos) == EXPECTED
+    assert captions(photos, "--no_prepend_trigger") == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -67,18 +67,48 @@ def test_an_ambiguous_file_is_named(photos, name, content, message):
     assert name in str(error.value)
 
 
-def test_warnings(photos, tmp_path, capsys):
-    (photos / "0.txt").write_text("a ball")
-    (photos / "1.txt").write_text("sks " + "ball " * 30)
-    (photos / "metadata.jsonl").write_text(json.dumps({"file_name": "gone.png", "text": "sks"}))
-    train(tmp_path / "out", f"--instance_data_dir {photos} --max_train_steps 3")
-    output = capsys.readouterr().out
-    assert f"trigger 'sks' of --instance_prompt is not in the caption of {photos / '0.png'}." in output
-    assert "cuts these captions short: 'sks ball ball" in output
-    assert "gone.png" in output
-    (photos / "metadata.jsonl").write_text("")
-    captions(photos)
-    assert "metadata.jsonl holds no captions" in capsys.readouterr().out
+def write_metadata(photos, names):
+    rows = [json.dumps({"file_name": name, "text": f"sks {index}"}) for index, name in enumerate(names)]
+    (photos / "metadata.jsonl").write_text("\n".join(rows))
+
+
+def test_photos_that_were_converted_keep_their_captions(photos):
+    write_metadata(photos, ["0.jpg", "1.JPEG", "2", "3.png", "4.webp"])
+    assert captions(photos) == [f"sks {index}" for index in range(5)] and not noted()
+    write_metadata(photos, ["0.jpg", "0.webp"])
+    with pytest.raises(trainer.UserError, match="Two rows .*0.png"):
+        captions(photos)
+
+
+@pytest.mark.parametrize("name", ["IMG_4.png", "old/4.png"])
+def test_a_row_without_its_photo_is_refused_if_a_photo_lacks_its_row(name, photos):
+    write_metadata(photos, ["0.png", "1.png", "2.png", "3.png", name])
+    with pytest.raises(trainer.UserError, match=f"{name}. Mend its file names, or add --keep_doubtful_pictures"):
+        captions(photos)
+    assert captions(photos, "--keep_doubtful_pictures")[3:] == ["sks 3", ""]
+    (photos / "4.png").unlink()
+    assert len(captions(photos)) == 4 and "left out: 1 row of the metadata" in noted()
+
+
+def test_captions_that_were_asked_for_must_exist_and_can_be_declined(photos):
+    (photos / "captions.csv").write_text("file_name,text\n0.png,sks")
+    with pytest.raises(trainer.UserError, match="--caption_column text finds no metadata"):
+        captions(photos, "--caption_column text")
+    (photos / "captions.csv").rename(photos / "metadata.csv")
+    assert captions(photos, "--caption_column text")[0] == "sks"
+    assert captions(photos, "--caption_column none") == [""] * 5
+
+
+def test_a_data_sets_captions_are_not_dropped_unless_the_user_says_so(tmp_path):
+    rows = datasets.Dataset.from_dict({"image": [Image.new("RGB", (32, 32))], "text": ["sks a"]})
+    rows.save_to_disk(tmp_path / "set")
+    flags = f"--dataset_name {tmp_path / 'set'} "
+    with pytest.raises(trainer.UserError, match="--caption_column text .* or --caption_column none"):
+        find_photos(options(flags))
+    assert [photo.caption for photo in find_photos(options(flags + "--caption_column none"))] == [""]
+    datasets.DatasetDict(test=rows, validation=rows).save_to_disk(tmp_path / "splits")
+    with pytest.raises(trainer.UserError, match="no split called train: test, validation"):
+        find_photos(options(f"--dataset_name {tmp_path / 'splits'} --caption_column text"))
 
 
 def test_a_data_set_trains_as_the_folder_does(tmp_path):

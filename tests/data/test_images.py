@@ -92,14 +92,17 @@ def test_names_nesting_clutter_and_listing_order_change_nothing(photos, tmp_path
         (photos / name).parent.mkdir(exist_ok=True)
         (photos / f"{index}.png").rename(photos / name)
     (photos / ".ipynb_checkpoints").mkdir()
-    for name in (".DS_Store", "._e.png", ".ipynb_checkpoints/e.png", "raw.cr2"):
+    for name in (".DS_Store", "._e.png", ".ipynb_checkpoints/e.png", "e.cr2"):
         (photos / name).write_text("no image")
     (photos / "d" / "loop").symlink_to(photos)
     walk = os.walk
     monkeypatch.setattr(os, "walk", lambda *a, **k: ((root, d, names[::-1]) for root, d, names in walk(*a, **k)))
     train(tmp_path / "b", f"--instance_data_dir {photos} --max_train_steps 3")
     assert_same(tmp_path / "a", tmp_path / "b")
-    assert "raw.cr2" in capsys.readouterr().out
+    assert "e.cr2" in capsys.readouterr().out
+    (photos / "e.cr2").rename(photos / "raw.cr2")  # now it is a photo that would be lost
+    with pytest.raises(trainer.UserError, match="cannot be read: .*raw.cr2. Save each as JPEG"):
+        train(tmp_path / "c", f"--instance_data_dir {photos}")
 
 
 def test_only_missing_class_images_are_drawn(photos, tmp_path):
@@ -113,7 +116,7 @@ def test_only_missing_class_images_are_drawn(photos, tmp_path):
     )
     images = [Image.open(path) for path in sorted(classes.glob("*.png"))]
     assert len({image.tobytes() for image in images}) == len(images) == 4
-    assert images[1].tobytes() == PICTURE.tobytes()
+    assert images[0].tobytes() == PICTURE.tobytes()
     assert (len(run.dataset.photos), run.family.denoiser.dtype) == (5, torch.float32)
 
 

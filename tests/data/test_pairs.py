@@ -46,15 +46,20 @@ def test_a_pair_shares_its_crop_and_flip(scale, tmp_path):
         assert (view.load("box")[0] + view.reference.load("box")[0]).abs().max() < 1e-6
 
 
-def test_a_reference_of_another_shape_is_cropped_with_a_warning(base, photos, tmp_path, capsys):
+def test_pairs_that_may_be_wrong_are_refused_unless_they_are_kept(base, photos, tmp_path):
     before = shutil.copytree(BEFORE, tmp_path / "before")
+    flags = base + f"--instance_data_dir {photos} --reference_dir {before} "
+    with pytest.raises(trainer.UserError, match="Captions lie beside the references: .*0.txt"):
+        train(tmp_path / "out", flags)
     Image.open(before / "0.png").resize((90, 32)).save(before / "0.png")
-    run = train(tmp_path / "out", base + f"--instance_data_dir {photos} --reference_dir {before}")
-    output = capsys.readouterr().out
-    assert (
-        f"may not line up: {before / '0.png'}." in output and "Captions beside the references are not read" in output
-    )
+    with pytest.raises(trainer.UserError, match="may not line up: .*0.png. Crop each pair alike, or add --keep"):
+        train(tmp_path / "out", flags)
+    run = train(tmp_path / "out", flags + "--keep_doubtful_pictures")
     assert trainer.View.at(run.dataset.photos[0], (32, 32)).reference.left == (90 - 32) // 2
+    (before / "1.png").rename(before / "1.webp")
+    shutil.copy(before / "2.png", before / "1.bmp")
+    with pytest.raises(trainer.UserError, match="1.bmp, .*1.webp could be the reference of"):
+        train(tmp_path / "out", flags + "--keep_doubtful_pictures")
 
 
 @pytest.mark.quick_cases(1)
@@ -125,7 +130,7 @@ def test_a_resume_notices_other_references(base, tmp_path, capsys):
     train(tmp_path / "out", flags)
     shutil.copy(before / "1.png", before / "0.png")
     train(tmp_path / "out", flags + "--resume_from_checkpoint checkpoint-1")
-    assert "have changed since the checkpoint" in capsys.readouterr().out
+    assert "changed: to other photos or captions, at step 1" in capsys.readouterr().out
 
 
 def test_kontext_learns_a_subject_without_references_as_flux_does(tiny_model, tmp_path):

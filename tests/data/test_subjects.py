@@ -125,7 +125,12 @@ def test_each_class_is_drawn_from_its_own_prompt(project, tmp_path, capsys):
     for kind in ("ball", "box"):
         assert [Image.open(path).info["prompt"] for path in (tmp_path / kind).iterdir()] == [f"a {kind}"] * 2
     assert pairs(run.dataset, 13) == {("ohwx dog", "a ball"): 20, ("zwx toy", "a box"): 4, ("qux", None): 2}
-    assert "no folder of class images for 'qux'" in capsys.readouterr().out
+    assert "without a folder of class images needs none: 'qux'" in capsys.readouterr().out
+    with pytest.raises(trainer.UserError, match="Add --with_prior_preservation .* or --no_with_prior_preservation"):
+        train(tmp_path / "c", flags)
+    assert not checked_job(words(tmp_path / "c", flags + "--no_with_prior_preservation")).class_photos
+    with pytest.raises(trainer.UserError, match="--with_prior_preservation finds no folder"):
+        train(tmp_path / "c", listed(tmp_path, concepts_of(tmp_path)) + "--with_prior_preservation")
 
 
 def test_a_class_that_no_prompt_names_serves_those_without_one_and_strays_are_named(project, tmp_path, capsys):
@@ -134,7 +139,7 @@ def test_a_class_that_no_prompt_names_serves_those_without_one_and_strays_are_na
     fill(tmp_path / "img" / "0_off")
     run = train(tmp_path / "out", project)
     assert set(pairs(run.dataset, 12)) == {("ohwx dog", "a grey dog"), ("zwx toy", "plaything")}
-    assert f"{tmp_path / 'img' / '0_off'}, {tmp_path / 'img' / 'later'}." in capsys.readouterr().out
+    assert f"{tmp_path / 'img' / '0_off'}, {tmp_path / 'img' / 'later'}\n" in capsys.readouterr().out
 
 
 def test_each_subject_is_scored_against_its_own_photos(project, tmp_path, tiny_model):
@@ -152,7 +157,8 @@ def test_each_subject_is_scored_against_its_own_photos(project, tmp_path, tiny_m
 
 
 def test_samples_held_out_photos_and_masks_know_their_subject(project, tmp_path):
-    shutil.copytree(tmp_path / "img", tmp_path / "held")
+    for path in shutil.copytree(tmp_path / "img", tmp_path / "held").glob("*/*.png"):
+        Image.new("RGB", (32, 32), "white").save(path)
     shutil.copytree(tmp_path / "img", tmp_path / "masks")
     flags = project + f"--validation_data_dir {tmp_path / 'held'} --mask_dir {tmp_path / 'masks'} "
     job = checked_job(words(tmp_path / "out", flags + "--validation_prompt '[trigger] at night'"))
@@ -161,7 +167,7 @@ def test_samples_held_out_photos_and_masks_know_their_subject(project, tmp_path)
     assert [photo.mask.name for photo in job.photos] == [
         photo.name.replace("/img/", "/masks/") for photo in job.photos
     ]
-    fill(tmp_path / "held" / "other")
+    shutil.copytree(tmp_path / "held" / "10_ohwx dog", tmp_path / "held" / "other")
     with pytest.raises(trainer.UserError, match="which subject .*other/0.png shows"):
         train(tmp_path / "out", flags)
 

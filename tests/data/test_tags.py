@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from runs import SAMPLES, assert_same, batches_of, differ, each, loaded_family, options, prior, train, trainer
+from runs import SAMPLES, assert_same, batches_of, differ, each, loaded_family, noted, options, prior, train, trainer
 
 from dreambooth_tools.data.photos import find_photos
 from dreambooth_tools.families.stable_diffusion import StableDiffusionXL
@@ -28,19 +28,19 @@ def tagged(photos):
     return photos
 
 
-def test_dot_caption_files_and_the_trigger(photos, capsys):
+def test_dot_caption_files_and_the_trigger(photos):
     texts = ["[trigger] on a sofa", "a photo of [Trigger] ball, red", "desks", "[trigger] ballet"]
     for number, text in enumerate(texts):
         (photos / f"{number}.caption").write_text(text)
     expected = ["sks ball on a sofa", "a photo of sks ball, red", "desks", "sks ball ballet", ""]
-    assert captions(photos) == expected
-    assert f"not in the caption of {photos / '2.png'}. --prepend_trigger" in capsys.readouterr().out
+    assert captions(photos, "--no_prepend_trigger") == expected
+    assert f"1 caption without the trigger 'sks ball': {photos / '2.png'}" in noted()
     expected[2] = "sks ball, desks"
-    assert captions(photos, "--prepend_trigger") == expected
-    assert not capsys.readouterr().out
+    assert captions(photos) == expected
+    assert f"in front of 1 caption without it: {photos / '2.png'}" in noted()
     assert captions(photos, r"--instance_prompt '\1 \g'")[0] == r"\1 \g on a sofa"
     (photos / "0.txt").write_text("sks")
-    assert captions(photos)[0] == "sks" and "Of two captions" in capsys.readouterr().out
+    assert captions(photos)[0] == "sks" and "of two captions" in noted()
 
 
 def test_class_images_may_have_captions(tmp_path):

@@ -125,7 +125,7 @@ def test_the_stock_pipeline_turns_our_latents_back_into_the_vaes(name, tiny_mode
 
 @each(tiny.PIPELINES, quick=["sdxl", "flux"])
 def test_the_loss_falls_and_each_exported_file_draws_what_the_live_model_drew(name, tiny_model, tmp_path):
-    flags = flags_for(name, tiny_model(name)) + SAMPLES + f"--validation_data_dir {DATA / 'subject'} --lora_alpha 12 "
+    flags = flags_for(name, tiny_model(name)) + SAMPLES + f"--validation_data_dir {DATA / 'held_out'} --lora_alpha 12 "
     flags += "--lora_dropout 0.1 --max_train_steps 12 --learning_rate 5e-3 --text_encoder_lr 5e-3 "
     run = train(tmp_path, flags + "--validation_sampler model --num_validation_images 1")
     assert metrics(tmp_path)[-1]["val_loss"] < metrics(tmp_path)[0]["val_loss"]

@@ -119,7 +119,7 @@ def test_what_a_file_says_of_itself(header, beside, expected, tmp_path):
     assert pipe.scheduler.config.prediction_type == (expected or "sample")
 
 
-def test_a_header_trains_as_the_marker_does_and_a_dispute_is_named(one_file, tmp_path, capsys, monkeypatch):
+def test_a_header_trains_as_the_marker_does_and_a_dispute_is_refused(one_file, tmp_path, capsys, monkeypatch):
     def loss():
         return metrics(train(tmp_path / "out", one_file).folder)[0]["loss"]
 
@@ -133,8 +133,10 @@ def test_a_header_trains_as_the_marker_does_and_a_dispute_is_named(one_file, tmp
     rewritten(
         tmp_path / "base.safetensors", lambda tensors: tensors | marked, {"modelspec.prediction_type": "epsilon"}
     )
+    with pytest.raises(trainer.UserError, match="its v_pred marker, its header. disagree .* --prediction_type"):
+        loss()  # and the random model's output settles nothing
+    rewritten(tmp_path / "base.safetensors")
     assert loss() == by_header != plain
-    assert "records disagree, and its v_pred marker is followed" in capsys.readouterr().out
 
 
 def drawn_by_the_card(folder, monkeypatch):

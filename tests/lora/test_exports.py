@@ -37,14 +37,51 @@ def assert_loads_exactly(run, file):
         ("flux", "--use_dora --train_text_encoder --lora_blocks 1", [LORA]),
     ],
 )
-def test_the_stock_loader_reproduces_the_live_model(name, flags, files, tiny_model, tmp_path, capsys, on_cpu):
+def test_the_stock_loader_reproduces_the_live_model(name, flags, files, tiny_model, tmp_path, on_cpu):
     base = f"--pretrained_model_name_or_path {tiny_model(name)} --lora_alpha 1.5 --lora_dropout 0.2 "
     run = train(tmp_path, base + "--learning_rate 0.02 --text_encoder_lr 0.02 " + flags)
     if diffusers.__version__.startswith("0.39") and "text_encoder" in flags:
         files = [LORA]  # it loads nobody's kohya file for a text encoder under transformers 5
     for file in files:
         assert_loads_exactly(run, tmp_path / file)
-    assert ("--use_dora loads exactly in diffusers alone" in capsys.readouterr().out) == ("dora" in flags)
+
+
+def as_comfyui_applies(weight, tensors, key):
+    """Its rule for magnitudes along the outputs: each row is divided by its norm before the update."""
+    down, up, magnitude, alpha = (
+        tensors[f"{key}.{part}"] for part in ("lora_down.weight", "lora_up.weight", "dora_scale", "alpha")
+    )
+    updated = weight + alpha / len(down) * (up.flatten(1) @ down.flatten(1)).view_as(weight)
+    return updated * magnitude / weight.flatten(1).norm(dim=1).view_as(magnitude)
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("sd", "--lora_layers to_q,conv1 --ema_decay 0.5"),
+        ("flux", "--blocks_to_swap 1"),
+        ("sdxl", "--lora_layers to_v"),
+    ],
+)
+def test_a_dora_changes_each_weight_in_comfyui_as_it_does_in_diffusers(name, flags, tiny_model, tmp_path):
+    base = f"--pretrained_model_name_or_path {tiny_model(name)} --use_dora --lora_alpha 6 --train_text_encoder "
+    family = train(tmp_path, base + "--learning_rate 0.02 --text_encoder_lr 0.02 " + flags).family
+    pipe = diffusers.DiffusionPipeline.from_pretrained(tiny_model(name))
+    pipe.load_lora_weights(tmp_path, weight_name=LORA)
+    tensors, errors, changes = load_file(tmp_path / KOHYA), [], []
+    for component in (family.denoiser_name, *family.clip_names):
+        for layer_name, layer in getattr(pipe, component).named_modules():
+            if hasattr(layer, "lora_A"):
+                if component != family.denoiser_name:
+                    layer_name = "text_model." + layer_name.removeprefix("text_model.")
+                before = layer.base_layer.weight.clone()
+                layer.merge()
+                in_comfyui = as_comfyui_applies(before, tensors, family.kohya_name(component, layer_name))
+                errors.append((in_comfyui - layer.base_layer.weight).flatten())
+                changes.append((layer.base_layer.weight - before).flatten())
+    assert len(errors) == len(tensors) / 4
+    assert torch.cat(errors).norm() < 1e-4 * torch.cat(changes).norm()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Starting from a LoRA, whoever wrote it."""
 
+import json
 import re
 import shutil
 
@@ -8,10 +9,12 @@ import peft
 import pytest
 import tiny
 import torch
-from runs import DATA, KOHYA, LORA, assert_same, each, lora, train, trainer
+from runs import DATA, KOHYA, LORA, assert_same, each, lora, options, train, trainer
 from safetensors.torch import load_file, save_file
 
 from dreambooth_tools.families.base import QKVO
+from dreambooth_tools.families.flux import Flux
+from dreambooth_tools.lora.reading import read_lora
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 STILL = " --max_train_steps 1 --learning_rate 1e-20 --seed 5 "
@@ -96,10 +99,11 @@ def test_a_kohya_file_with_its_own_layers_and_ranks_and_a_resume_without_it(tmp_
     run = train(tmp_path / "out", flags)
     assert (run.args.rank, len(run.args.lora_layers), run.args.text_encoder_lora_layers) == (8, 3, ["fc1", "out_proj"])
     assert_starts_as(file, tmp_path / "out")
-    assert "leaves out" not in capsys.readouterr().out
     save_file(tensors | {f"{block}_attn1_to_q.dora_scale": torch.ones(48, 1)}, file)
-    train(tmp_path / "other", flags)
-    assert "leaves out 48 of the" in capsys.readouterr().out
+    with pytest.raises(trainer.UserError, match="leaves out 1 tensor of --init_lora .*to_q.dora_scale. Give"):
+        train(tmp_path / "other", flags)
+    train(tmp_path / "other", flags + "--allow_partial_lora")
+    assert "left out: 1 tensor of a LoRA" in capsys.readouterr().out
     file.unlink()
     assert train(tmp_path / "out", flags + "--max_train_steps 2").args.rank == 8
 
@@ -135,8 +139,10 @@ def test_a_runs_file_is_found_by_its_name_and_its_extra_parameters_return(tmp_pa
             torch.testing.assert_close(lora(output), load_file(tmp_path / "a" / "rex.safetensors"))
             extra = [load_file(each / "extra_parameters.safetensors") for each in (output, tmp_path / "a")]
             torch.testing.assert_close(*extra, rtol=0, atol=0)
-    train(tmp_path / "b", STILL + f"--init_lora {tmp_path / 'a'}")
-    assert "comes with unet.conv_out.bias, which no hook" in capsys.readouterr().out
+    with pytest.raises(trainer.UserError, match="no hook of this run trains: unet.conv_out.bias. .* --allow_partial"):
+        train(tmp_path / "b", STILL + f"--init_lora {tmp_path / 'a'}")
+    train(tmp_path / "b", STILL + f"--init_lora {tmp_path / 'a'} --allow_partial_lora")
+    assert "left out: 1 tensor of a LoRA that was given: unet.conv_out.bias" in capsys.readouterr().out
 
 
 def test_what_is_no_lora_for_this_base_is_refused_before_it_loads(baseline, tiny_model, tmp_path, request):
@@ -153,3 +159,24 @@ def test_what_is_no_lora_for_this_base_is_refused_before_it_loads(baseline, tiny
     }.items():
         with pytest.raises(trainer.UserError, match=message):
             train(tmp_path / "out", flags)
+
+
+def test_a_weight_that_the_loader_drops_is_found_though_it_repeats_others(tiny_model, tmp_path):
+    """diffusers gives q, k and v each a copy of their joint lora_down, so it makes more weights than the file has."""
+    width = 3072  # its converter knows only FLUX.1's own size
+    layer = "lora_unet_double_blocks_0_img_attn_qkv"
+    tensors = {
+        f"{layer}.lora_down.weight": torch.randn(2, width),
+        f"{layer}.lora_up.weight": torch.randn(3 * width, 2),
+    }
+    tensors[f"{layer}.alpha"] = torch.tensor(1.0)
+    base = shutil.copytree(tiny_model("flux"), tmp_path / "base")
+    config = base / "transformer" / "config.json"
+    shape = {"num_attention_heads": 24, "attention_head_dim": 128}
+    config.write_text(json.dumps(json.loads(config.read_text()) | shape))
+    args = options(f"--pretrained_model_name_or_path {base}", Flux)
+    save_file(tensors, file := tmp_path / "theirs.safetensors")
+    assert len(read_lora(file, "--init_lora", args, Flux)) == 6
+    save_file(tensors | {f"{layer}.dora_scale": torch.ones(3 * width, 1)}, file)
+    with pytest.raises(trainer.UserError, match="leaves out 1 tensor .*qkv.dora_scale"):
+        read_lora(file, "--init_lora", args, Flux)

@@ -2,10 +2,15 @@
 
 import json
 import shutil
+from argparse import Namespace
+from pathlib import Path
 
 import diffusers
 import pytest
+from PIL import Image
 from runs import DATA, LINEAR, LORA, SAMPLES, assert_same, checked_job, differ, metrics, train, trainer, words
+
+from dreambooth_tools.evaluate import sampling_settings
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -62,26 +67,75 @@ def test_one_that_cannot_serve_is_refused_before_the_base_loads(tiny_model, tmp_
             train(tmp_path / "out", flags)
 
 
-@pytest.mark.parametrize(
-    ("name", "folder", "remedy", "steps"),
-    [
-        ("flux", "FLUX.1-schnell", "ostris/FLUX.1-schnell-training-adapter", 4),
-        ("z_image", "Z-Image-Turbo", "zimage_turbo_training_adapter_v2.safetensors", 9),
-        ("klein", "anything", "'base' in its name", 4),
-        ("krea2", "anything", "ostris/krea2_turbo_training_adapter", 8),
-        ("z_image", "Z-Image-De-Turbo", None, 25),
-        ("flux", "FLUX.1-dev", None, 25),
-    ],
-)
-def test_a_distilled_base_that_trains_bare_is_warned_of(name, folder, remedy, steps, tiny_model, tmp_path, capsys):
+def named(name, folder, tiny_model, tmp_path):
+    """The flags of a tiny base in a folder of that name. One called "marked" has is_distilled in its index."""
     base = shutil.copytree(tiny_model(name), tmp_path / folder)
-    if folder == "anything":
+    if folder == "marked":
         index = json.loads((base / "model_index.json").read_text())
         (base / "model_index.json").write_text(json.dumps(index | {"is_distilled": True}))
-    flags = f"--pretrained_model_name_or_path {base} --resolution 16 --max_train_steps 1 "
-    job = checked_job(words(tmp_path / "a", flags + "--preset subject --validation_prompt a"))
-    warnings = [line for line in capsys.readouterr().out.splitlines() if "few-step sampling" in line]
-    assert [remedy in line for line in warnings] == ([True] if remedy else [])
-    assert job.args.validation_inference_steps == steps
-    job.family.check_options(trainer.parse_args(words(tmp_path / "b", flags + "--training_adapter some/adapter")))
-    assert "few-step sampling" not in capsys.readouterr().out
+    return f"--pretrained_model_name_or_path {base} --resolution 16 --max_train_steps 1 "
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(
+    ("name", "folder", "file", "steps"),
+    [
+        ("z_image", "Z-Image-Turbo", "zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors", 9),
+        ("flux", "FLUX.1-schnell", f"FLUX.1-schnell-training-adapter/{LORA}", 4),
+        ("krea2", "marked", "krea2_turbo_training_adapter/krea2_turbo_training_adapter_v1.safetensors", 8),
+    ],
+)
+def test_a_distilled_base_gets_its_adapter_and_its_own_sampling(name, folder, file, steps, tiny_model, hub, tmp_path):
+    flags = named(name, folder, tiny_model, tmp_path)
+    for more in ("", "--preset subject"):
+        with pytest.raises(
+            trainer.UserError, match="Cannot find --training_adapter ostris/.* To train bare, give it none"
+        ):
+            train(tmp_path / "out", flags + more)
+    helper = train(tmp_path / "helper", flags + "--training_adapter none --learning_rate 0.05").folder
+    (helper / LORA).rename(helper / Path(file).name)
+    hub.repos[f"ostris/{Path(file).parent}"] = helper
+    flags += "--validation_prompt a --num_validation_images 1 --with_prior_preservation --class_prompt ball "
+    flags += f"--class_data_dir {tmp_path / 'class'} --num_class_images 1 "
+    train(tmp_path / "out", flags)
+    train(tmp_path / "told", flags + f"--training_adapter {helper / Path(file).name}")
+    train(tmp_path / "bare", flags + "--training_adapter none")
+    assert_same(tmp_path / "out", tmp_path / "told")
+    assert differ(tmp_path / "out", tmp_path / "bare")
+
+    for picture in (tmp_path / "class" / "class-00000.png", *tmp_path.glob("out/samples/*")):
+        assert (Image.open(picture).text["steps"], Image.open(picture).text["guidance_scale"]) == (str(steps), "0.0")
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert f"num_inference_steps={steps}, guidance_scale=0" in card and "added: --training_adapter ostris/" in card
+    again = checked_job(["--config", tmp_path / "out" / "config.yaml", "--output_dir", tmp_path / "again"])
+    assert again.training_adapter and again.args.validation_inference_steps == steps
+    settings = sampling_settings(
+        Namespace(model=tmp_path.joinpath(folder).as_posix(), steps=None), again.family.pipeline
+    )
+    assert settings == {"num_inference_steps": steps, "guidance_scale": 0}
+
+
+def test_one_without_a_known_adapter_is_refused_with_both_ways_on(tiny_model, tmp_path):
+    flags = named("klein", "marked", tiny_model, tmp_path)
+    with pytest.raises(trainer.UserError, match="'base' in its name.* or add --training_adapter none"):
+        checked_job(words(tmp_path / "out", flags))
+    args = checked_job(words(tmp_path / "out", flags + "--training_adapter none")).args
+    assert (args.class_inference_steps, args.class_guidance_scale) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "is_distilled"),
+    [
+        ("z_image", "Z-Image-De-Turbo", False),
+        ("z_image", "z-image-turbo-trials/Z-Image", False),
+        ("z_image", "models--Tongyi-MAI--Z-Image-Turbo/snapshots/0123", True),
+        ("flux", "FLUX.1-dev", False),
+        ("flux", "renamed", True),
+    ],
+)
+def test_which_bases_are_distilled(name, folder, is_distilled, tiny_model, tmp_path):
+    flags = named(name, folder, tiny_model, tmp_path) + "--training_adapter none"
+    if folder == "renamed":  # schnell's config
+        config = tmp_path / folder / "transformer" / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"guidance_embeds": False}))
+    assert (checked_job(words(tmp_path / "out", flags)).args.validation_inference_steps < 25) == is_distilled

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from diffusers.optimization import get_scheduler
-from runs import metrics, options, train, trainer
+from runs import checked_job, metrics, options, train, trainer, words
 
 from dreambooth_tools.optimisation.optimizers import make_optimizer_specs
 from dreambooth_tools.optimisation.plan import Plan
@@ -63,11 +63,35 @@ def test_derived_lengths():
     assert schedule("--lr_scheduler cosine --lr_decay_steps 50")(99) == 0
 
 
-def test_a_long_warm_up_is_pointed_out(capsys):
-    schedule("")
-    assert capsys.readouterr().out == ""
-    schedule("--lr_scheduler cosine")
-    assert "500 of 100 steps" in capsys.readouterr().out
+@pytest.mark.parametrize(("steps", "warmup"), [(5, 0), (100, 10), (500, 50), (20_000, 500)])
+def test_the_default_warm_up_is_a_small_share_of_a_short_run(steps, warmup, tmp_path):
+    job = checked_job(words(tmp_path, f"--lr_scheduler cosine --max_train_steps {steps}"))
+    multiplier = job.optimizer_specs["denoiser"].schedule
+    assert multiplier(warmup) == 1 and multiplier(steps // 2) < 0.8 and (not warmup or multiplier(warmup - 1) < 1)
+
+
+def test_a_longer_run_keeps_the_warm_up_that_it_began_with(tmp_path, no_plot):
+    flags = "--lr_scheduler constant_with_warmup --resolution 16 --resume_from_checkpoint latest "
+    train(tmp_path, flags + "--max_train_steps 10")
+    assert checked_job(words(tmp_path, flags + "--max_train_steps 900")).optimizer_specs["denoiser"].schedule(10) == 1
+
+
+def test_a_warm_up_that_outlasts_the_run_is_refused(tmp_path):
+    flags = "--lr_scheduler cosine --lr_warmup_steps 500 --max_train_steps 400 "
+    with pytest.raises(trainer.UserError, match="Lower --lr_warmup_steps, or give --lr_decay_steps"):
+        checked_job(words(tmp_path, flags))
+    assert (
+        checked_job(words(tmp_path, flags + "--lr_decay_steps 5000")).optimizer_specs["denoiser"].schedule(250) == 0.5
+    )
+
+
+def test_adamws_rate_is_refused_for_an_optimizer_that_finds_its_own(tmp_path):
+    with pytest.raises(trainer.UserError, match="Remove that flag, or.*--optimizer_args lr=0.0001"):
+        checked_job(words(tmp_path, "--optimizer prodigy --learning_rate 1e-4"))
+    with pytest.raises(trainer.UserError, match="--text_encoder_lr 5e-06"):
+        checked_job(words(tmp_path, "--optimizer prodigy --train_text_encoder --text_encoder_lr 5e-6"))
+    job = checked_job(words(tmp_path, "--optimizer prodigy --optimizer_args lr=1e-4"))
+    assert job.optimizer_specs["denoiser"].settings["lr"] == 1e-4
 
 
 def test_the_logged_rate_is_the_one_used_whatever_the_accumulation(tmp_path, no_plot):

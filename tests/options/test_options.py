@@ -211,13 +211,14 @@ def test_mistakes_are_refused_before_the_model_loads(flags, message, tmp_path, n
 )
 def test_a_flag_that_does_nothing_is_named(flags, idle, capsys):
     changed = changed_flags(trainer.parse_args(words("out", flags)))
-    warn_of_foreign_flags(changed, trainer.StableDiffusion, trainer.FAMILIES)
+    warn_of_foreign_flags(changed, trainer.StableDiffusion, trainer.FAMILIES, options(flags))
     warn_of_idle_flags(changed, options(flags))
     assert set(re.findall(r"--(\w+) has no effect", capsys.readouterr().out)) == idle
 
 
-def test_defaults_that_follow_the_family(capsys):
-    args = trainer.parse_args([f"--{key}={value}" for key, value in REQUIRED.items()] + ["--rank", "16"])
+def test_defaults_that_follow_the_family(capsys, tiny_model):
+    given = REQUIRED | {"rank": 16, "pretrained_model_name_or_path": tiny_model("flux")}
+    args = trainer.parse_args([f"--{key}={value}" for key, value in given.items()])
     sdxl, sd3, flux = (
         with_family_defaults(args, family, trainer.FAMILIES) for family in (StableDiffusionXL, StableDiffusion3, Flux)
     )

@@ -178,17 +178,6 @@ def test_a_run_never_trains_on_what_another_drew(photos, tmp_path, monkeypatch):
     ]
 
 
-def test_class_images_of_another_prompt_get_a_warning(tmp_path, capsys):
-    flags = prior(tmp_path / "class", 2) + "--max_train_steps 1 --train_batch_size 5 "
-    put(tmp_path / "class" / "a-photo.png")
-    for _ in range(2):
-        train(tmp_path / "out", flags)
-    assert "Warning" not in capsys.readouterr().out
-    train(tmp_path / "out", flags + "--class_prompt 'a photo of cone'")
-    assert "class-00000.png in" in (printed := capsys.readouterr().out) and "a-photo" not in printed
-    assert "generated for 'a photo of ball', not 'a photo of cone'" in printed
-
-
 def test_the_lock_holds_during_a_run_and_leaves_no_file(tmp_path, baseline, monkeypatch):
     expected = baseline("")
 

@@ -56,7 +56,7 @@ def test_resume_is_exact_from_a_checkpoint_copied_alone_and_in_place(tmp_path):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("version", range(1, trainer.CHECKPOINT_FORMAT + 1))
-def test_a_stored_checkpoint_of_each_format_still_resumes(version, tmp_path):
+def test_a_stored_checkpoint_of_each_format_still_resumes(version, tmp_path, capsys):
     """The stored folders are never regenerated: they stand for what users have on their disks."""
     stored = ROOT / "tests" / "stored" / f"format-{version}"
     flags = ["--config", stored / "config.yaml", "--max_train_steps", 3]
@@ -68,6 +68,7 @@ def test_a_stored_checkpoint_of_each_format_still_resumes(version, tmp_path):
     assert resumed.progress.metrics[0] == json.loads((stored / "state.json").read_text())["progress"]["metrics"][0]
     run_words([*flags, "--output_dir", tmp_path / "c", "--init_lora", stored, "--learning_rate", 1e-12])
     assert_same(stored, tmp_path / "c", 1e-6)
+    assert "Warning" not in capsys.readouterr().out
 
 
 def test_rotation_touches_only_checkpoints_and_a_run_can_be_made_longer(tmp_path, capsys):
@@ -77,7 +78,7 @@ def test_rotation_touches_only_checkpoints_and_a_run_can_be_made_longer(tmp_path
         tmp_path / "a", LATEST + "--max_train_steps 10 --checkpointing_steps 5 --checkpoints_total_limit 2" + SAMPLES
     )
     assert checkpoints(tmp_path / "a") == ["checkpoint-1-keep", "checkpoint-10", "checkpoint-5"]
-    assert "has changed" not in capsys.readouterr().out
+    assert "changed:" not in capsys.readouterr().out
     train(tmp_path / "b", "--max_train_steps 10")
     assert_same(tmp_path / "a", tmp_path / "b")
 
@@ -88,12 +89,12 @@ def test_changes_are_refused_or_reported_and_take_effect(tmp_path, capsys):
         with pytest.raises(trainer.UserError, match=flags.split()[0]):
             train(tmp_path, TWO + LATEST + flags)
     run = train(tmp_path, LATEST + "--max_train_steps 5 --learning_rate 0.1 --adam_beta1 0.5")
-    assert "--learning_rate has changed" in capsys.readouterr().out
+    assert "changed: --learning_rate, at step 4" in capsys.readouterr().out
     assert (metrics(tmp_path)[-1]["lr"], run.optimizer.param_groups[0]["betas"]) == (0.1, (0.5, 0.999))
     changed = f"--max_train_steps 5 --optimizer lion --instance_data_dir {DATA / 'held_out'}"
     train(tmp_path, f"--resume_from_checkpoint checkpoint-4 {changed}")
     output = capsys.readouterr().out
-    assert "--optimizer has changed" in output and "photos or their captions have changed" in output
+    assert "changed: --optimizer" in output and "changed: to other photos or captions, at step 4" in output
 
 
 @pytest.mark.quick_cases(1)

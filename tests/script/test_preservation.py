@@ -69,7 +69,7 @@ def test_each_caption_has_the_class_in_its_subjects_place(passes, photos, tmp_pa
     ]
     (tmp_path / "subjects.yaml").write_text(yaml.safe_dump(subjects))
     flags = f"--concepts_list {tmp_path / 'subjects.yaml'} --output_preservation_weight 1 --train_batch_size 10"
-    run = train(tmp_path / "out", flags + " --max_train_steps 1")
+    run = train(tmp_path / "out", flags + " --max_train_steps 1 --no_prepend_trigger")
     own, twins = ([example.prompt for example in batch.examples] for batch in passes)
     expected = captions | {"a photo of sks ball": "a photo of ball", "zwx cone": "a cone"}
     assert dict(zip(own, twins, strict=True)) == expected

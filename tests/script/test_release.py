@@ -8,7 +8,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from runs import DATA, ROOT, differ, lora, train, trainer, words
+from runs import DATA, ROOT, differ, lora, options, train, trainer, words
+
+from dreambooth_tools.loading.detection import SAMPLING_FLAGS
 
 
 @pytest.mark.parametrize(
@@ -18,7 +20,10 @@ def test_a_releases_flags_stay(path):
     parser = trainer.build_parser()
     for name, (*spelling, choices) in json.loads(path.read_text())["flags"].items():
         action = parser.flags[name].action
-        assert [action.option_strings, parser.defaults[name], action.nargs] == spelling, name
+        default = parser.defaults[name]
+        if name in SAMPLING_FLAGS and spelling[1]:  # only a distilled base has another now
+            default = vars(options())[name]
+        assert [action.option_strings, default, action.nargs] == spelling, name
         assert set(choices) <= set(action.choices or []), name
 
 

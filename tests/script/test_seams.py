@@ -143,11 +143,12 @@ def test_a_variable_shows_the_traceback_behind_a_users_error(variable, tmp_path,
     assert ("in read_init_lora" in capsys.readouterr().err) == bool(variable)
 
 
-def test_options_built_by_hand_take_the_defaults(tmp_path, capsys):
+def test_options_built_by_hand_take_the_defaults(tmp_path):
     given = {"pretrained_model_name_or_path": DATA / "base", "instance_data_dir": DATA / "subject", "seed": 0}
     given |= {"instance_prompt": PROMPT, "resolution": 32, "max_train_steps": 2, "train_batch_size": 2}
-    run = trainer.main(argparse.Namespace(**given, output_dir=tmp_path / "a", learning_rte=1, my_own=3))
-    assert "Did you mean args.learning_rate?" in capsys.readouterr().out and run.args.my_own == 3
+    with pytest.raises(trainer.UserError, match="args.learning_rte is not an option.* Set args.learning_rate"):
+        trainer.main(argparse.Namespace(**given, output_dir=tmp_path / "a", learning_rte=1))
+    assert trainer.main(argparse.Namespace(**given, output_dir=tmp_path / "a", my_own=3)).args.my_own == 3
     run_words(["--config", tmp_path / "a" / "config.yaml", "--output_dir", tmp_path / "b"])
     train(tmp_path / "c")
     assert_same(tmp_path / "a", tmp_path / "b")
@@ -165,9 +166,9 @@ def test_a_new_flag_has_the_rules_that_it_declares_whatever_its_name(tmp_path, m
     monkeypatch.setattr(trainer, "add_flags", add_flags)
     resumed = "--resume_from_checkpoint checkpoint-1 --save_dtype bf16 "
     train(tmp_path, resumed)
-    assert "has changed" not in capsys.readouterr().out
+    assert "changed:" not in capsys.readouterr().out
     train(tmp_path, resumed + "--huber_c 0.5")
-    assert "--huber_c has changed since the checkpoint, from 0.1 to 0.5" in capsys.readouterr().out
+    assert "changed: --huber_c, at step 1: from 0.1 to 0.5" in capsys.readouterr().out
     for flags, message in [
         (resumed + "--huber_c 1 --output_width 2", "--output_width is 2, but .* was trained with 1"),
         ("--output_width 2", "--output_width needs --huber_c"),

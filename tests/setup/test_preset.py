@@ -51,7 +51,7 @@ def test_one_flag_trains_samples_scores_and_keeps_each_step(hub, tmp_path, capsy
 
 def test_without_the_hub_it_goes_on_unscored(tmp_path, capsys):
     run = run_words(line(tmp_path, QUICK + f"--cache_dir {tmp_path / 'empty'}"))
-    assert capsys.readouterr().out.count("the samples go unscored") == 1
+    assert capsys.readouterr().out.count("left out: the scores") == 1
     assert run.progress.step == 4 and run.args.subject_score_model is None and list(tmp_path.glob("samples/*"))
     with pytest.raises(trainer.UserError, match="Cannot load --subject_score_model"):
         settled(tmp_path, "--subject_score_model someone/absent")
