@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dreambooth_tools.basics.console import format_first_few, say
+from dreambooth_tools.basics.console import format_first_few, say, warn
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
+from dreambooth_tools.basics.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,12 @@ def note(text: str, details: Sequence[object] = ()) -> None:
     notes.setdefault(Note(text, format_first_few(details)), False)
 
 
+def warn_of_no_effect(text: str) -> None:
+    """Say at once that a flag does nothing, and keep that for the model card."""
+    warn(f"{text}.")
+    notes[Note(f"ignored: {text}")] = True
+
+
 def say_notes() -> None:
     """Print those that are new."""
     for each, is_said in notes.items():
@@ -35,3 +44,10 @@ def say_notes() -> None:
 def counted(items: Sequence[object], noun: str) -> str:
     """Such as "1 picture" or "2 pictures"."""
     return f"{len(items)} {noun}" if len(items) == 1 else f"{len(items)} {noun}s"
+
+
+def refuse(args: Args, message: str) -> None:
+    """Stop a run, unless release 0.1 began it, and so has let this pass."""
+    if not follows_earlier_rules(args):
+        raise UserError(message)
+    note("chosen: to go on as the run began, although a new one would be refused", [message])

@@ -8,12 +8,14 @@ from PIL import Image
 from dreambooth_tools.data.images import Photo, load_image
 
 SIDE = 32
-TOLERANCE = 4  # the root mean square difference of two such thumbnails, in levels of grey
+TOLERANCE = 6  # root mean square, of 255. Smaller JPEGs of a photo differ by up to 4, and other photos by over 12
 
 
 def thumbnail(photo: Photo) -> np.ndarray:
-    small = load_image(photo, SIDE).convert("L").resize((SIDE, SIDE), Image.Resampling.BOX)
-    return np.asarray(small, dtype=np.float32).flatten()
+    """The picture in grey, since JPEG blurs the colours; and its mean colour, as often as there are pixels."""
+    small = load_image(photo, SIDE).resize((SIDE, SIDE), Image.Resampling.BOX)
+    grey = np.asarray(small.convert("L"), dtype=np.float32).flatten()
+    return np.concatenate([grey, np.resize(np.asarray(small).mean(axis=(0, 1)), SIDE * SIDE)])
 
 
 def exact_copies(pictures: Sequence[Photo], photos: Sequence[Photo]) -> list[Photo]:

@@ -26,10 +26,3 @@ def doubt(args: Args, problem: str, names: Sequence[object], remedy: str, otherw
     if not keeps_doubtful(args):
         raise UserError(f"{problem}: {format_first_few(names)}. {remedy}, or add {KEEP_FLAG} to {otherwise}.")
     note(f"chosen: to {otherwise}. {problem}", names)
-
-
-def refuse(args: Args, message: str) -> None:
-    """Stop a run, unless release 0.1 began it, and so has let this pass."""
-    if not follows_earlier_rules(args):
-        raise UserError(message)
-    note("chosen: to go on as the run began, although a new one would be refused", [message])

@@ -5,7 +5,7 @@ from pathlib import Path
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import path_key
-from dreambooth_tools.basics.notes import counted, note
+from dreambooth_tools.basics.notes import counted, note, refuse
 from dreambooth_tools.data import other_pictures
 from dreambooth_tools.data.captions import (
     CAPTION_SUFFIXES,
@@ -14,7 +14,7 @@ from dreambooth_tools.data.captions import (
     read_captions,
     read_listed_captions,
 )
-from dreambooth_tools.data.doubts import KEEP_FLAG, doubt, keeps_doubtful, refuse
+from dreambooth_tools.data.doubts import KEEP_FLAG, doubt, keeps_doubtful
 from dreambooth_tools.data.images import IMAGE_SUFFIXES, Photo
 from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
 from dreambooth_tools.data.other_pictures import leave_out

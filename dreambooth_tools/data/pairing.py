@@ -9,8 +9,8 @@ from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args, Size
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import path_key, sha256
-from dreambooth_tools.basics.notes import counted, note
-from dreambooth_tools.data.doubts import doubt, refuse
+from dreambooth_tools.basics.notes import counted, note, refuse
+from dreambooth_tools.data.doubts import doubt
 from dreambooth_tools.data.images import Photo, decode, measure, to_mask
 from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
 from dreambooth_tools.options.parser import Parser

@@ -8,9 +8,8 @@ from dreambooth_tools.basics.console import format_first_few, warn
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.notes import counted, note
+from dreambooth_tools.basics.notes import counted, note, refuse, warn_of_no_effect
 from dreambooth_tools.basics.sequences import unique
-from dreambooth_tools.data.doubts import refuse
 from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.images import Photo, measure
 from dreambooth_tools.data.layouts import find_classes, find_subjects, read_concepts
@@ -74,7 +73,7 @@ def check_classes(subjects: list[Subject], args: Args) -> None:
     folders = unique(its_class.folder for subject in listed for its_class in subject.classes)
     if folders:
         case = "with --reg_data_dir" if args.reg_data_dir else "without --with_prior_preservation"
-        warn(f"The class_data_dir in --concepts_list has no effect {case}.")
+        warn_of_no_effect(f"class_data_dir in --concepts_list has no effect {case}")
     if args.reg_data_dir or args.output_preservation_weight or "with_prior_preservation" in given_flags(args):
         return
     for folder in filter(None, [args.class_data_dir, *folders]):
@@ -125,7 +124,7 @@ def find_photos(args: Args) -> list[Photo]:
         photos += find_photos_of(subject, args)
     for flag in ("shuffle_caption", "caption_tag_dropout_rate"):
         if getattr(args, flag) and not any(photo.caption for photo in photos):
-            warn(f"--{flag} has no effect on photos without captions.")
+            warn_of_no_effect(f"--{flag} has no effect on photos without captions")
     photos = measure(photos)
     if has_pairs(args):
         photos = with_references(photos, "reference_dir", args)

@@ -9,9 +9,9 @@ from typing import IO, Any
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame, require
-from dreambooth_tools.basics.notes import note
+from dreambooth_tools.basics.notes import note, refuse
 from dreambooth_tools.data.captions import CAPTION_COLUMNS, NO_COLUMN
-from dreambooth_tools.data.doubts import doubt, refuse
+from dreambooth_tools.data.doubts import doubt
 from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.listing import folders_in_use, images_in, list_files

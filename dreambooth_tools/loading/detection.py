@@ -5,12 +5,11 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from dreambooth_tools.basics.console import warn
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.devices import best_precision
 from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.notes import note
+from dreambooth_tools.basics.notes import note, warn_of_no_effect
 from dreambooth_tools.families.base import Family, check_channels
 from dreambooth_tools.families.stable_diffusion import StableDiffusion, StableDiffusionXL
 from dreambooth_tools.options.rules import has_pairs, is_single_file, training_resolutions
@@ -86,7 +85,7 @@ def warn_of_foreign_flags(
     given: Collection[str], family: type[Family], families: Sequence[type[Family]], args: Args
 ) -> None:
     for name in sorted(foreign_flags(family, families, args).intersection(given)):
-        warn(f"--{name} has no effect on a {family.pipeline}.")
+        warn_of_no_effect(f"--{name} has no effect on a {family.pipeline}")
 
 
 def usual_sampling(args: Args, family: type[Family]) -> tuple[int, float]:

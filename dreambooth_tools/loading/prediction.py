@@ -63,7 +63,7 @@ def measure_prediction(family: Family) -> str | None:
     at_the_end, midway = shares_of_noise(family)
     if 0.8 < at_the_end < 1.2:
         return "epsilon"
-    if abs(at_the_end) < 0.3 and midway > at_the_end + 0.15:
+    if abs(at_the_end) < 0.3 and midway > max(at_the_end, 0.15):
         return "v_prediction"
     return None
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame, require
-from dreambooth_tools.data.doubts import refuse
+from dreambooth_tools.basics.notes import refuse
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.optimisation.arguments import as_declared_type, parse_optimizer_args
 from dreambooth_tools.optimisation.plan import Plan

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dreambooth_tools.basics.console import warn
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.notes import warn_of_no_effect
 from dreambooth_tools.options.config import parse_pairs, read_config
 from dreambooth_tools.options.parser import Flag, Parser
 
@@ -116,7 +116,7 @@ def warn_of_idle_flags(changed: set[str], args: Args) -> None:
     for name, flag in flags_of(args).items():
         cases = flag.idle_cases(args) if name in changed else []
         if cases:
-            warn(f"--{name} has no effect {cases[0]}.")
+            warn_of_no_effect(f"--{name} has no effect {cases[0]}")
 
 
 def recorded_options(args: Args) -> dict[str, Any]:

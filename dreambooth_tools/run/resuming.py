@@ -14,7 +14,6 @@ from dreambooth_tools.run.checkpoints import Checkpoint, DamagedCheckpoint
 from dreambooth_tools.run.fingerprints import DIFFERENCES
 from dreambooth_tools.run.paths import LAST_STEP, states_in
 from dreambooth_tools.run.state import Progress
-from dreambooth_tools.sources.addresses import hub_id
 from dreambooth_tools.sources.identity import base_fingerprint
 
 EXPORT_FLAGS = ("output_name", "save_dtype", "output_kohya_format", "push_to_hub", "hub_model_id", "hub_public")
@@ -67,9 +66,9 @@ def has_same_base(checkpoint: Checkpoint, base: int, args: Args) -> bool:
         return checkpoint.fingerprints["base"] == base
     name = checkpoint.options["pretrained_model_name_or_path"]
     earlier = with_values(args, {"pretrained_model_name_or_path": name, "revision": checkpoint.options["revision"]})
-    if not Path(name).exists() and Path(name).name == Path(args.pretrained_model_name_or_path).name:
-        return hub_id(args.pretrained_model_name_or_path) is None or base_fingerprint(earlier) == base  # it has moved
-    return base_fingerprint(earlier) == base
+    base_path = Path(args.pretrained_model_name_or_path)
+    has_moved = base_path.exists() and not Path(name).exists() and Path(name).name == base_path.name
+    return has_moved or base_fingerprint(earlier) == base
 
 
 def with_settled_values(args: Args, given: Args, checkpoint: Checkpoint | None, base: int) -> Args:
@@ -104,13 +103,13 @@ def refuse_other_job(checkpoint: Checkpoint, difference: str, plan: Plan) -> NoR
     raise UserError(f"{problem}. {remedy} To train on from it all the same, give that flag {folder.name}{longer}.")
 
 
-def check_scoring(progress: Progress, earlier: dict[str, Any], args: Args) -> None:
+def check_scoring(progress: Progress, earlier: dict[str, Any], args: Args, has_steps_left: bool) -> None:
     """Scores under other prompts or models cannot be compared. One that is only absent leaves the best step be."""
     for name, flag in flags_of(args).items():
         if flag.resume != "rescore":
             continue
         before = progress.scored_with.get(name) or earlier.get(name)
-        now = getattr(args, name)
+        now = getattr(args, name) if has_steps_left else None
         if progress.best and before and now and before != now:
             progress.note(f"changed: --{name}, so the search for the best step starts again at step {progress.step}")
             progress.best = None
@@ -153,7 +152,7 @@ def check_resume(
     changed = changed_options(checkpoint, earlier, args)
     if progress.step > plan.steps:
         raise UserError(f"{checkpoint.folder} is past this run's {plan.steps} steps. Raise --max_train_steps.")
-    check_scoring(progress, earlier, args)
+    check_scoring(progress, earlier, args, has_steps_left)
 
     if has_steps_left:
         for difference in differences:

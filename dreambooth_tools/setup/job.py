@@ -3,26 +3,19 @@
 import copy
 import secrets
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import accelerate
 import torch
 
 from dreambooth_tools import __version__
-from dreambooth_tools.basics.console import format_first_few, say, warn
+from dreambooth_tools.basics.console import say, warn
 from dreambooth_tools.basics.definitions import Args, Size, Tensors
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import note
 from dreambooth_tools.basics.seeds import hash_of
 from dreambooth_tools.data.buckets import make_buckets
-from dreambooth_tools.data.class_images import find_class_photos
-from dreambooth_tools.data.copies import exact_copies
-from dreambooth_tools.data.doubts import refuse
 from dreambooth_tools.data.images import Photo
-from dreambooth_tools.data.listing import is_sheet
-from dreambooth_tools.data.photos import check_subjects, find_photos
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.detection import (
     SAMPLING_FLAGS,
@@ -52,12 +45,12 @@ from dreambooth_tools.options.values import (
     with_values,
 )
 from dreambooth_tools.run.checkpoints import Checkpoint
-from dreambooth_tools.run.fingerprints import job_fingerprints, photo_fingerprints
+from dreambooth_tools.run.fingerprints import job_fingerprints
 from dreambooth_tools.run.folder import check_folder, expected_results
 from dreambooth_tools.run.resuming import check_resume, find_checkpoint, is_finished, with_settled_values
 from dreambooth_tools.run.state import Progress, Recipe
-from dreambooth_tools.run.steps import smallest_batch
 from dreambooth_tools.setup.accelerator import start_accelerator
+from dreambooth_tools.setup.photos import check_data
 from dreambooth_tools.setup.preset import with_preset
 from dreambooth_tools.sources.addresses import public_name
 from dreambooth_tools.sources.configs import placeholder_model
@@ -131,29 +124,6 @@ def check_options_for(family: type[Family], given: Args, recipe: Recipe, device:
     if args.gpu_memory_gb and not memory_budget(args, device):
         warn(f"--gpu_memory_gb has no effect on {device.type}, which has no memory of its own to limit.")
     return args
-
-
-def photos_of_the_run(args: Args, checkpoint: Checkpoint | None) -> list[Photo]:
-    """Release 0.1 took a comparison sheet for a photo. Its runs keep one only if they began with it."""
-    photos = find_photos(args)
-    if checkpoint and follows_earlier_rules(args):
-        began_with_all = photo_fingerprints(photos, args)["photos"] == checkpoint.fingerprints["photos"]
-        return [photo for photo in photos if began_with_all or not is_sheet(Path(photo.name))]
-    return photos
-
-
-def check_data(args: Args, checkpoint: Checkpoint | None) -> tuple[list[Photo], list[Photo]]:
-    """The photos, and the class images that exist."""
-    check_subjects(args)
-    class_photos = find_class_photos(args)
-    photos = photos_of_the_run(args, checkpoint)
-    copies = [photo.name for photo in exact_copies(class_photos, photos)]
-    if copies:
-        problem = f"The subject's own photos are among its class images: {format_first_few(copies)}"
-        refuse(args, f"{problem}. Keep each in one of the two folders.")
-    if args.batch_splits > smallest_batch(photos, args):
-        raise UserError(f"--batch_splits is over the {smallest_batch(photos, args)} pictures of a batch. Lower it.")
-    return photos, class_photos
 
 
 def generator_key(given: Args, base: int) -> str:

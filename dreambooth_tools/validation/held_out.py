@@ -7,9 +7,9 @@ from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args, Size
 from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.notes import refuse
 from dreambooth_tools.data.buckets import buckets_for
 from dreambooth_tools.data.copies import exact_copies, near_copies
-from dreambooth_tools.data.doubts import refuse
 from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.images import Photo, measure, subjects_of
 from dreambooth_tools.data.pairing import with_references

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import DATA, PYTHON, ROOT, SCRIPT, options, train, trainer, words
+from runs import DATA, PYTHON, ROOT, SCRIPT, noted, options, train, trainer, words
 
 from dreambooth_tools.basics.files import to_yaml
 from dreambooth_tools.families.flux import Flux
@@ -214,6 +214,7 @@ def test_a_flag_that_does_nothing_is_named(flags, idle, capsys):
     warn_of_foreign_flags(changed, trainer.StableDiffusion, trainer.FAMILIES, options(flags))
     warn_of_idle_flags(changed, options(flags))
     assert set(re.findall(r"--(\w+) has no effect", capsys.readouterr().out)) == idle
+    assert set(re.findall(r"ignored: --(\w+)", noted())) == idle  # for the model card
 
 
 def test_defaults_that_follow_the_family(capsys, tiny_model):

@@ -57,6 +57,8 @@ def test_a_resume_without_the_scorer_keeps_the_best_step(scored, tmp_path, monke
     assert "The latest step was not scored" in (tmp_path / "README.md").read_text()
     train(tmp_path, scored + "--max_train_steps 5")
     assert step_of(tmp_path / "best") == 1
+    train(tmp_path, scored + "--max_train_steps 5 --validation_prompt other --save_dtype fp16")  # it only exports
+    assert step_of(tmp_path / "best") == 1
 
 
 @pytest.mark.parametrize("failures", [1, 9])
