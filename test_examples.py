@@ -2,33 +2,46 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from demo_judge import SECOND_PROMPT, draw, judge_two, subject_share
+from compare_demo import lay_out_photos, train
+from demo_judge import SECOND_PROMPT, draw, judge, judge_two, subject_share
 from mock_hub import TOKEN, mock_hub, online
+from PIL import Image
 from runs import DATA, KOHYA, LAUNCHER, LORA, PROMPT, PYTHON, ROOT, SAMPLES, SCRIPT, launch, step_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-CLASS_PROMPT = "a photo of ball"
-NEW_PLACE = "in the snow"
+
+@pytest.mark.slow
+def test_the_demo_meets_the_presets_targets_and_its_closing_command_generates_the_subject(tmp_path):
+    flags = ["--config", "data/demo.yaml", "--output_dir", tmp_path / "ball"]
+    result = subprocess.run([*LAUNCHER, SCRIPT, *flags], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-1] == f"Before and after: {tmp_path / 'ball' / 'progress.png'}"
+    assert "Warning" not in result.stdout and "left out" not in result.stdout
+    assert subject_share(*draw([PROMPT], None)) < 0.1
+    subject, leak, _ = judge(tmp_path / "ball")
+    assert subject >= 95 and leak <= 5
+    subject, leak, in_a_new_place = judge(tmp_path / "ball" / "best")
+    assert subject >= 95 and leak <= 5 and in_a_new_place >= 80
+
+    given = shlex.split(re.search(r"dreambooth(-|_tools.)generate (.*)", result.stdout)[2])
+    more = ["--count", "4", "--seed", "0", "--output_dir", tmp_path / "pictures"]
+    subprocess.run([*PYTHON, "-m", "dreambooth_tools.generate", *given, *more], cwd=ROOT, check=True)
+    assert subject_share([Image.open(path) for path in (tmp_path / "pictures").iterdir()]) >= 0.75
 
 
 @pytest.mark.slow
-def test_the_demo_learns_its_subject_and_keeps_the_class(tmp_path):
-    flags = ["--config", "data/demo.yaml", "--output_dir", tmp_path, "--class_data_dir", tmp_path / "class"]
-    result = subprocess.run([*LAUNCHER, SCRIPT, *flags], cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.splitlines()[-1] == f"Before and after: {tmp_path / 'progress.png'}"
-    assert "Warning" not in result.stdout
-    (before,) = draw([PROMPT], None)
-    after, elsewhere, classes = draw([PROMPT, f"{PROMPT} {NEW_PLACE}", CLASS_PROMPT], tmp_path)
-    assert subject_share(before) < 0.1
-    assert subject_share(after) >= 0.75
-    assert subject_share(elsewhere, NEW_PLACE) >= 0.5
-    assert subject_share(classes) <= 0.1
+def test_the_preset_meets_its_targets_on_a_transformer_under_a_frozen_encoder(tmp_path):
+    photos = lay_out_photos("transformer", "all", tmp_path / "photos", caption_model="")
+    flags = f"--preset subject --instance_prompt '{PROMPT}' --class_prompt 'a photo of ball' --seed 0 "
+    train("transformer", photos, tmp_path / "out", flags + "--subject_score_model none --validation_steps 400")
+    subject, leak, in_a_new_place = judge(tmp_path / "out", "transformer")
+    assert subject >= 95 and leak <= 5 and in_a_new_place >= 80
 
 
 @pytest.mark.slow

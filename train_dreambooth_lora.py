@@ -85,6 +85,7 @@ from dreambooth_tools.run.state import Progress, Recipe, Run, Weights
 from dreambooth_tools.setup import building, flags, long_captions, summary
 from dreambooth_tools.setup.job import Job, check_job, check_unseen_photos
 from dreambooth_tools.speed.editing import editable_weights
+from dreambooth_tools.validation import ranking
 from dreambooth_tools.validation.validator import Validation
 
 # =====================================================================================================================
@@ -378,6 +379,7 @@ def build_parser() -> Parser:
     )
     add("--random_flip", bool, False, "Mirror half of the examples.")
     add("--caption_dropout", SHARE, 0.0, "Share of the subject's examples that get an empty prompt.")
+    add("--bare_prompt_share", SHARE, 0.0, "Share of the subject's examples that get its prompt, and not a caption.")
     add("--image_interpolation_mode", filters, "lanczos", "Resize filter.")
 
     add = parser.section("Keeping the class")
@@ -559,6 +561,8 @@ class DreamBoothDataset:
         prompt = self.prompt(index, is_class, variant=hash_of(*key, "tags") % args.caption_variants)
         if is_class:
             return Example(view, prompt, hash_of(*key), args.prior_loss_weight, is_class=True)
+        if uniform(*key, "bare") < args.bare_prompt_share:  # people prompt with that, whatever the captions say
+            prompt = photo.subject.prompt or prompt
         if uniform(*key, "caption") < args.caption_dropout:
             prompt = ""
         return Example(view, prompt, hash_of(*key))
@@ -619,6 +623,8 @@ class DreamBoothDataset:
             for index, photo in enumerate(self.photos):
                 prompt = self.prompt(index, is_class=False, variant=variant)
                 prompts.add(prompt)
+                if self.args.bare_prompt_share:
+                    prompts.add(photo.subject.prompt or prompt)
                 if self.args.output_preservation_weight:
                     prompts |= {self.class_prompt(photo, prompt), self.class_prompt(photo, "")}
             for index in range(len(self.class_photos)):
@@ -875,8 +881,8 @@ def save_checkpoint(run: Run) -> Path:
     return path
 
 
-def held_out_loss(run: Run, examples: list[Example]) -> float:
-    """The plain error at fixed crops, times and noise, so that it depends on the weights alone."""
+def held_out_losses(run: Run, examples: list[Example]) -> list[float]:
+    """The plain errors at fixed crops, times and noise, so that they depend on the weights alone."""
     errors = []
     with progress_bar("Held-out loss", examples, leave=False, delay=2) as bar:
         for example in bar:
@@ -888,23 +894,19 @@ def held_out_loss(run: Run, examples: list[Example]) -> float:
                 time = batch.time.new_full([1], run.objective.time_for(quantile, height, width))
                 noisy, target, _ = run.objective.add_noise(batch.latents, noise, time)
                 errors.append(F.mse_loss(run.model(noisy, time, batch.text, batch.examples), target))
-    loss = torch.stack(errors).mean().item()
-    if not math.isfinite(loss):
+    losses = torch.stack(errors).tolist()
+    if not math.isfinite(sum(losses)):
         problem = f"Training diverged: val_loss is not finite at step {run.progress.step}"
         raise UserError(f"{problem}. Lower --learning_rate.")
-    return loss
+    return losses
 
 
-def merit(record: dict[str, Any]) -> tuple[bool, bool, float] | None:
-    """What the best step has most of: being scored, not memorising, then the subject score or a low held-out loss."""
-    scores = record["scores"]
-    if record["step"] == 0:
-        return None
-    if "subject_score" in scores:
-        return True, not record["memorised"], scores["subject_score"]
-    if "val_loss" in scores:
-        return False, not record["memorised"], -scores["val_loss"]
-    return None
+def merit(scores: dict[str, float]) -> float:
+    """What a sample says for its step: the subject is there, the prompt is followed, and the class has not turned."""
+    follows_prompt = scores.get("context_score", 0)
+    if "prompt_score" in scores:
+        follows_prompt = 2.5 * scores["prompt_score"]  # which stretches it as CLIPScore does (Hessel et al. 2021)
+    return scores.get("subject_score", 0) + follows_prompt - scores.get("class_score", 0)
 
 
 def log_validation(run: Run, validation: Validation) -> None:
@@ -914,21 +916,17 @@ def log_validation(run: Run, validation: Validation) -> None:
     if is_done or not (run.accelerator.is_main_process and validation.is_due(progress.step)):
         return
 
-    scores = {}
     run.model.eval()
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), run.weights.averaged(run.lock):
-        if validation.held_out:
-            scores["val_loss"] = held_out_loss(run, validation.held_out)
+        losses = held_out_losses(run, validation.held_out) if validation.held_out else []
         pictures = validation.generate_samples(run)
     run.model.train()
-    scores |= validation.score(pictures)
-    record = validation.make_record(progress.step, scores, pictures)
+    record = validation.make_record(progress, losses, pictures)
+    record |= ranking.rank(record, progress, merit)
 
     with run.lock:
         progress.validations.append(record)
-        own_merit = merit(record)
-        best_merit = merit(progress.best) if progress.best else None
-        if own_merit and (not best_merit or own_merit > best_merit):
+        if record["leads"]:  # no earlier step beats it by more than the noise
             progress.best = record
             if not run.args.full_finetune:
                 run.weights.keep_as_best()

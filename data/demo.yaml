@@ -1,31 +1,22 @@
 # The demo: teach the miniature base a purple ball with a yellow stripe. Run it from the repository's root.
+preset: subject
 pretrained_model_name_or_path: data/base
 instance_data_dir: data/subject
 instance_prompt: a photo of sks ball
+class_prompt: a photo of ball
 output_dir: demo-output
 seed: 0
-resolution: 32
 
-# A model this small needs a higher rank and rate than a real one.
-rank: 16
+# A model this small needs a higher rate, fewer steps and less guidance than a real one.
 learning_rate: 3e-3
-train_text_encoder: true
-
-# See docs/scores.md: longer runs lose new places, and the average steadies the likeness.
-max_train_steps: 200
-ema_decay: 0.98
-
-with_prior_preservation: true
-class_prompt: a photo of ball
-class_data_dir: demo-output/class
-class_guidance_scale: 2
-sample_batch_size: 20
-
-validation_data_dir: data/held_out
-validation_prompt:
-  - a photo of sks ball
-  - a photo of sks ball in the snow
-  - a photo of ball
-num_validation_images: 2
+max_train_steps: 400
 validation_guidance_scale: 2
-validation_steps: 50
+
+# The scorer would have to be downloaded, so held-out photos choose the best step.
+subject_score_model: none
+validation_data_dir: data/held_out
+
+# It knows five places, of which the photos show the other three.
+validation_prompt:
+  - a photo of sks ball in the snow
+  - a photo of sks ball at night

@@ -14,10 +14,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from dreambooth_tools.basics.console import progress_bar, say, warn
-from dreambooth_tools.basics.definitions import DTYPES, Args
+from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import is_valid_text
 from dreambooth_tools.basics.notes import say_notes
@@ -28,22 +29,19 @@ from dreambooth_tools.data.listing import is_sheet
 from dreambooth_tools.data.photos import find_photos
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import Family, Sample
-from dreambooth_tools.finished.options import OVERRIDABLE_FLAGS, sampling_options, sampling_parser
+from dreambooth_tools.finished.loading import check_extra_parameters, load_sampler, start_sampling
+from dreambooth_tools.finished.options import (
+    OVERRIDABLE_FLAGS,
+    parse_with_overrides,
+    sampling_options,
+)
 from dreambooth_tools.finished.sampler import LoraSampler, saved_steps
 from dreambooth_tools.finished.sheet import Cell, save_sheet
-from dreambooth_tools.loading.detection import in_working_precision
-from dreambooth_tools.loading.machine import check_machine
-from dreambooth_tools.loading.pipeline import load_family
-from dreambooth_tools.lora.export import EXTRA_PARAMETERS
-from dreambooth_tools.lora.reading import leave_out_weights
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import has_pairs
 from dreambooth_tools.options.types import REAL, WHOLE, path_text
-from dreambooth_tools.setup.accelerator import start_accelerator
-from dreambooth_tools.sources.weight_files import open_weights
-from dreambooth_tools.speed.budget import MemoryLog, can_limit_memory, gpu_meter
-from dreambooth_tools.validation.samples import fill_in_triggers, parse_samples
-from dreambooth_tools.validation.scores import Scorer
+from dreambooth_tools.validation.samples import check_sides, fill_in_triggers, parse_samples
+from dreambooth_tools.validation.scores import Scorer, mean_scores
 
 MOST_STEPS = 8  # that are shown unless some are named
 
@@ -57,13 +55,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     add("--steps", type=WHOLE, nargs="+", help=f"0 is the base. Default: that, and up to {MOST_STEPS} others.")
     add("--strengths", type=REAL, nargs="+", default=[0.7, 1.0], help="Default: 0.7 1.")
     add("--output", type=path_text, help="The sheet's PNG file. Default: RUN-comparison.png, beside the run.")
-    args, rest = parser.parse_known_args(argv)
-    for word in rest:
-        name = word.partition("=")[0]
-        if name.startswith("--") and name.removeprefix("--") not in OVERRIDABLE_FLAGS:
-            raise UserError(f"{name} has no part in a comparison. Remove it, or see --help.")
-    args.overrides = sampling_parser().parse_given(rest)
-    return args
+    return parse_with_overrides(parser, argv, OVERRIDABLE_FLAGS, "a comparison")
 
 
 def choose_steps(saved: dict[int, Path], wanted: list[int] | None) -> list[int]:
@@ -86,17 +78,16 @@ def choose_samples(prompts: list[str] | None, args: Args, family: type[Family]) 
     samples = parse_samples(fill_in_triggers(texts, find_subjects(args)), args, family, View)
     if prompts and any(sample.lora_scale != 1 for sample in samples):
         raise UserError("' --m' in --prompt would contradict the sheet's rows. Give --strengths instead.")
-    if any(sample.height % family.multiple or sample.width % family.multiple for sample in samples):
-        raise UserError(f"A {family.pipeline} needs sides that are multiples of {family.multiple}. Round them.")
+    check_sides(samples, family)
     return unique(replace(sample, lora_scale=1.0) for sample in samples)
 
 
-def load_scorer(args: Args, device: torch.device, overrides: dict[str, Any]) -> Scorer | None:
+def load_scorer(args: Args, device: torch.device, samples: list[Sample], overrides: dict[str, Any]) -> Scorer | None:
     """The scorer. Without its model or the photos there is none, unless one of its flags was given."""
     if has_pairs(args):
         return None
     try:
-        return Scorer(args, find_photos(args), device)
+        return Scorer(args, find_photos(args), device, [sample.prompt for sample in samples])
     except UserError as error:
         if overrides.keys() & {"subject_score_model", "prompt_score_model", "instance_data_dir"}:
             raise
@@ -115,10 +106,10 @@ def check_sheet_path(options: Args) -> Path:
 
 
 def make_cell(sampler: LoraSampler, scorer: Scorer | None, step: int, sample: Sample) -> Cell:
-    images = sampler.generate(sample)
+    images = list(sampler.generate(sample))
     if not scorer:
         return Cell(step, sample, images, scores={}, is_memorised=False)
-    scores = scorer([sample.prompt] * len(images), images)
+    scores = mean_scores(scorer([sample.prompt] * len(images), images, base_vectors={}))
     return Cell(step, sample, images, scores, scorer.is_memorised(scores))
 
 
@@ -133,20 +124,11 @@ def main(options: Args) -> list[Cell]:
     samples = choose_samples(options.prompt, args, family_class)
     strengths = unique(options.strengths)
     output = check_sheet_path(options)
-    device = start_accelerator(args).device
-    args = in_working_precision(args, family_class, device)
-    if (run / EXTRA_PARAMETERS).exists():
-        keys = list(open_weights(str(run / EXTRA_PARAMETERS), "the run's", args)[0])
-        problem = f"Only the run's own hook can place the weights in {run / EXTRA_PARAMETERS}"
-        leave_out_weights(keys, problem, "Compare the run's samples in progress.png", args)
-    if "gpu_memory_gb" in options.overrides and not can_limit_memory(device):
-        warn(f"--gpu_memory_gb has no effect on {device.type}.")
-    check_machine(args, family_class, device)
-    scorer = load_scorer(args, device, options.overrides)
+    args, device = start_sampling(args, family_class, options.overrides)
+    check_extra_parameters(run, args)
+    scorer = load_scorer(args, device, samples, options.overrides)
+    sampler = load_sampler(args, family_class, device, safetensors.torch.load_file(saved[max(saved)]), samples)
 
-    dtype = DTYPES.get(args.mixed_precision, torch.float32)
-    family = load_family(args, family_class, dtype, MemoryLog(gpu_meter, device))
-    sampler = LoraSampler(family, saved[max(saved)], samples)
     say_notes()
     scales = {step: strengths if step else [0.0] for step in steps}
     cells = []

@@ -1,67 +1,103 @@
-"""Train the demo under several settings and seeds, and have the judge compare the LoRAs.
+"""Train the miniatures with the README's command, under several captions and seeds, and have the judge compare them.
 
-python tools/compare_demo.py --variant= --variant="--mask_dir data/masks" --variant="--ema_decay 0.98"
+python tools/compare_demo.py
+python tools/compare_demo.py --miniatures transformer --captions none --seeds 0 --variant="--timestep_shift 2"
+python tools/compare_demo.py --style
 """
 
 import argparse
-import json
+import contextlib
+import itertools
 import shlex
-import subprocess
+import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import numpy as np
-from demo_judge import NEW_PLACES, PROMPT, judge, shows_subject
-from PIL import Image
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-ROOT = Path(__file__).parent.parent
+from demo_judge import CLASS_PROMPT, MINIATURES, PROMPT, STYLE_PROMPT, judge, judge_style  # noqa: E402
+from demo_world import SUBJECT_PLACES  # noqa: E402
+
+import train_dreambooth_lora as trainer  # noqa: E402
+from dreambooth_tools import caption  # noqa: E402
+
+CAPTIONS = ("none", "all", "written")
+STEPS = 400
 
 
-def agreement(output: Path) -> list[tuple[int, float, float]]:
-    """For each validation: its step, its subject score, and the share of its samples that the judge accepts."""
-    rows = []
-    for line in map(json.loads, (output / "metrics.jsonl").read_text().splitlines()):
-        if "subject_score" in line:
-            images = [Image.open(path) for path in output.glob(f"samples/step-{line['step']:06d}-*")]
-            counted = [shows_subject(image) for image in images if float(image.info["lora_scale"])]
-            rows.append((line["step"], round(line["subject_score"], 3), round(float(np.mean(counted)), 2)))
-    return rows
+def lay_out_photos(miniature: str, captions: str, folder: Path, caption_model: str) -> Path:
+    """The subject's photos: without captions, each with its place, or with those of dreambooth-caption."""
+    photos = shutil.copytree(
+        MINIATURES[miniature].pictures / "subject", folder, ignore=shutil.ignore_patterns("*.txt")
+    )
+    if captions == "all":
+        for path, place in zip(sorted(photos.iterdir()), itertools.cycle(SUBJECT_PLACES)):
+            path.with_suffix(".txt").write_text(f"{PROMPT} {place}")
+    elif captions == "written":
+        words = ["--instance_data_dir", str(photos), "--instance_prompt", PROMPT, "--model", caption_model]
+        with contextlib.redirect_stdout(sys.stderr):
+            caption.main(caption.parse_args(words))
+    return photos
+
+
+def train(miniature: str, photos: Path, output: Path, flags: str) -> trainer.Run:
+    base, _, _, guidance, rate = MINIATURES[miniature]
+    words = ["--pretrained_model_name_or_path", base, "--instance_data_dir", photos, "--output_dir", output]
+    words += ["--learning_rate", rate, "--max_train_steps", STEPS, "--validation_guidance_scale", guidance]
+    words += ["--report_to", "none", *shlex.split(flags)]
+    with contextlib.redirect_stdout(sys.stderr):
+        return trainer.main(trainer.parse_args([str(word) for word in words]))
+
+
+def judged_run(miniature: str, photos: Path, output: Path, flags: str) -> list[float]:
+    """The subject and the leak at the last step; then the best step, with its subject, leak and new places."""
+    prompts = shlex.join(["--preset", "subject", "--instance_prompt", PROMPT, "--class_prompt", CLASS_PROMPT])
+    progress = train(miniature, photos, output, f"{prompts} {flags}").progress
+    last = judge(output, miniature)
+    best_step = progress.best["step"] if progress.best else progress.step
+    best = last if best_step == progress.step else judge(output / "best", miniature)
+    return [*last[:2], best_step, *best]
+
+
+def print_row(labels: list[str], rows: list[list[float]]) -> None:
+    cells = [", ".join(f"{value:.0f}" for value in column) for column in zip(*rows, strict=True)]
+    print(f"| {' | '.join([*labels, *cells])} |", flush=True)
+
+
+def compare_subjects(args: argparse.Namespace, folder: Path) -> None:
+    print("| Miniature | Captions | Flags | Subject | Leak | Best step | Its subject | Its leak | Its new places |")
+    for miniature, captions in itertools.product(args.miniatures, args.captions):
+        photos = lay_out_photos(miniature, captions, folder / f"{miniature}-{captions}", args.caption_model)
+        for flags in args.variant or [""]:
+            rows = [judged_run(miniature, photos, folder / "run", f"--seed {seed} {flags}") for seed in args.seeds]
+            print_row([miniature, captions, flags], rows)
+
+
+def compare_styles(args: argparse.Namespace, folder: Path) -> None:
+    print("| Flags | Best step | Cones in the style | The style without its trigger |")
+    photos = MINIATURES["transformer"].pictures / "style"
+    for flags in args.variant or [""]:
+        rows = []
+        for seed in args.seeds:
+            words = f"--preset style --instance_prompt '{STYLE_PROMPT}' --seed {seed} {flags}"
+            progress = train("transformer", photos, folder, words).progress
+            step = (progress.best or {"step": progress.step})["step"]
+            rows.append([step, *judge_style(folder / "best" if progress.best else folder)])
+        print_row([flags], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--variant", action="append", required=True, help="Flags to add to the demo's. Repeatable.")
+    parser.add_argument("--miniatures", nargs="+", choices=MINIATURES, default=list(MINIATURES))
+    parser.add_argument("--captions", nargs="+", choices=CAPTIONS, default=CAPTIONS)
+    parser.add_argument("--caption_model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--variant", action="append", help="Flags to add. Repeatable.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--scorer", default="facebook/dinov2-small", help="Chooses the best step.")
+    parser.add_argument("--style", action="store_true", help="Train the style in place of the subject.")
     args = parser.parse_args()
-    common = [f"--subject_score_model={args.scorer}", "--validation_steps=50", "--num_validation_images=4"]
-    common += ["--max_train_steps=400", "--ema_decay=0"]  # long enough to overfit, and plain unless a variant says
-    common += [f"--validation_prompt={PROMPT}", f"--validation_prompt={PROMPT} {NEW_PLACES[0]}"]
-    print("| Flags | Step | Subject | Leak | New place | s |\n| --- | --- | --- | --- | --- | --- |")
-    for flags in args.variant:
-        results: dict[str, list[list[float]]] = {"last": [], "best": []}
-        for seed in args.seeds:
-            with tempfile.TemporaryDirectory() as folder:
-                command = [sys.executable, "train_dreambooth_lora.py", "--config=data/demo.yaml", f"--seed={seed}"]
-                command += [
-                    f"--output_dir={folder}",
-                    f"--class_data_dir={folder}/class",
-                    *common,
-                    *shlex.split(flags),
-                ]
-                started = time.perf_counter()
-                if (result := subprocess.run(command, cwd=ROOT, capture_output=True, text=True)).returncode:
-                    sys.exit(result.stderr[-2000:])
-                seconds = time.perf_counter() - started
-                results["last"].append([*judge(Path(folder)), seconds])
-                results["best"].append([*judge(Path(folder, "best")), seconds])
-                best = [line for line in result.stdout.splitlines() if "best step" in line]
-                print(flags, seed, *best, *agreement(Path(folder)), file=sys.stderr, flush=True)
-        for step, rows in results.items():
-            cells = [", ".join(f"{value:.0f}" for value in column) for column in zip(*rows, strict=True)]
-            print(f"| `{flags}` | {step} | {' | '.join(cells)} |", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        (compare_styles if args.style else compare_subjects)(args, Path(folder))
 
 
 if __name__ == "__main__":

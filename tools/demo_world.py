@@ -4,9 +4,10 @@ import random
 import string
 from dataclasses import dataclass
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFilter
 
 SIZE = 32
+LARGE_SIZE = 48  # which only the transformer knows
 OVERSAMPLE = 4  # drawn larger and reduced, for smooth edges
 SHAPES = ("ball", "box", "cone")
 MARKS = ("stripe", "dot")
@@ -27,6 +28,8 @@ PLACES = {  # phrase: (sky, ground)
     "in the snow": ((170, 178, 190), (248, 248, 252)),
     "at night": ((18, 22, 75), (45, 60, 70)),
 }
+# Snow and night are kept out of the subject's pictures, to show that it can be drawn somewhere new.
+SUBJECT_PLACES = ("on the grass", "on the beach", "in the desert")
 WORDS = ["a", "photo", "of", "with", *SHAPES, *MARKS, *COLOURS, *" ".join(PLACES).split()]
 
 
@@ -50,9 +53,9 @@ def random_thing(rng: random.Random) -> Thing:
             return Thing(rng.choice(SHAPES), colour, rng.choice([*MARKS, None]), mark_colour)
 
 
-def silhouette(shape: str, x: float, y: float, radius: float) -> Image.Image:
+def silhouette(shape: str, x: float, y: float, radius: float, side: int) -> Image.Image:
     """The object's outline, filled white on black."""
-    mask = Image.new("L", (SIZE * OVERSAMPLE,) * 2)
+    mask = Image.new("L", (side, side))
     pen = ImageDraw.Draw(mask)
     left, top, right, bottom = x - radius, y - radius, x + radius, y + radius
     if shape == "ball":
@@ -64,9 +67,9 @@ def silhouette(shape: str, x: float, y: float, radius: float) -> Image.Image:
     return mask
 
 
-def draw(thing: Thing, place: str, rng: random.Random) -> tuple[Image.Image, Image.Image]:
+def draw(thing: Thing, place: str, rng: random.Random, size: int = SIZE) -> tuple[Image.Image, Image.Image]:
     """A picture of the object at a random size and spot, and the object's mask."""
-    side = SIZE * OVERSAMPLE
+    side = size * OVERSAMPLE
     sky, ground = PLACES[place]
     scene = Image.new("RGB", (side, side), sky)
     ImageDraw.Draw(scene).rectangle((0, side * rng.uniform(0.5, 0.65), side, side), fill=ground)
@@ -78,21 +81,30 @@ def draw(thing: Thing, place: str, rng: random.Random) -> tuple[Image.Image, Ima
         pen.rectangle((0, y - 0.28 * radius, side, y + 0.28 * radius), fill=ink)
     elif thing.mark == "dot":
         pen.circle((x, y + 0.1 * radius), 0.42 * radius, fill=ink)
-    mask = silhouette(thing.shape, x, y, radius)
+    mask = silhouette(thing.shape, x, y, radius, side)
     scene.paste(paint, mask=mask)
     return scene.reduce(OVERSAMPLE), mask.reduce(OVERSAMPLE)
 
 
-def caption(thing: Thing, place: str, rng: random.Random) -> str:
-    """A caption that leaves out details at random. Filler words teach the model that "sks" means nothing."""
+def caption(thing: Thing, place: str, rng: random.Random, filler_share: float = 0.0) -> str:
+    """A caption that leaves out details at random, and perhaps has a word that means nothing."""
     filler = "".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 4)))
     parts = [
         (0.5, "a photo of"),
         (0.8, "a"),
-        (0.4, filler),
+        (filler_share, filler),
         (0.5, thing.colour),
         (1.0, thing.shape),
         (0.4 if thing.mark else 0.0, f"with a {thing.mark_colour} {thing.mark}"),
         (0.75, place),
     ]
     return " ".join(text for chance, text in parts if rng.random() < chance)
+
+
+def draw_outlined(thing: Thing, place: str, rng: random.Random, size: int) -> Image.Image:
+    """A scene in a style that no other has: its object has a thick black outline."""
+    picture, mask = draw(thing, place, rng, size * OVERSAMPLE)
+    outlined = picture.copy()
+    outlined.paste(COLOURS["black"], mask=mask.filter(ImageFilter.MaxFilter(2 * (size // 3) + 1)))
+    outlined.paste(picture, mask=mask)
+    return outlined.reduce(OVERSAMPLE)

@@ -101,10 +101,9 @@ def demo(precision: str, setting: Setting) -> Result:
     """Train the demo, and have the judge look at what it draws on the device."""
     from demo_judge import draw, place_of, subject_share
 
-    classes = shlex.quote(tempfile.mkdtemp(dir=setting.folder))
-    flags = f"--config data/demo.yaml --mixed_precision {precision} --class_data_dir {classes} "
+    flags = f"--config data/demo.yaml --mixed_precision {precision} "
     if setting.small:
-        flags += f"--max_train_steps 2 --num_class_images 2 --class_inference_steps 2 {SAMPLED}"
+        flags += f"--max_train_steps 2 {SAMPLED}"
     run = train(flags, setting)
     if run.family.device.type != device().type:
         return False, f"it trained on {run.family.device}"
@@ -313,6 +312,8 @@ def train_at_real_shapes(name: str, flags: str, setting: Setting) -> trainer.Run
                     raise Skipped(f"needs {size / GIB:.0f} GiB of free main memory")
                 pipe.to("cpu")
             pipe.save_config(base := tempfile.mkdtemp(dir=setting.folder))
+            if hasattr(pipe, "transformer"):
+                pipe.transformer.save_config(Path(base, "transformer"))
             flags += f" --pretrained_model_name_or_path {shlex.quote(base)} --instance_data_dir data/subject"
             flags += " --instance_prompt sks --mixed_precision bf16 --center_crop --seed 0"
             # Real weights are read from files, as they are in the parts above. A step does not depend on that.

@@ -1,38 +1,58 @@
 """A finished run's options, for sampling alone."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dreambooth_tools.basics.console import say
 from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.devices import best_precision
 from dreambooth_tools.basics.earlier_releases import CONFIG_NAMES, read_run_config
 from dreambooth_tools.basics.errors import UserError, require
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.families.catalog import BUILT_IN_FAMILIES
-from dreambooth_tools.loading.detection import find_family, usual_sampling, warn_of_foreign_flags, with_family_defaults
+from dreambooth_tools.loading.base_files import prefers_fp16_files
+from dreambooth_tools.loading.detection import (
+    find_family,
+    native_resolutions,
+    usual_sampling,
+    warn_of_foreign_flags,
+    with_family_defaults,
+)
 from dreambooth_tools.options.config import parse_pairs, read_config
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import has_pairs
 from dreambooth_tools.options.types import BATCH_SIZE, path_text, up_to
 from dreambooth_tools.options.values import make_options, with_values
 from dreambooth_tools.setup.flags import add_library_flags
-from dreambooth_tools.validation.scores import DEFAULT_SUBJECT_MODEL
+from dreambooth_tools.validation.scores import DEFAULT_SUBJECT_MODEL, subject_model
 
 # The trainer's flags that may be given anew.
-OVERRIDABLE_FLAGS = (
+LOADING_FLAGS = (
     "pretrained_model_name_or_path",
     "revision",
     "variant",
     "single_file_config",
     "pretrained_vae_model_name_or_path",
+    "prediction_type",
+    "clip_skip",
     "cache_dir",
+    "mixed_precision",
+    "gpu_memory_gb",
+    "quantize",
+    "sample_batch_size",
+    "allow_partial_lora",
+)
+OVERRIDABLE_FLAGS = (
+    *LOADING_FLAGS,
     "instance_data_dir",
     "subject_score_model",
     "prompt_score_model",
     "class_prompt",
     "num_validation_images",
-    "sample_batch_size",
     "validation_negative_prompt",
     "validation_sampler",
     "validation_inference_steps",
@@ -42,11 +62,6 @@ OVERRIDABLE_FLAGS = (
     "validation_seed",
     "validation_image",
     "validation_images",
-    "mixed_precision",
-    "gpu_memory_gb",
-    "quantize",
-    "prediction_type",
-    "allow_partial_lora",
 )
 FOR_SAMPLING = {
     "hub_token": None,
@@ -55,6 +70,30 @@ FOR_SAMPLING = {
     "cache_latents": True,
     "validation_lora_scale": 1.0,
     "prior_generation_precision": None,
+}
+# For a LoRA without its run: the script's flags that the library reads while it generates.
+WITHOUT_A_RUN = {
+    "tokenizer_name": None,
+    "tokenizer_max_length": None,
+    "text_encoder_use_attention_mask": False,
+    "instance_prompt": None,
+    "resolution": None,
+    "rank": 1,
+    "train_text_encoder": False,
+    "with_prior_preservation": False,
+    "class_data_dir": None,
+    "validation_prompt": None,
+    "image_interpolation_mode": "lanczos",
+    "pre_compute_text_embeddings": False,
+    "gradient_checkpointing": False,
+    "gradient_accumulation_steps": 1,
+    "dataloader_num_workers": 0,
+    "enable_xformers_memory_efficient_attention": False,
+    "allow_tf32": False,
+    "local_rank": -1,
+    "output_dir": ".",
+    "logging_dir": "logs",
+    "gpu_memory_gb": "auto",
 }
 
 
@@ -73,6 +112,17 @@ def sampling_parser() -> Parser:
     add("--mixed_precision", ["no", "fp16", "bf16"], None, "")
     add_library_flags(parser)
     return parser
+
+
+def parse_with_overrides(parser: Parser, argv: Sequence[str] | None, allowed: Sequence[str], purpose: str) -> Args:
+    """A command's own options, with those of the trainer's that were given in `overrides`."""
+    args, rest = parser.parse_known_args(argv)
+    for word in rest:
+        name = word.partition("=")[0]
+        if name.startswith("--") and name.removeprefix("--") not in allowed:
+            raise UserError(f"{name} has no part in {purpose}. Remove it, or see --help.")
+    args.overrides = sampling_parser().parse_given(rest)
+    return args
 
 
 def read_run_options(run: Path) -> Args:
@@ -111,15 +161,23 @@ def on_another_base(of_the_run: Args, overrides: dict[str, Any]) -> Args:
     return args
 
 
-def check_editing(args: Args, family: type[Family]) -> None:
+def with_picture_checked(args: Args, family: type[Family]) -> Args:
+    """The options, if the base gets the picture that it needs and no other."""
+    flags = "--validation_image (--reference, for dreambooth-generate)"
+    if "validation_images" in family.flags:  # it enlarges the picture
+        args = with_values(args, {"validation_images": args.validation_image or args.validation_images})
+        args.validation_image = None
+        if not args.validation_images:
+            raise UserError(f"A {family.pipeline} enlarges a picture. Give one with {flags}.")
     if args.validation_image and family.references == "none":
-        raise UserError(f"A {family.pipeline} cannot edit a --validation_image. Choose another base.")
+        raise UserError(f"A {family.pipeline} cannot edit a picture. Remove {flags}, or choose another base.")
     if (has_pairs(args) or family.references == "required") and not args.validation_image:
-        raise UserError("An edit is sampled on a picture. Give one with --validation_image.")
-    if has_pairs(args) and (args.subject_score_model or args.prompt_score_model):
+        raise UserError(f"An edit is sampled on a picture. Give one with {flags}.")
+    if has_pairs(args) and (subject_model(args) or args.prompt_score_model):
         raise UserError("The scores mean nothing for an edit. Remove the flag that names their model.")
     if family.has_processor:
         require("torchvision", "torchvision", f"A {family.pipeline}")
+    return args
 
 
 def sampling_options(run: Path, overrides: dict[str, Any]) -> tuple[Args, type[Family]]:
@@ -132,6 +190,22 @@ def sampling_options(run: Path, overrides: dict[str, Any]) -> tuple[Args, type[F
     if not has_pairs(args):
         args.subject_score_model = args.subject_score_model or DEFAULT_SUBJECT_MODEL
     family = find_family(args, BUILT_IN_FAMILIES)
-    check_editing(args, family)
+    args = with_picture_checked(args, family)
+    warn_of_foreign_flags(overrides, family, BUILT_IN_FAMILIES, args)
+    return with_family_defaults(args, family, BUILT_IN_FAMILIES), family
+
+
+def options_without_a_run(overrides: dict[str, Any]) -> tuple[Args, type[Family]]:
+    """The options for a base alone: its own size, and the precision and files that the preset would take."""
+    parser = sampling_parser()
+    args = make_options(parser.defaults | WITHOUT_A_RUN | FOR_SAMPLING | overrides, parser)
+    family = find_family(args, BUILT_IN_FAMILIES)
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    args.mixed_precision = args.mixed_precision or best_precision(device, family.works_in_fp16)
+    if args.variant is None and prefers_fp16_files(args, family, args.mixed_precision):
+        args.variant = "fp16"
+    args.resolution = max(native_resolutions(args, family))
+    args.use_aspect_ratio_buckets = True  # so that an edit keeps the shape of its reference
+    args = with_picture_checked(args, family)
     warn_of_foreign_flags(overrides, family, BUILT_IN_FAMILIES, args)
     return with_family_defaults(args, family, BUILT_IN_FAMILIES), family

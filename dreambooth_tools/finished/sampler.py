@@ -1,6 +1,7 @@
 """The base, with any of a run's LoRAs."""
 
 import json
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.definitions import Tensors
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.sequences import unique
-from dreambooth_tools.cache.filling import prompts_of_sample
+from dreambooth_tools.cache.filling import Workload, count_spare_tokens, prompts_of_sample
 from dreambooth_tools.cache.memory import Cache
 from dreambooth_tools.data.views import PromptKey
 from dreambooth_tools.families.base import Family, Sample
+from dreambooth_tools.finished.options import read_run_options
 from dreambooth_tools.fitting.search import SAMPLING, MemorySearch
 from dreambooth_tools.loading.memory_options import set_swapping
 from dreambooth_tools.lora.export import export_key
@@ -25,6 +27,7 @@ from dreambooth_tools.lora.model import TrainedModel
 from dreambooth_tools.run.paths import checkpoints_in, exported_steps
 from dreambooth_tools.speed.budget import memory_budget
 from dreambooth_tools.validation.generation import generate_with_lora
+from dreambooth_tools.validation.samples import seeds_of
 
 
 def saved_steps(run: Path, output_name: str) -> dict[int, Path]:
@@ -42,6 +45,13 @@ def saved_steps(run: Path, output_name: str) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
+def best_lora(run: Path) -> Path:
+    """The file of a run's best step, or else of its latest."""
+    output_name = read_run_options(run).output_name
+    best = run / "best" / f"{output_name}.safetensors"
+    return best if best.is_file() else list(saved_steps(run, output_name).values())[-1]
+
+
 @torch.no_grad()
 def encode_frozen(family: Family, prompt: PromptKey) -> Tensors:
     with family.placement.using(family.encoder_names):
@@ -51,7 +61,7 @@ def encode_frozen(family: Family, prompt: PromptKey) -> Tensors:
 class LoraSampler:
     """Generates with adapters of the shape of `any_lora`, on as much of the device as there is."""
 
-    def __init__(self, family: Family, any_lora: Path, samples: list[Sample]) -> None:
+    def __init__(self, family: Family, any_lora: Tensors, samples: list[Sample]) -> None:
         self.family = family
         self.args = family.args
         self.model = TrainedModel(self.args, family, prompts=[])
@@ -59,6 +69,7 @@ class LoraSampler:
         self.model.collect_trainable()
         self.model.eval()
         self.components = [family.denoiser_name, *self.model.encoder_names]
+        self.args.tokenizer_max_length = self.args.tokenizer_max_length or family.longest_prompt()
         set_swapping(family)
         self.cache = Cache(family, encode_frozen)
         with family.memory.phase("encoding"):
@@ -68,14 +79,14 @@ class LoraSampler:
             MemorySearch(family, None, {SAMPLING: partial(self.probe, largest)}).choose()
         family.placement.to_device(self.components)
 
-    def add_adapters_like(self, path: Path) -> None:
+    def add_adapters_like(self, lora: Tensors) -> None:
         from peft import LoraConfig
 
-        in_denoiser, in_encoders = adapted_layers(safetensors.torch.load_file(path), type(self.family))
+        in_denoiser, in_encoders = adapted_layers(lora, type(self.family))
         for name in self.model.trained_names:
             component: Any = self.model.get_submodule(name)
             targets = sorted(in_encoders if name in self.model.encoder_names else in_denoiser)
-            with blame(f"{path} has other layers than this base", "Check --pretrained_model_name_or_path."):
+            with blame("The LoRA has other layers than this base", "Check --pretrained_model_name_or_path."):
                 config = LoraConfig(
                     r=self.args.rank,
                     lora_alpha=self.args.lora_alpha,
@@ -86,6 +97,7 @@ class LoraSampler:
 
     def fill_cache(self, samples: list[Sample]) -> None:
         prompts = unique(prompt for sample in samples for prompt in prompts_of_sample(sample, self.family))
+        count_spare_tokens(Workload(prompts=set(prompts)), self.family)
         if self.cache.frozen_encoders:
             with self.family.placement.using(self.family.encoder_names):
                 for prompt in prompts:
@@ -94,7 +106,7 @@ class LoraSampler:
 
     def probe(self, sample: Sample) -> None:
         with self.family.placement.using(self.components), patches.repeating_first_output(self.family.denoiser):
-            self.generate(sample)
+            next(self.generate(sample))
 
     def load(self, path: Path) -> None:
         tensors = safetensors.torch.load_file(path)
@@ -103,8 +115,6 @@ class LoraSampler:
         load_init_lora(self.model, tensors)
 
     @torch.no_grad()
-    def generate(self, sample: Sample) -> list[Image.Image]:
+    def generate(self, sample: Sample) -> Iterator[Image.Image]:
         """A sample's pictures, from the seeds that the run's own samples have."""
-        first = next(seed for seed in (sample.seed, self.args.validation_seed, self.args.seed) if seed is not None)
-        seeds = list(range(first, first + self.args.num_validation_images))
-        return list(generate_with_lora(self.model, self.cache, sample, seeds))
+        yield from generate_with_lora(self.model, self.cache, sample, seeds_of(sample, self.args))

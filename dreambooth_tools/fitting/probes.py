@@ -61,7 +61,7 @@ def probe_sampling(run: Run, validation: Validation) -> None:
         ):
             images = list(generate_with_lora(run.model, run.cache, sample, seeds))
         if validation.scorer and args.gpu_memory_gb:  # its model needs room too
-            validation.scorer([sample.prompt] * len(images), images)
+            validation.scorer([sample.prompt] * len(images), images, base_vectors={})
 
 
 def probe_class_images(family: Family, sample: Sample, texts: list[Tensors]) -> None:

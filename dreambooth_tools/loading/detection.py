@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 import torch
+from packaging.version import Version
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.devices import best_precision
@@ -14,7 +15,7 @@ from dreambooth_tools.families.base import Family, check_channels
 from dreambooth_tools.families.stable_diffusion import StableDiffusion, StableDiffusionXL
 from dreambooth_tools.options.rules import has_pairs, is_single_file, training_resolutions
 from dreambooth_tools.options.values import flags_of, with_values
-from dreambooth_tools.sources.configs import pipeline_source, read_index
+from dreambooth_tools.sources.configs import component_config, pipeline_source, read_index
 from dreambooth_tools.sources.weight_files import DENOISER_PREFIX, USE_UNQUANTIZED, has_component, inspect_single_file
 
 USUAL_STEPS = 25
@@ -86,6 +87,21 @@ def warn_of_foreign_flags(
 ) -> None:
     for name in sorted(foreign_flags(family, families, args).intersection(given)):
         warn_of_no_effect(f"--{name} has no effect on a {family.pipeline}")
+
+
+def native_resolutions(args: Args, family: type[Family]) -> list[int]:
+    """The sizes in pixels that a base was made for. A transformer's configs do not say, but its index may."""
+    index = read_index(args)
+    if family.flow_matching:
+        return index.get("_resolutions", [512, 768, 1024])
+    config = component_config(args, family.denoiser_name)
+    side = config["sample_size"]
+    if "vae" not in index:
+        return [side]
+    if Version(config.get("_diffusers_version", "1")) < Version("0.9"):  # misstated, as the pipeline knows too
+        side = max(side, 64)
+    halvings = len(component_config(args, "vae")["block_out_channels"]) - 1
+    return [side * 2**halvings]
 
 
 def usual_sampling(args: Args, family: type[Family]) -> tuple[int, float]:

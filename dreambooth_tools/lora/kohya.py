@@ -16,10 +16,13 @@ KOHYA_PARTS = {"A": "lora_down.weight", "B": "lora_up.weight", "magnitude_vector
 
 def frozen_rows(layer: Any) -> Iterator[Tensor]:
     """A layer's own weight in fp32, as a matrix of outputs by inputs, a few rows at a time to save memory."""
-    from peft.utils.integrations import dequantize_module_weight
+    from peft.utils.integrations import dequantize_bnb_weight, get_bnb_param_type
 
-    weight = dequantize_module_weight(layer.get_base_layer()).detach()
-    for rows in weight.flatten(1).split(512):
+    base = layer.get_base_layer()
+    weight = base.weight
+    if get_bnb_param_type(weight):
+        weight = dequantize_bnb_weight(weight, getattr(base, "state", None))
+    for rows in weight.detach().flatten(1).split(512):
         yield rows.float()
 
 

@@ -112,8 +112,13 @@ NO_CLASS_IMAGES: Conditions = {
     )
 }
 NO_USE_FOR_CLASS: Conditions = {
-    "without --with_prior_preservation, --output_preservation_weight or --prompt_score_model": lambda args: (
-        not (generates_class_images(args) or args.output_preservation_weight or args.prompt_score_model)
+    "without --with_prior_preservation, --output_preservation_weight or a score that reads it": lambda args: (
+        not (
+            generates_class_images(args)
+            or args.output_preservation_weight
+            or args.prompt_score_model
+            or args.validate_class
+        )
     )
 }
 NOTHING_GENERATED: Conditions = {

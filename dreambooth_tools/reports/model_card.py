@@ -4,6 +4,7 @@ import re
 
 import huggingface_hub
 
+from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.earlier_releases import CARD_MARK
 from dreambooth_tools.basics.files import escape_invalid, to_yaml
 from dreambooth_tools.basics.notes import notes
@@ -22,12 +23,17 @@ def code_block(text: str, language: str) -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
+def programs_for_kohya(args: Args) -> str:
+    if args.use_dora:
+        return "ComfyUI (A1111 has another kind of DoRA)"
+    return "ComfyUI and A1111" if args.output_kohya_format else "ComfyUI"
+
+
 def closing_notes(run: Run) -> list[str]:
-    """What the model card and the closing lines both say of the files."""
+    """Which of the files to take."""
     lines = []
     if file_names(run.args).kohya in run.model.exported_names:
-        programs = "ComfyUI (A1111 has another kind of DoRA)" if run.args.use_dora else "ComfyUI and A1111"
-        lines.append(f"For {programs}, take the file with _kohya in its name.")
+        lines.append(f"For {programs_for_kohya(run.args)}, take the file with _kohya in its name.")
     if run.progress.best:
         where = "" if run.args.full_finetune else " Its LoRA is in the folder best."
         lines.append(verdict(run.progress) + where)

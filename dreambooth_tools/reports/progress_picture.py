@@ -122,13 +122,15 @@ def plot_loss(axes: Any, progress: Progress) -> None:
 def plot_curves(figure: Any, progress: Progress, yardstick: float | None) -> None:
     """The loss, the held-out loss and the scores, with the best step marked."""
     lines = metric_lines(progress)
-    panels = [["val_loss"], ["subject_score", "copy_score"], ["prompt_score"]]
+    panels = [["val_loss"], ["subject_score", "copy_score", "class_score"], ["context_score"], ["prompt_score"]]
     panels = [names for names in panels if any(names[0] in line for line in lines)]
     all_axes = figure.subplots(1, 1 + len(panels), squeeze=False)[0]
     plot_loss(all_axes[0], progress)
     for axes, names in zip(all_axes[1:], panels, strict=True):
         for name in names:
             scored = [line for line in lines if name in line]
+            if not scored:
+                continue
             axes.plot(
                 [line["step"] for line in scored], [line[name] for line in scored], "o-", label=name, markersize=4
             )

@@ -1,5 +1,10 @@
 """What is written and said after each validation, and at the end of a run."""
 
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
 import textwrap
 from typing import Any
 
@@ -7,15 +12,18 @@ from dreambooth_tools.basics import manifest
 from dreambooth_tools.basics.console import say, warn
 from dreambooth_tools.basics.errors import side_job
 from dreambooth_tools.basics.notes import say_notes
+from dreambooth_tools.families.catalog import BUILT_IN_FAMILIES
 from dreambooth_tools.lora.export import file_names
-from dreambooth_tools.reports.model_card import closing_notes, model_card
+from dreambooth_tools.options.rules import has_pairs
+from dreambooth_tools.reports.model_card import model_card, programs_for_kohya
 from dreambooth_tools.reports.progress_picture import draw_progress
 from dreambooth_tools.reports.snippet import usage_snippet
 from dreambooth_tools.reports.upload import push_to_hub
+from dreambooth_tools.reports.verdict import verdict
 from dreambooth_tools.run.checkpoints import update_states
-from dreambooth_tools.run.exports import export_best, keep_step, write_best
+from dreambooth_tools.run.exports import export_best, export_named_copy, keep_step, write_best
 from dreambooth_tools.run.metrics import write_metrics
-from dreambooth_tools.run.paths import model_card_path, result_names
+from dreambooth_tools.run.paths import folder_to_use, model_card_path, named_copy, result_names
 from dreambooth_tools.run.state import Run
 from dreambooth_tools.run.trackers import log_images, log_values
 from dreambooth_tools.validation.validator import Picture, Validation
@@ -66,21 +74,47 @@ def write_reports(run: Run, validation: Validation) -> None:
     with run.lock:
         if run.has_stale_best:
             write_best(run)
+        export_named_copy(run)
         update_progress_picture(run, validation)
         with side_job("Writing the model card"):
-            manifest.write(
-                run.folder, model_card_path(run.folder).name, model_card(run, str(run.folder), is_shared=False)
-            )
+            card = model_card(run, str(run.folder), is_shared=False)
+            manifest.write(run.folder, model_card_path(run.folder).name, card)
+
+
+def generating_command(run: Run) -> str | None:
+    """The command that generates with the result, unless only the run's own program can load that."""
+    args = run.args
+    names = file_names(args)
+    exported = set(run.model.exported_names)
+    is_plain_lora = names.lora in exported and exported <= {names.lora, names.kohya, names.config}
+    if not is_plain_lora or type(run.family) not in BUILT_IN_FAMILIES:
+        return None
+    words = ["dreambooth-generate"]
+    if not shutil.which(words[0]):  # in a clone, where the package is not installed
+        words = [sys.executable, "-m", "dreambooth_tools.generate"]
+    words += [str(run.folder), run.model.prompts[0]]
+    pictures = args.validation_image or args.validation_images
+    if has_pairs(args) or "validation_images" in run.family.flags:
+        words += ["--reference", pictures[0] if pictures else "before.png"]
+    return subprocess.list2cmdline(words) if platform.system() == "Windows" else shlex.join(words)
 
 
 def say_how_to_use(run: Run) -> None:
-    main_file = file_names(run.args).lora
-    result = run.folder / main_file if main_file in run.model.exported_names else run.folder
-    say(f"\nDone. The result is {result}. To use it:\n")
+    names = file_names(run.args)
+    folder = folder_to_use(run)
+    result = folder / names.lora if names.lora in run.model.exported_names else folder
+    say(f"\nDone. The result is {result}.")
+    if run.progress.best:
+        say(verdict(run.progress))
+    for_comfyui = [run.folder / name for name in named_copy(run.args)] + [folder / names.kohya]
+    for_comfyui = [path for path in for_comfyui if path.exists()]
+    if for_comfyui:
+        say(f"For {programs_for_kohya(run.args)}, take {for_comfyui[0]}.")
+    command = generating_command(run)
+    if command:
+        say(f"To generate with it:\n\n    {command}\n")
     with side_job("Writing the model card"):  # whose snippet this is
-        say(textwrap.indent(usage_snippet(run, str(run.folder), str), "    ") + "\n")
-    for note in closing_notes(run):
-        say(note)
+        say(f"In Python:\n\n{textwrap.indent(usage_snippet(run, str(folder), str), '    ')}\n")
     if run.args.export_steps:
         say(f"The LoRAs of earlier steps: {run.folder / 'steps'}")
     sampled = [record for record in run.progress.validations if record["samples"]]

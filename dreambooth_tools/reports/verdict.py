@@ -1,28 +1,30 @@
 """The best step, in words."""
 
 from dreambooth_tools.run.state import Progress
+from dreambooth_tools.validation.ranking import measure_of
 
 
 def verdict(progress: Progress) -> str:
-    """Which step is best, why, and what to do about it."""
+    """Which step is best, and what to do about it. Like the choice, the advice goes by what is beyond the noise."""
     best = progress.best
     if not best:
         return ""
-    scores = best["scores"]
+    measure = measure_of(best)
     latest = progress.validations[-1]
-    measure = "subject_score" if "subject_score" in scores else "val_loss"
-    if measure == "subject_score":
-        reason = f"the highest subject_score ({scores['subject_score']:.3f})"
-        if not best["memorised"] and any(record["memorised"] for record in progress.validations):
-            reason += " of those that do not memorise"
-    else:
-        reason = f"the lowest val_loss ({scores['val_loss']:.4f})"
+    choice = f"The best step is {best['step']}, with a {measure} of {best['scores'][measure]:.3f}."
     if best["memorised"]:
-        advice = "Every step memorises: train shorter or at a lower rate."
-    elif best["step"] == latest["step"]:
-        advice = "It is the latest, so training longer may help."
+        advice = "Its samples copy the photos: train shorter or at a lower rate."
     elif measure not in latest["scores"]:
         advice = "The latest step was not scored, and may be better."
+    elif latest["memorised"]:
+        advice = "Later steps copy the photos, so a shorter run would do."
+    elif best["step"] != latest["step"]:
+        advice = "The latest step is worse, so a shorter run would do."
+    elif not any(record.get("learnt", record["step"]) for record in progress.validations):
+        choice = f"No step's {measure} is clearly better than the base's, so the latest, {best['step']}, is kept."
+        advice = "Go by the samples."
+    elif best.get("rises"):
+        advice = "It is the latest and still improves, so training longer may help."
     else:
-        advice = "Later steps were no better, so a shorter run would do."
-    return f"The best step is {best['step']}, with {reason}. {advice}"
+        advice = "It is the latest, and no earlier one is clearly better."
+    return f"{choice} {advice}"

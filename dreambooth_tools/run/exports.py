@@ -1,6 +1,7 @@
 """Writing the trained model into the output folder: at the end, at the best step, and along the way."""
 
 import json
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from dreambooth_tools.basics import manifest
 from dreambooth_tools.basics.definitions import DTYPES, Tensors
 from dreambooth_tools.basics.errors import side_job
 from dreambooth_tools.basics.files import PARTIAL, atomic_write, remove, with_retries
+from dreambooth_tools.lora.export import file_names
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import validates
 from dreambooth_tools.options.types import COUNT, or_auto
 from dreambooth_tools.run.checkpoints import write_last_state
+from dreambooth_tools.run.paths import folder_to_use, named_copy
 from dreambooth_tools.run.state import Run, check_finite
 
 
@@ -30,6 +33,13 @@ def add_flags(parser: Parser) -> None:
         "Steps between the LoRAs that are kept in steps/; auto keeps one at each validation.",
         excludes=["full_finetune"],
         idle=no_validation,
+    )
+    add(
+        "--output_named_copy",
+        bool,
+        False,
+        "Also write the best step's file for ComfyUI under the name of --output_dir.",
+        excludes=["full_finetune"],
     )
 
 
@@ -76,6 +86,14 @@ def export_step(run: Run, is_validated: bool) -> None:
     is_due = is_validated if interval == "auto" else step % interval == 0
     if is_due or step == run.plan.steps:
         keep_step(run)
+
+
+def export_named_copy(run: Run) -> None:
+    names = file_names(run.args)
+    sources = [name for name in (names.kohya, names.lora) if name in run.model.exported_names]
+    for name in named_copy(run.args) if sources else []:
+        with manifest.writing(run.folder, name) as temporary:
+            shutil.copyfile(folder_to_use(run) / sources[0], temporary)
 
 
 def remove_local_paths(folder: Path) -> None:

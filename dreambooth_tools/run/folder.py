@@ -20,6 +20,7 @@ from dreambooth_tools.lora.export import file_names
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.options.config import MAX_CONFIG_BYTES
 from dreambooth_tools.options.rules import generates_samples
+from dreambooth_tools.options.values import with_values
 from dreambooth_tools.run.checkpoints import Checkpoint
 from dreambooth_tools.run.exports import export_best
 from dreambooth_tools.run.metrics import metrics_text, write_metrics
@@ -30,6 +31,7 @@ from dreambooth_tools.run.paths import (
     input_paths,
     input_within,
     model_card_path,
+    named_copy,
     result_names,
     states_in,
 )
@@ -66,10 +68,10 @@ def expected_results(args: Args) -> list[str]:
     if args.full_finetune:
         return ["model_index.json"]
     names = file_names(args)
-    expected = [names.lora, names.config]
+    expected = [names.lora, names.config, *named_copy(args)]
     if args.output_kohya_format:
         expected.append(names.kohya)
-    if args.validation_data_dir or (args.subject_score_model and generates_samples(args)):
+    if args.validation_data_dir or (args.subject_score_model not in (None, "none") and generates_samples(args)):
         expected.append("best")
     return expected
 
@@ -151,6 +153,7 @@ def files_in_the_way(run: Run, checkpoint: Checkpoint | None) -> list[Path]:
     folder = run.folder
     start = step_reached_here(checkpoint, run.args)
     is_continued = start >= 0
+    copies = named_copy(with_values(run.args, {"output_named_copy": True}))  # an earlier run may have written one
     own_samples = set()
     if is_continued:
         own_samples = {folder / sample["file"] for record in run.progress.validations for sample in record["samples"]}
@@ -158,7 +161,7 @@ def files_in_the_way(run: Run, checkpoint: Checkpoint | None) -> list[Path]:
     paths = [path for step, path in states_in(folder) if step > start]
     paths += [path for path in folder.glob("samples/step-*.png") if path not in own_samples]
     paths += [path for path, step in exported_steps(folder).items() if step > start]
-    paths += [folder / name for name in sorted({*result_names(run), *file_names(run.args)})]
+    paths += [folder / name for name in sorted({*result_names(run), *file_names(run.args), *copies})]
     paths = [path for path in paths if path.exists()]
 
     has_stale_best = (folder / "best").exists() and not run.progress.best

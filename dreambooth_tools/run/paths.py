@@ -9,7 +9,7 @@ from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.earlier_releases import CONFIG_NAMES
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.data.layouts import concept_folders
-from dreambooth_tools.lora.export import EXTRA_PARAMETERS
+from dreambooth_tools.lora.export import EXTRA_PARAMETERS, file_names
 from dreambooth_tools.lora.init_lora import init_lora_file
 from dreambooth_tools.options.values import flags_of
 from dreambooth_tools.run.state import Run
@@ -98,6 +98,17 @@ def config_path(args: Args) -> Path:
         if not path.exists() or (manifest.is_ours(path) and not input_within(path, inputs)):
             break
     return path
+
+
+def named_copy(args: Args) -> list[str]:
+    """The name of the copy that tells this run's LoRA from others in one folder, if it writes one."""
+    name = f"{Path(args.output_dir).resolve().name}.safetensors"
+    return [name] if args.output_named_copy and name not in file_names(args) else []
+
+
+def folder_to_use(run: Run) -> Path:
+    """Where the best step's files are."""
+    return run.folder / "best" if run.progress.best and run.weights.best else run.folder
 
 
 def result_names(run: Run) -> list[str]:

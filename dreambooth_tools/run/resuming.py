@@ -16,7 +16,15 @@ from dreambooth_tools.run.paths import LAST_STEP, states_in
 from dreambooth_tools.run.state import Progress
 from dreambooth_tools.sources.identity import base_fingerprint
 
-EXPORT_FLAGS = ("output_name", "save_dtype", "output_kohya_format", "push_to_hub", "hub_model_id", "hub_public")
+EXPORT_FLAGS = (
+    "output_name",
+    "output_named_copy",
+    "save_dtype",
+    "output_kohya_format",
+    "push_to_hub",
+    "hub_model_id",
+    "hub_public",
+)
 BOOKKEEPING = ("preset_values", "settled_values", "earlier_rules", "generator_key")  # kept among the options
 FOUND_FROM_THE_BASE = ("prediction_type", "training_adapter")
 FOR_THE_MACHINE = ("variant", "prior_generation_precision", "single_file_config")
@@ -110,9 +118,12 @@ def check_scoring(progress: Progress, earlier: dict[str, Any], args: Args, has_s
             continue
         before = progress.scored_with.get(name) or earlier.get(name)
         now = getattr(args, name) if has_steps_left else None
-        if progress.best and before and now and before != now:
-            progress.note(f"changed: --{name}, so the search for the best step starts again at step {progress.step}")
+        if before and now and before != now:
+            if progress.best:
+                progress.note(f"changed: --{name}, so the search for the best step restarts at step {progress.step}")
             progress.best = None
+            progress.ranked_from = progress.step + 1
+            progress.base_vectors.clear()
         progress.scored_with[name] = now or before
 
 

@@ -55,6 +55,8 @@ class Progress:
     validations: list[dict[str, Any]] = field(default_factory=list)  # each: step, scores, samples, memorised
     best: dict[str, Any] | None = None  # one of those
     losses: list[float] = field(default_factory=list)  # of every step up to `step`; an old checkpoint lacks its own
+    ranked_from: int = 0  # the first step whose scores can be compared with new ones
+    base_vectors: dict[str, list[float]] = field(default_factory=dict)  # the scorer's, of step 0's samples by prompt
     notes: list[str] = field(default_factory=list)  # what has happened on the way that the model card should say
     scored_with: dict[str, Any] = field(default_factory=dict)  # the flags under which `best` was chosen
 

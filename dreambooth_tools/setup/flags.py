@@ -4,7 +4,18 @@ import operator
 from typing import Any
 
 from dreambooth_tools.cache import memory
-from dreambooth_tools.data import buckets, captions, class_images, doubts, layouts, pairing, photos, tables, tags
+from dreambooth_tools.data import (
+    buckets,
+    captioner,
+    captions,
+    class_images,
+    doubts,
+    layouts,
+    pairing,
+    photos,
+    tables,
+    tags,
+)
 from dreambooth_tools.families import catalog
 from dreambooth_tools.loading import memory_options, pipeline, quantization, scheduler
 from dreambooth_tools.lora import export, init_lora, layers, model, reading, training_adapter
@@ -30,7 +41,7 @@ Teach a diffusion model a subject from a few photos, and save it as a LoRA. For 
 
 The flags that most people need:
 
-  --preset subject                  Good settings for this base and this GPU
+  --preset subject                  Good settings for this base and this GPU; or person, or style
   --pretrained_model_name_or_path   The base: a Hub id, a folder or a .safetensors file
   --instance_data_dir               The folder of photos
   --instance_prompt                 Names the subject with a rare word
@@ -58,6 +69,7 @@ MODULES_WITH_FLAGS = (
     layouts,
     tables,
     captions,
+    captioner,
     photos,
     doubts,
     tags,

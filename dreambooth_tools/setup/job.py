@@ -50,7 +50,7 @@ from dreambooth_tools.run.folder import check_folder, expected_results
 from dreambooth_tools.run.resuming import check_resume, find_checkpoint, is_finished, with_settled_values
 from dreambooth_tools.run.state import Progress, Recipe
 from dreambooth_tools.setup.accelerator import start_accelerator
-from dreambooth_tools.setup.photos import check_data
+from dreambooth_tools.setup.photos import caption_missing, check_data
 from dreambooth_tools.setup.preset import with_preset
 from dreambooth_tools.sources.addresses import public_name
 from dreambooth_tools.sources.configs import placeholder_model
@@ -172,6 +172,8 @@ def check_job(given: Args, recipe: Recipe) -> Job:
     choose_training_adapter(args, family)
 
     buckets = make_buckets(args, family.multiple)
+    if args.caption_missing:
+        caption_missing(args, checkpoint, accelerator)
     photos, class_photos = check_data(args, checkpoint)
     fingerprints = job_fingerprints(base, photos, class_photos, args)
     plan = Plan.of(args, sum(photo.subject.repeats for photo in photos), accelerator.num_processes)

@@ -1,11 +1,10 @@
-"""--preset subject: the values that practitioners would give for a base."""
+"""--preset: the values that practitioners would give for a base, and for a subject, a person or a style."""
 
 import math
 import textwrap
 from typing import Any
 
 import torch
-from packaging.version import Version
 from torch import nn
 
 from dreambooth_tools.basics.console import say
@@ -17,6 +16,7 @@ from dreambooth_tools.basics.notes import note
 from dreambooth_tools.data.layouts import find_subjects
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.base_files import prefers_fp16_files
+from dreambooth_tools.loading.detection import native_resolutions
 from dreambooth_tools.lora.layers import adaptable_layers, layers_ending_in
 from dreambooth_tools.optimisation.arguments import parse_optimizer_args
 from dreambooth_tools.options.hub import hub_options
@@ -24,7 +24,7 @@ from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import has_pairs
 from dreambooth_tools.options.values import changed_flags, check_args, flags_of, given_flags, with_given, with_values
 from dreambooth_tools.run.checkpoints import Checkpoint
-from dreambooth_tools.sources.configs import component_config, placeholder_model, read_index
+from dreambooth_tools.sources.configs import placeholder_model
 from dreambooth_tools.speed.budget import can_limit_memory
 from dreambooth_tools.validation.embedder import Embedder
 from dreambooth_tools.validation.scores import DEFAULT_SUBJECT_MODEL
@@ -33,29 +33,32 @@ PRESET_STEPS = 2000
 PRESET_RANK = 16
 VALIDATIONS = 8
 NEW_PLACES = ("in the snow", "on a city street at night", "in a library")
+PRESETS: dict[str, dict[str, Any]] = {  # where each departs from the values of `subject_preset`
+    "subject": {},
+    "person": {
+        "class_prompt": "a photo of a person",
+        "random_flip": False,  # no face is symmetric
+        "validation_prompt": [f"a close-up portrait photo of [trigger] {place}" for place in NEW_PLACES],
+    },
+    "style": {
+        "class_prompt": "a picture",
+        "bare_prompt_share": 0.0,  # under the trigger alone, it would learn what the pictures show
+        "validation_prompt": ["[trigger], a lighthouse", "[trigger], a bicycle", "[trigger], a cat", "a lighthouse"],
+        "validate_class": False,  # the last prompt does that
+        "likeness": "style",
+    },
+}
 
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Model", resume="unrecorded")
     add(
         "--preset",
-        ["subject"],
+        PRESETS,
         None,
         "Set what you leave out as practitioners would for this base, and say what.",
         excludes=["full_finetune"],
     )
-
-
-def native_resolution(args: Args, family: type[Family]) -> int:
-    """The size in pixels that a UNet was made for."""
-    config = component_config(args, family.denoiser_name)
-    side = config["sample_size"]
-    if "vae" not in read_index(args):
-        return side
-    if Version(config.get("_diffusers_version", "1")) < Version("0.9"):  # misstated, as the pipeline knows too
-        side = max(side, 64)
-    halvings = len(component_config(args, "vae")["block_out_channels"]) - 1
-    return side * 2**halvings
 
 
 def adapter_values(args: Args, family: type[Family], denoiser: nn.Module) -> dict[str, Any]:
@@ -67,6 +70,14 @@ def adapter_values(args: Args, family: type[Family], denoiser: nn.Module) -> dic
     return {"rank": rank, "lora_alpha": float(rank), "lora_layers": [",".join(endings)]}
 
 
+def average_decay(args: Args) -> float:
+    """At batch 1, any one step is a lottery. The average spans the steps from one validation to the next."""
+    steps = args.max_train_steps or PRESET_STEPS
+    if args.num_train_epochs and not args.max_train_steps:
+        return 0.99
+    return round(min(max(0.0, 1 - VALIDATIONS / steps), 0.999), 4)
+
+
 def training_values(args: Args, family: type[Family], denoiser: Any) -> dict[str, Any]:
     values: dict[str, Any] = {}
     if "adamw" in args.optimizer and "lr" not in parse_optimizer_args(args.optimizer_args, "--optimizer_args"):
@@ -74,12 +85,19 @@ def training_values(args: Args, family: type[Family], denoiser: Any) -> dict[str
     values["max_train_steps"] = PRESET_STEPS
     values["train_batch_size"] = 1
     values["use_aspect_ratio_buckets"] = not args.aspect_ratio_buckets
+    values["ema_decay"] = average_decay(args)
+    if not has_pairs(args):
+        values["bare_prompt_share"] = 0.5
     if family.flow_matching:
-        values["resolutions"] = ["512,768,1024"]
+        values["resolutions"] = [",".join(str(side) for side in native_resolutions(args, family))]
         values["weighting_scheme"] = "logit_normal"
         values["timestep_shift"] = "auto"
     else:
-        values["resolution"] = native_resolution(args, family)
+        values["resolution"] = max(native_resolutions(args, family))
+    if family.clip_names and not family.flow_matching and not args.init_lora:
+        values["train_text_encoder"] = True
+        if not (args.text_encoder_optimizer or args.text_encoder_optimizer_args):  # those have rates of their own
+            values["text_encoder_lr_scale"] = 0.5
     if denoiser.config.get("guidance_embeds"):
         values["guidance_scale"] = 1.0
     if all(subject.class_prompt and not subject.classes for subject in find_subjects(args)):
@@ -110,6 +128,7 @@ def validation_values(args: Args, family: type[Family]) -> dict[str, Any]:
         values["validation_prompt"] = [f"a photo of [trigger] {place}" for place in NEW_PLACES]
     values["num_validation_images"] = 2
     values["subject_score_model"] = DEFAULT_SUBJECT_MODEL
+    values["validate_class"] = not has_pairs(args)
     if args.num_train_epochs and not args.max_train_steps:
         values["validation_epochs"] = math.ceil(args.num_train_epochs / VALIDATIONS)
     elif "validation_epochs" not in given_flags(args):
@@ -120,13 +139,27 @@ def validation_values(args: Args, family: type[Family]) -> dict[str, Any]:
 
 def subject_preset(args: Args, family: type[Family], device: torch.device) -> dict[str, Any]:
     """All its values. Some follow what the user has given."""
+    own = dict(PRESETS[args.preset])
+    values = {}
+    class_prompt = own.pop("class_prompt", None)
+    has_chosen = args.class_prompt or "output_preservation_weight" in given_flags(args)
+    if class_prompt and not has_chosen and not has_pairs(args):
+        values["class_prompt"] = class_prompt
+        args = with_values(args, values)
     denoiser = placeholder_model(args, family.denoiser_name)
-    values = adapter_values(args, family, denoiser)
+    values |= adapter_values(args, family, denoiser)
     values |= training_values(args, family, denoiser)
     values |= device_values(args, family, device)
     values |= family.preset
+    if isinstance(values.get("timestep_shift"), float):  # a small picture drowns in less noise (Esser et al. 2024)
+        share = max(native_resolutions(args, family)) / 1024
+        values["timestep_shift"] = max(1.0, values["timestep_shift"] * share)
     values |= validation_values(args, family)
-    return values
+    if args.output_name == flags_of(args)["output_name"].default:
+        values["output_named_copy"] = True
+    if "validation_prompt" not in values or has_pairs(args):
+        own.pop("validation_prompt", None)
+    return values | own
 
 
 def conflicts_with_user_flags(name: str, after: Args, before: Args) -> bool:
@@ -136,7 +169,7 @@ def conflicts_with_user_flags(name: str, after: Args, before: Args) -> bool:
     except UserError:
         return True
     flags = flags_of(after)
-    if flags[name].idle_cases(after):
+    if flags[name].idle_cases(after) and name != "class_prompt":  # what reads that is set after it
         return True
     return any(
         flags[other].idle_cases(after) and not flags[other].idle_cases(before) for other in changed_flags(before)

@@ -57,7 +57,8 @@ def move_model(model: nn.Module, device: torch.device | str, trained_too: bool =
             else:
                 move_to_device(tensor, device)
         if hasattr(layer, "init_8bit_state"):  # bitsandbytes holds such a weight a second time, with its scales
-            if layer.weight.CB is not None:
+            if layer.weight.SCB is not None:
                 layer.init_8bit_state()
+            layer.weight.CB = None  # DoRA's start has set it again, and the layer would then forget its scales
             layer.state.CB = layer.weight.data
             layer.state.SCB = layer.state.SCB.to(device)

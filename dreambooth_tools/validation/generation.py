@@ -1,5 +1,7 @@
 """Generating pictures with the stock pipeline."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,6 +20,20 @@ from dreambooth_tools.families.tokens import stack_text
 from dreambooth_tools.lora.layers import lora_strength
 from dreambooth_tools.lora.model import TrainedModel
 from dreambooth_tools.validation.samples import SAMPLERS
+
+A1111_SAMPLERS = {  # by our names, and by the classes of the models' own
+    "dpmpp_2m": "DPM++ 2M",
+    "dpmpp_2m_karras": "DPM++ 2M Karras",
+    "unipc": "UniPC",
+    "euler": "Euler",
+    "euler_a": "Euler a",
+    "ddim": "DDIM",
+    "DDIMScheduler": "DDIM",
+    "DDPMScheduler": "DDPM",
+    "PNDMScheduler": "PLMS",
+    "EulerDiscreteScheduler": "Euler",
+    "FlowMatchEulerDiscreteScheduler": "Euler",
+}
 
 
 def repeat_text(text: Tensors, count: int, family: Family) -> Tensors:
@@ -91,6 +107,24 @@ def generate_with_lora(model: TrainedModel, cache: Cache, sample: Sample, seeds:
         with family.placement.using(cache.encoders_for(prompts)):
             text, negative = (model.encode([prompt], cache.text(prompt)) for prompt in prompts)
         yield from generate(family, sample, [text | reference, negative], seeds)
+
+
+def a1111_parameters(sample: Sample, seed: int, strengths: dict[str, float], model: str) -> str:
+    """The settings as A1111 writes them, which viewers and model sites read. `strengths` are by the LoRAs' names."""
+    loras = [f"<lora:{name}:{strength:g}>" for name, strength in strengths.items()]
+    lines = [" ".join([sample.prompt, *loras])]
+    if sample.negative_prompt:
+        lines.append(f"Negative prompt: {sample.negative_prompt}")
+    fields = {
+        "Steps": sample.steps,
+        "Sampler": A1111_SAMPLERS.get(sample.sampler, sample.sampler),
+        "CFG scale": f"{sample.guidance_scale:g}",
+        "Seed": seed,
+        "Size": f"{sample.width}x{sample.height}",
+        "Model": json.dumps(model, ensure_ascii=False) if re.search('[,:"\n]', model) else model,
+        "RNG": "CPU",
+    }
+    return "\n".join([*lines, ", ".join(f"{name}: {value}" for name, value in fields.items())])
 
 
 def save_png(path: Path, image: Image.Image, sample: Sample, seed: int, **more: Any) -> None:

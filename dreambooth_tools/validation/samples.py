@@ -121,3 +121,18 @@ def fill_in_triggers(texts: Sequence[str], subjects: Sequence[Subject]) -> list[
     for text in texts:
         filled += unique(subject.with_trigger(text) for subject in subjects)
     return filled
+
+
+def seeds_of(sample: Sample, args: Args, offset: int = 0) -> list[int]:
+    """The seeds of a sample's pictures. `offset` applies unless it has a seed of its own."""
+    first = sample.seed
+    if first is None:
+        first = offset + (args.seed if args.validation_seed is None else args.validation_seed)
+    return list(range(first, first + args.num_validation_images))
+
+
+def check_sides(samples: Sequence[Sample], family: type[Family]) -> None:
+    for sample in samples:
+        if sample.height % family.multiple or sample.width % family.multiple:
+            problem = f"The width and the height of {sample.prompt!r} must be multiples of {family.multiple}"
+            raise UserError(f"{problem}. Round them.")

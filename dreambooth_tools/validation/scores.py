@@ -1,7 +1,7 @@
 """Scoring samples as the DreamBooth paper does (Ruiz et al. 2023), and telling when they copy the photos."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 import torch
@@ -16,25 +16,27 @@ from dreambooth_tools.data.images import Photo, load_image, subjects_of
 from dreambooth_tools.data.subjects import mentions, without_subjects
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.parser import Conditions, Parser
-from dreambooth_tools.options.rules import NEEDS_CLASS_PROMPT, NO_SAMPLES, has_pairs
+from dreambooth_tools.options.rules import NEEDS_CLASS_PROMPT, NO_SAMPLES, has_pairs, without
 from dreambooth_tools.options.types import path_text
 from dreambooth_tools.validation.embedder import Embedder
 
 DEFAULT_SUBJECT_MODEL = "facebook/dinov2-small"
+NO_MODEL = "none"
+Scores = dict[str, float]
 SINGLE_PHOTO_COPY_LIMIT = 0.95  # one photo has no neighbour to go by
 
 
 def add_flags(parser: Parser) -> None:
     def not_for_edits(flag: str) -> Conditions:
         words = "means nothing for an edit. For a best step, hold pairs out with --validation_data_dir"
-        return {words: lambda args: getattr(args, flag) and has_pairs(args)}
+        return {words: lambda args: getattr(args, flag) not in (None, NO_MODEL) and has_pairs(args)}
 
     add = parser.section("Validation", idle=NO_SAMPLES)
     add(
         "--subject_score_model",
         path_text,
         None,
-        f"Scores samples against the photos: {DEFAULT_SUBJECT_MODEL}.",
+        f"Scores samples against the photos: {DEFAULT_SUBJECT_MODEL}; or none.",
         refused=not_for_edits("subject_score_model"),
         resume="rescore",
     )
@@ -42,52 +44,84 @@ def add_flags(parser: Parser) -> None:
         "--prompt_score_model",
         path_text,
         None,
-        "A CLIP model that scores samples against their prompts.",
+        "An image and text model, such as CLIP or SigLIP, that scores samples against their prompts.",
         refused=not_for_edits("prompt_score_model"),
         needs=[NEEDS_CLASS_PROMPT],
         resume="accept",
     )
+    add(
+        "--likeness",
+        ["content", "style"],
+        "content",
+        "What subject_score compares: what a picture shows, or its colours and textures.",
+        idle=without("subject_score_model"),
+        resume="rescore",
+    )
+
+
+def subject_model(args: Args) -> str | None:
+    return None if args.subject_score_model == NO_MODEL else args.subject_score_model
+
+
+def mean_scores(of_samples: Sequence[Scores]) -> Scores:
+    """Each score's mean over the samples that have it. With several subjects, each subject weighs alike."""
+    names = unique(name for scores in of_samples for name in scores)
+    means = {name: fmean(scores[name] for scores in of_samples if name in scores) for name in names}
+    for name in ("subject_score", "copy_score"):
+        by_subject = [value for key, value in means.items() if key.startswith(f"{name}/")]
+        if by_subject:
+            means[name] = fmean(by_subject)
+    return means
 
 
 class Scorer:
-    """Gives subject_score, copy_score and prompt_score, where the options name their models."""
+    """Scores each sample, where the options name the models. `prompts` are all those that it will be asked about."""
 
-    def __init__(self, args: Args, photos: Sequence[Photo], device: torch.device) -> None:
+    def __init__(self, args: Args, photos: Sequence[Photo], device: torch.device, prompts: Sequence[str]) -> None:
         self.subjects = subjects_of(photos)
+        self.compares_style = args.likeness == "style"
+        self.is_ever_named = any(subject.is_named_in(prompt) for subject in self.subjects for prompt in prompts)
         self.dino: Embedder | None = None
         self.clip: Embedder | None = None
         self.photo_vectors: dict[str, Tensor] = {}  # by trigger
+        self.likeness_vectors: dict[str, Tensor] = {}  # the same, or those of their style
         self.copy_limits: dict[str, float] = {}  # by trigger
         self.yardstick: float | None = None  # the photos' score against each other, as a mean over the subjects
         if args.prompt_score_model:
             for subject in self.subjects:
                 if not subject.class_prompt:
-                    raise UserError(
-                        f"--prompt_score_model needs the class of {subject.prompt!r}. Give it a class_prompt."
-                    )
+                    problem = f"--prompt_score_model needs the class of {subject.prompt!r}"
+                    raise UserError(f"{problem}. Give it a class_prompt.")
             name = args.prompt_score_model
-            with blame(f"Cannot load --prompt_score_model {name}", "Give a CLIP model's Hub id or folder."):
+            with blame(f"Cannot load --prompt_score_model {name}", "Give an image and text model's Hub id or folder."):
                 self.clip = Embedder(name, device, texts=True, **hub_options(args))
-        if args.subject_score_model:
-            name = args.subject_score_model
+        name = subject_model(args)
+        if name:
             with blame(f"Cannot load --subject_score_model {name}", "Give a DINO model's Hub id or folder."):
                 self.dino = Embedder(name, device, **hub_options(args))
-                vectors = self.dino.images(load_image(photo, 256) for photo in photos)
-            self.compare_photos(vectors, [photo.subject.trigger for photo in photos])
+                vectors = self.embed(self.dino, (load_image(photo, 256) for photo in photos))
+            self.compare_photos(*vectors, [photo.subject.trigger for photo in photos])
 
-    def compare_photos(self, vectors: Tensor, triggers: list[str]) -> None:
+    def embed(self, dino: Embedder, images: Iterable[Image.Image]) -> tuple[Tensor, Tensor]:
+        """The pictures' vectors, and those that their likeness is measured on."""
+        if self.compares_style:
+            return dino.contents_and_styles(images)
+        vectors = dino.images(images)
+        return vectors, vectors
+
+    def compare_photos(self, vectors: Tensor, likeness_vectors: Tensor, triggers: list[str]) -> None:
         """Score each subject's photos against each other."""
         yardsticks = []
         for trigger in unique(triggers):
-            own = vectors[[other == trigger for other in triggers]]
-            self.photo_vectors[trigger] = own
+            is_own = [other == trigger for other in triggers]
+            own = self.photo_vectors[trigger] = vectors[is_own]
+            alike = self.likeness_vectors[trigger] = likeness_vectors[is_own]
             self.copy_limits[trigger] = SINGLE_PHOTO_COPY_LIMIT
             if len(own) == 1:
                 continue
-            cosines = (own @ own.T).fill_diagonal_(math.nan)
-            yardsticks.append(cosines.nanmean().item())
+            yardsticks.append((alike @ alike.T).fill_diagonal_(math.nan).nanmean().item())
             # A copy is twice as near to a photo as the photos are to their nearest neighbours.
-            nearest = cosines.nan_to_num(-1).amax(dim=1).mean().item()
+            nearest = (own @ own.T).fill_diagonal_(-1).amax(dim=1).mean().item()
             self.copy_limits[trigger] = (1 + nearest) / 2
             whose = f" of {trigger!r}" if len(own) < len(triggers) else ""
             say(f"The photos{whose} score {yardsticks[-1]:.3f} against each other: the yardstick for subject_score.")
@@ -98,42 +132,67 @@ class Scorer:
         for embedder in filter(None, (self.dino, self.clip)):
             embedder.device = torch.device("cpu")
 
-    def triggers_in(self, prompt: str) -> set[str]:
-        """The subjects that a sample is scored against: those that its prompt names, or the only one."""
-        triggers = {subject.trigger for subject in self.subjects}
-        if len(triggers) == 1:
+    def triggers_in(self, prompt: str) -> list[str]:
+        """The subjects that a prompt names. If no prompt names a run's only subject, each is taken to mean it."""
+        triggers = unique(subject.trigger for subject in self.subjects)
+        if len(triggers) == 1 and not self.is_ever_named:
             return triggers
-        named_in_full = {trigger for trigger in triggers if mentions(prompt, trigger)}
-        return named_in_full or {subject.trigger for subject in self.subjects if subject.is_named_in(prompt)}
+        named_in_full = [trigger for trigger in triggers if mentions(prompt, trigger)]
+        return named_in_full or unique(subject.trigger for subject in self.subjects if subject.is_named_in(prompt))
 
-    def likeness(self, prompts: list[str], samples: Tensor) -> dict[str, float]:
-        """The subject and copy scores: the means over the subjects and, if there are several, each one's."""
-        subject_scores = {}
-        copy_scores = {}
-        for trigger, photos in self.photo_vectors.items():
-            shows_it = [trigger in self.triggers_in(prompt) for prompt in prompts]
-            if any(shows_it):
-                cosines = samples[shows_it] @ photos.T  # (samples, photos)
-                subject_scores[trigger] = cosines.mean().item()
-                copy_scores[trigger] = cosines.amax(dim=1).mean().item()
-        if not subject_scores:
-            return {}
-        scores = {"subject_score": fmean(subject_scores.values()), "copy_score": fmean(copy_scores.values())}
-        if len(self.photo_vectors) > 1:
-            scores |= {f"subject_score/{trigger}": score for trigger, score in subject_scores.items()}
-            scores |= {f"copy_score/{trigger}": score for trigger, score in copy_scores.items()}
+    def likeness(self, prompt: str, vector: Tensor, likeness_vector: Tensor) -> Scores:
+        """A sample against the photos of the subjects that it should show, or else of the one that it is most like."""
+        alike = {name: (photos @ likeness_vector).mean().item() for name, photos in self.likeness_vectors.items()}
+        triggers = self.triggers_in(prompt)
+        if not triggers:
+            return {"class_score": max(alike.values())}
+        nearest = {trigger: (self.photo_vectors[trigger] @ vector).max().item() for trigger in triggers}
+        scores = {
+            "subject_score": fmean(alike[trigger] for trigger in triggers),
+            "copy_score": fmean(nearest.values()),
+        }
+        if len(alike) > 1:
+            for trigger in triggers:
+                scores |= {f"subject_score/{trigger}": alike[trigger], f"copy_score/{trigger}": nearest[trigger]}
         return scores
 
-    def is_memorised(self, scores: dict[str, float]) -> bool:
+    def context(self, prompt: str, vector: Tensor, base_vectors: dict[str, list[float]]) -> Scores:
+        """How much nearer a sample is to the base's samples of its prompt than to those of the subject's others."""
+        peers = [other for other in base_vectors if self.triggers_in(other) == self.triggers_in(prompt)]
+        if prompt not in peers or len(peers) < 2 or not self.triggers_in(prompt):
+            return {}
+        cosines = {other: (torch.tensor(base_vectors[other]) @ vector).item() for other in peers}
+        return {"context_score": cosines.pop(prompt) - fmean(cosines.values())}
+
+    def is_memorised(self, scores: Scores) -> bool:
         for trigger, limit in self.copy_limits.items():
             name = f"copy_score/{trigger}" if len(self.copy_limits) > 1 else "copy_score"
             if scores.get(name, 0) > limit:
                 return True
         return False
 
-    def __call__(self, prompts: list[str], images: list[Image.Image]) -> dict[str, float]:
-        scores = self.likeness(prompts, self.dino.images(images)) if self.dino else {}
+    def __call__(
+        self,
+        prompts: list[str],
+        images: list[Image.Image],
+        base_vectors: dict[str, list[float]],
+        is_base: bool = False,
+    ) -> list[Scores]:
+        """`base_vectors` holds the mean of the base's samples for each prompt. If these are those, it is filled."""
+        scores: list[Scores] = [{} for _ in images]
+        if self.dino:
+            vectors, likeness_vectors = self.embed(self.dino, images)
+            for prompt in unique(prompts) if is_base else []:
+                base_vectors[prompt] = vectors[[other == prompt for other in prompts]].mean(dim=0).tolist()
+            for index, prompt in enumerate(prompts):
+                scores[index] |= self.likeness(prompt, vectors[index], likeness_vectors[index])
+                if not is_base:
+                    scores[index] |= self.context(prompt, vectors[index], base_vectors)
         if self.clip:  # it does not know an identifier, so it is asked about the class
             texts = self.clip.texts(without_subjects(prompt, self.subjects) for prompt in prompts)
-            scores["prompt_score"] = (self.clip.images(images) * texts).sum(dim=1).mean().item()
+            cosines = (self.clip.images(images) * texts).sum(dim=1)
+            for own, cosine in zip(scores, cosines.tolist(), strict=True):
+                own["prompt_score"] = cosine
+        if not all(math.isfinite(value) for own in scores for value in own.values()):
+            raise ValueError("a score is not finite")
         return scores

@@ -1,8 +1,8 @@
 """What is looked at while a run goes on: samples, their scores, and the loss on held-out photos."""
 
-import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from PIL import Image
@@ -10,20 +10,21 @@ from PIL import Image
 from dreambooth_tools.basics import manifest
 from dreambooth_tools.basics.console import format_first_few, progress_bar, warn
 from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError, side_job
+from dreambooth_tools.basics.errors import side_job
+from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.data.buckets import make_buckets
 from dreambooth_tools.data.images import Photo, subjects_of
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import Family, Sample
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.rules import NO_VALIDATION, together_with, validates
+from dreambooth_tools.options.rules import NEEDS_CLASS_PROMPT, NO_SAMPLES, NO_VALIDATION, together_with, validates
 from dreambooth_tools.options.types import COUNT
-from dreambooth_tools.run.state import Run
+from dreambooth_tools.run.state import Progress, Run
 from dreambooth_tools.validation.generation import generate_with_lora, save_png
 from dreambooth_tools.validation.held_out import held_out_examples
-from dreambooth_tools.validation.samples import fill_in_triggers, parse_samples
-from dreambooth_tools.validation.scores import Scorer
+from dreambooth_tools.validation.samples import check_sides, fill_in_triggers, parse_samples, seeds_of
+from dreambooth_tools.validation.scores import Scorer, mean_scores, subject_model
 
 
 def add_flags(parser: Parser) -> None:
@@ -38,6 +39,14 @@ def add_flags(parser: Parser) -> None:
         idle=is_needless,
     )
     add("--skip_final_inference", bool, False, "Do not validate at the last step.")
+    add(
+        "--validate_class",
+        bool,
+        False,
+        "Sample each class prompt too, so that a leak of the subject into it is seen and scored.",
+        needs=[NEEDS_CLASS_PROMPT],
+        idle=NO_SAMPLES,
+    )
 
 
 @dataclass
@@ -47,13 +56,11 @@ class Picture:
     file: str  # within the output folder
     sample: Sample
     image: Image.Image
+    scores: dict[str, float] = field(default_factory=dict)
 
 
 def check_samples(samples: list[Sample], family: type[Family]) -> None:
-    for sample in samples:
-        if sample.height % family.multiple or sample.width % family.multiple:
-            problem = f"' --w' and ' --h' of {sample.prompt!r} must be multiples of {family.multiple}"
-            raise UserError(f"{problem}. Round them.")
+    check_sides(samples, family)
     if "validation_negative_prompt" not in family.flags and any(sample.negative_prompt for sample in samples):
         warn(f"' --n' in --validation_prompt has no effect on a {family.pipeline}.")
 
@@ -63,12 +70,6 @@ def warn_of_unscored_subjects(samples: list[Sample], scorer: Scorer) -> None:
     unnamed = [repr(trigger) for trigger in scorer.photo_vectors if trigger not in named]
     if unnamed:
         warn(f"No --validation_prompt names {format_first_few(unnamed)}, so that is not scored.")
-
-
-def check_scores(scores: dict[str, float]) -> dict[str, float]:
-    if not all(math.isfinite(score) for score in scores.values()):
-        raise ValueError("a score is not finite")
-    return scores
 
 
 class Validation:
@@ -88,13 +89,15 @@ class Validation:
         self.interval = args.validation_steps or args.validation_epochs * plan.steps_per_epoch
         subjects = subjects_of(photos)
         texts = args.validation_prompt or ([args.final_validation_prompt] if args.final_validation_prompt else [])
-        self.samples = parse_samples(fill_in_triggers(texts, subjects), args, family, view_class)
+        texts = fill_in_triggers(texts, subjects)
+        if texts and args.validate_class:
+            texts = unique([*texts, *(subject.class_prompt for subject in subjects if subject.class_prompt)])
+        self.samples = parse_samples(texts, args, family, view_class)
         check_samples(self.samples, family)
         self.held_out = held_out_examples(args, photos, make_buckets(args, family.multiple), view_class)
         self.scorer: Scorer | None = None
-        self.has_failed = False  # to score the latest samples
         if self.samples and accelerator.is_main_process:
-            self.scorer = Scorer(args, photos, accelerator.device)
+            self.scorer = Scorer(args, photos, accelerator.device, [sample.prompt for sample in self.samples])
             warn_of_unscored_subjects(self.samples, self.scorer)
 
     def is_due(self, step: int) -> bool:
@@ -104,18 +107,14 @@ class Validation:
         return validates(self.args) and step % self.interval == 0
 
     def is_scored(self, step: int) -> bool:
-        has_scores = self.held_out or self.args.subject_score_model or self.args.prompt_score_model
+        has_scores = self.held_out or subject_model(self.args) or self.args.prompt_score_model
         return bool(has_scores) and self.is_due(step)
 
     def seeds_for(self, index: int) -> list[int]:
         """The seeds of a sample's pictures. They are the same at every step, so that only the weights differ."""
         args = self.args
-        first = self.samples[index].seed
-        if first is None:
-            first = args.seed if args.validation_seed is None else args.validation_seed
-            if args.validation_seed_walk:
-                first += index * args.num_validation_images
-        return list(range(first, first + args.num_validation_images))
+        offset = index * args.num_validation_images if args.validation_seed_walk else 0
+        return seeds_of(self.samples[index], args, offset)
 
     def generate_samples(self, run: Run) -> list[Picture]:
         """Generate the samples of this step, and save them in samples/."""
@@ -135,28 +134,38 @@ class Validation:
                     bar.update()
         return pictures
 
-    def score(self, pictures: list[Picture]) -> dict[str, float]:
-        """The scores of the pictures that were generated with the LoRA. A scorer that fails tries again on the CPU."""
+    def score(self, pictures: list[Picture], progress: Progress) -> bool:
+        """Score the pictures that were generated with the LoRA. False if that fails, even on the CPU."""
         counted = [picture for picture in pictures if picture.sample.lora_scale]
-        self.has_failed = False
-        if not (self.scorer and counted):
-            return {}
-        prompts = [picture.sample.prompt for picture in counted]
-        images = [picture.image for picture in counted]
-        with suppress(Exception):  # most likely, the GPU was full
-            return check_scores(self.scorer(prompts, images))
-        self.scorer.move_to_cpu()
-        with side_job("Scoring"):
-            return check_scores(self.scorer(prompts, images))
-        self.has_failed = True
-        return {}
+        scorer = self.scorer
+        if not (scorer and counted):
+            return True
 
-    def make_record(self, step: int, scores: dict[str, float], pictures: list[Picture]) -> dict[str, Any]:
-        """One validation, as `Progress` keeps it."""
+        def attempt() -> bool:
+            prompts = [picture.sample.prompt for picture in counted]
+            images = [picture.image for picture in counted]
+            all_scores = scorer(prompts, images, progress.base_vectors, is_base=progress.step == 0)
+            for picture, scores in zip(counted, all_scores, strict=True):
+                picture.scores = scores
+            return True
+
+        with suppress(Exception):  # most likely, the GPU was full
+            return attempt()
+        scorer.move_to_cpu()
+        with side_job("Scoring"):
+            return attempt()
+        return False
+
+    def make_record(self, progress: Progress, losses: list[float], pictures: list[Picture]) -> dict[str, Any]:
+        """One validation, as `Progress` keeps it. `losses` are those of the held-out photos."""
+        is_scored = self.score(pictures, progress)
+        scores = {"val_loss": fmean(losses)} if losses else {}
+        scores |= mean_scores([picture.scores for picture in pictures])
         return {
-            "step": step,
+            "step": progress.step,
             "scores": scores,
-            "samples": [{"file": picture.file, **picture.sample.record()} for picture in pictures],
+            "losses": losses,
+            "samples": [{"file": each.file, **each.sample.record(), "scores": each.scores} for each in pictures],
             "memorised": bool(self.scorer and self.scorer.is_memorised(scores)),
-            "unscored": self.has_failed,
+            "unscored": not is_scored,
         }

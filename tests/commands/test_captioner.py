@@ -1,14 +1,16 @@
 """The command that writes captions."""
 
 import os
+import shutil
 import subprocess
 
 import huggingface_hub
 import pytest
 from PIL import Image
-from runs import PROMPT, PYTHON, ROOT, options, snapshot, trainer
+from runs import PROMPT, PYTHON, ROOT, assert_same, options, snapshot, train, trainer
 
 from dreambooth_tools import caption
+from dreambooth_tools.data.captioner import Captioner
 from dreambooth_tools.data.photos import find_photos
 
 SMALL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -29,10 +31,55 @@ def captions_in(folder):
     return {os.path.relpath(photo.name, folder): photo.caption for photo in photos}
 
 
+def script_answers(monkeypatch, answers, chance_of_yes=1.0):
+    """A real model gives other words, which the last test judges. What is made of them does not depend on that."""
+    monkeypatch.setattr(Captioner, "__init__", lambda *_: None)
+    monkeypatch.setattr(Captioner, "answer", lambda _, image, question, opening: answers[opening])
+    monkeypatch.setattr(Captioner, "chance_of_yes", lambda *_: chance_of_yes)
+
+
+@pytest.mark.parametrize(
+    ("preset", "answers", "chance", "expected"),
+    [
+        ("subject", {}, 0.6, "rolling on a path"),
+        (
+            "person",
+            {"The ball is wearing": " a red coat.", "The ball is": " touching her long hair."},
+            1,
+            "wearing a red coat, with a café in the background",
+        ),
+        (
+            "style",
+            {"The main thing is": " an oil painting of a boat.", "In the background there is": " a sketched hill"},
+            1,
+            "a boat",
+        ),
+    ],
+)
+def test_no_caption_has_a_place_that_is_not_seen_a_face_or_a_medium(
+    preset, answers, chance, expected, photos, monkeypatch
+):
+    script_answers(monkeypatch, ANSWERS | answers, chance)
+    write(photos, "--preset", preset)
+    assert captions_in(photos)["0.png"] == f"{PROMPT}, {expected}"
+
+
+def test_the_trainer_captions_as_the_command_does_and_then_trains(photos, tmp_path, monkeypatch, no_plot):
+    script_answers(monkeypatch, ANSWERS)
+    (photos / "0.txt").write_text("sks as it was")
+    by_command = shutil.copytree(photos, tmp_path / "copy")
+    write(by_command)
+    train(tmp_path / "a", f"--instance_data_dir {by_command}")
+    before = snapshot(photos)
+    train(tmp_path / "b", f"--instance_data_dir {photos} --caption_missing --dry_run")
+    assert snapshot(photos) == before
+    train(tmp_path / "b", f"--instance_data_dir {photos} --caption_missing")
+    assert captions_in(photos) == captions_in(by_command) and captions_in(photos)["1.png"] == WRITTEN
+    assert_same(tmp_path / "a", tmp_path / "b")
+
+
 def test_only_photos_without_a_caption_get_one_and_the_trainer_reads_it(photos, monkeypatch, capsys):
-    # A real model gives other words, which the last test judges. Which files are written does not depend on them.
-    monkeypatch.setattr(caption.Captioner, "__init__", lambda *_: None)
-    monkeypatch.setattr(caption.Captioner, "answer", lambda _, image, question, opening: ANSWERS[opening])
+    script_answers(monkeypatch, ANSWERS)
     (photos / "0.TXT").write_text("sks in a file", encoding="utf-16")
     (photos / "1.caption").write_text("sks for sd-scripts")
     (photos / "metadata.csv").write_text("file_name,text\n2.png,sks in a table\n")

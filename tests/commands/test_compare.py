@@ -78,7 +78,7 @@ def test_a_lora_is_drawn_on_the_other_krea_as_that_one_samples(trained, drawn, s
         **tiny.krea2().components, text_encoder_select_layers=(1, 2, 3), is_distilled=True
     ).save_pretrained(bases["turbo"])
     flags = f"--pretrained_model_name_or_path {bases[trained]} --resolution 16 --learning_rate 0.05 " + SAMPLES
-    train(tmp_path / "run", flags + "--validation_guidance_scale 1 --num_validation_images 1")
+    train(tmp_path / "run", flags + "--validation_guidance_scale 1 --num_validation_images 1 --training_adapter none")
     cells = sheet(tmp_path / "run", f"--pretrained_model_name_or_path {bases[drawn]} --strengths 1")
     pipe = diffusers.DiffusionPipeline.from_pretrained(bases[drawn])
     pipe.load_lora_weights(tmp_path / "run", weight_name="pytorch_lora_weights.safetensors")

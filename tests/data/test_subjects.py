@@ -27,7 +27,7 @@ from runs import (
 
 from dreambooth_tools.data.photos import find_photos
 from dreambooth_tools.data.subjects import without_subjects
-from dreambooth_tools.validation.scores import Scorer
+from dreambooth_tools.validation.scores import Scorer, mean_scores
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -145,9 +145,10 @@ def test_a_class_that_no_prompt_names_serves_those_without_one_and_strays_are_na
 def test_each_subject_is_scored_against_its_own_photos(project, tmp_path, tiny_model):
     args = options(project + f"--subject_score_model {tiny_model('dino')} --prompt_score_model {tiny_model('clip')}")
     photos = find_photos(args)
-    scorer = Scorer(args, photos, torch.device("cpu"))
+    prompts = ["ohwx dog on grass", "a zwx", "a dog"]
+    scorer = Scorer(args, photos, torch.device("cpu"), prompts)
     images = [Image.open(photos[0].name), Image.open(DATA / "subject" / "0.png"), Image.open(DATA / "masks" / "0.png")]
-    scores = scorer(["ohwx dog on grass", "a zwx", "a dog"], [image.convert("RGB") for image in images])
+    scores = mean_scores(scorer(prompts, [image.convert("RGB") for image in images], {}))
     toys = [Image.open(photo.name) for photo in photos[2:]]
     likeness = (scorer.dino.images(images[1:2]) @ scorer.dino.images(toys).T).mean().item()
     assert scores["subject_score/zwx toy"] == pytest.approx(likeness, abs=1e-5)

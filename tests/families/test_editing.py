@@ -175,7 +175,12 @@ def test_a_tiny_model_learns_what_only_the_reference_tells(tmp_path):
     references = sorted((tmp_path / "before").iterdir())
     flags = f"--pretrained_model_name_or_path {tmp_path / 'base'} --instance_data_dir {tmp_path / 'after'} "
     flags += f"--reference_dir {tmp_path / 'before'} --validation_image {shlex.join(map(str, references))} "
-    flags += f"--validation_data_dir {tmp_path / 'after'} --validation_reference_dir {tmp_path / 'before'} "
+    (tmp_path / "held").mkdir()
+    for name, colour in EDITED.items():
+        Image.new("RGB", (32, 32), tuple(abs(value - 9) for value in COLOURS[colour])).save(
+            tmp_path / f"held/{name}.png"
+        )
+    flags += f"--validation_data_dir {tmp_path / 'held'} --validation_reference_dir {tmp_path / 'before'} "
     flags += "--lora_layers to_q,to_k,to_v,to_out.0,net.0.proj,net.2,x_embedder,proj_out,linear --rank 16 "
     flags += "--resolution 16 --max_sequence_length 4 --train_batch_size 6 --learning_rate 1e-2 --timestep_shift 5 "
     flags += "--max_train_steps 200 --lr_scheduler linear --lr_warmup_steps 0 --validation_steps 100 "

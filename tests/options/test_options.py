@@ -171,7 +171,7 @@ def test_config_round_trip(tmp_path_factory, prompt, prompts, rate, seed):
         ("--validation_prompt 'a --z 512'", "--validation_prompt .*--z is unknown"),
         ("--validation_prompt 'a --s 2 --s 3'", "--s is unknown or repeated"),
         ("--validation_prompt 'a --w 1e9'", "--validation_prompt .* up to 8,192"),
-        ("--validation_prompt 'a --h 30'", "' --h' of 'a' must be multiples of 8"),
+        ("--validation_prompt 'a --h 30'", "the height of 'a' must be multiples of 8"),
         ("--text_encoder_lora_layers fc1", "--text_encoder_lora_layers takes one or more of q_proj"),
         ("--blocks_to_swap 99", "--blocks_to_swap is over the 4 blocks"),
         ("--batch_splits 3", "--batch_splits is over the 2 pictures"),

@@ -171,7 +171,7 @@ def test_a_run_never_trains_on_what_another_drew(photos, tmp_path, monkeypatch):
     put(photos / "v1" / "logs" / "wandb" / "run-1" / "files" / "media" / "images" / "validation_0_ab.png")
     replace_everywhere(monkeypatch, "draw_progress", lambda *_: None)
     assert len(list(photos.rglob("*.png"))) == 18
-    run = train(photos / "v2", flags)
+    run = train(photos / "v2", flags + "--keep_doubtful_pictures")
     assert [photo.name.rpartition("/")[2] for photo in run.dataset.photos] == [
         *(f"{n}.png" for n in range(5)),
         "step-of-mine.png",

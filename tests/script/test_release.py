@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from runs import DATA, ROOT, differ, lora, options, train, trainer, words
+from runs import DATA, ROOT, SAMPLES, differ, lora, options, train, trainer, words
 
 from dreambooth_tools.loading.detection import SAMPLING_FLAGS
 
@@ -48,10 +48,11 @@ def test_the_names_that_the_docs_and_examples_use_are_the_scripts():
     assert [name for name in {*used, *PROMISED.split()} if not hasattr(trainer, name)] == []
 
 
-def test_a_replaced_function_or_class_is_the_one_that_runs(tmp_path, monkeypatch, no_plot):
+def test_a_replaced_function_or_class_is_the_one_that_runs(tiny_model, tmp_path, monkeypatch, no_plot):
     spies = {name: mock.Mock(side_effect=getattr(trainer, name)) for name in REPLACEABLE.split()}
     flags = f"--output_preservation_weight 1 --class_prompt ball --validation_data_dir {DATA / 'held_out'} "
     flags += "--checkpointing_steps 1 --resolution 16 --lora_layers to_q "
+    flags += SAMPLES + f"--subject_score_model {tiny_model('dino')} "
     train(tmp_path, flags + "--max_train_steps 1")
     for name, spy in spies.items():
         monkeypatch.setattr(trainer, name, spy)

@@ -2,13 +2,14 @@
 
 import re
 import shlex
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 import tiny
 import torch
 import yaml
-from runs import DATA, PROMPT, assert_same, checked_job, prior, replace_everywhere, run_words, trainer
+from runs import DATA, PROMPT, assert_same, batches_of, checked_job, prior, replace_everywhere, run_words, trainer
 
 from dreambooth_tools.basics.devices import best_precision
 from dreambooth_tools.families.flux import Flux
@@ -68,7 +69,7 @@ def test_a_later_preset_alters_no_stored_run(hub, tmp_path, monkeypatch, capsys)
     run_words(line(tmp_path / "c", flags + f"--resume_from_checkpoint {tmp_path / 'a' / 'checkpoint-2'}"))
     for other in "bc":
         assert_same(tmp_path / "a", tmp_path / other)
-    assert "has changed" not in capsys.readouterr().out
+    assert "changed:" not in capsys.readouterr().out
     assert settled(tmp_path / "d").rank == 8
 
 
@@ -83,7 +84,8 @@ def test_a_later_preset_alters_no_stored_run(hub, tmp_path, monkeypatch, capsys)
         ("--validation_epochs 7", {"validation_steps": None, "export_steps": "auto"}),
         ("--validation_steps 30 --resolutions 16,32", {"export_steps": 30, "resolution": 32}),
         ("--final_validation_prompt a", {"validation_prompt": None, "validation_steps": None}),
-        ("--optimizer prodigy", {"learning_rate": None}),
+        ("--optimizer prodigy", {"learning_rate": None, "train_text_encoder": True, "text_encoder_lr_scale": 0.5}),
+        ("--optimizer prodigy --train_text_encoder --text_encoder_optimizer lion", {"text_encoder_lr_scale": None}),
         ("--optimizer_args lr=0.01", {"learning_rate": None}),
         ("--no_train_unet --train_text_encoder", {"lora_layers": None}),
         (prior("{classes}"), {"output_preservation_weight": 0}),
@@ -150,3 +152,43 @@ def test_a_mac_has_bf16_from_macos_14_on(family, macos, expected, monkeypatch):
     # The system's version, which is all that accelerate's own check of bf16 reads there.
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, minor: macos >= major)
     assert best_precision(torch.device("mps"), family.works_in_fp16) == expected
+
+
+def test_half_of_the_examples_have_the_bare_prompts_whatever_the_captions_say(hub, photos, tmp_path):
+    for number in range(5):
+        (photos / f"{number}.txt").write_text("sks ball on the grass")
+    job = checked_job(
+        line(tmp_path / "out", f"--instance_data_dir {photos} --class_prompt 'a photo of ball' --seed 0")
+    )
+    dataset = trainer.DreamBoothDataset(job.args, job.photos, [], job.buckets)
+    counts = Counter(example.prompt for batch in batches_of(dataset, 400) for example in batch)
+    assert counts.keys() == {PROMPT, "a photo of ball", "sks ball on the grass", "ball on the grass"}
+    assert all(170 < count < 230 for count in counts.values()) and dataset.all_prompts() == counts.keys()
+    assert job.validation.samples[-1].prompt == "a photo of ball"
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompts", "expected"),
+    [
+        (
+            "--preset person --instance_prompt 'a photo of ohwx woman'",
+            ["a close-up portrait photo of ohwx woman in the snow", "a photo of a person"],
+            {"random_flip": False, "output_preservation_weight": 1, "bare_prompt_share": 0.5},
+        ),
+        (
+            "--preset person --class_prompt 'a photo of woman' --validation_prompt sks",
+            ["sks", "a photo of woman"],
+            {"class_prompt": "a photo of woman"},
+        ),
+        (
+            "--preset style --instance_prompt 'sks style'",
+            ["sks style, a lighthouse", "a lighthouse"],
+            {"likeness": "style", "output_preservation_weight": 1, "bare_prompt_share": 0},
+        ),
+    ],
+)
+def test_a_person_and_a_style_have_their_own_samples_class_and_score(flags, prompts, expected, hub, tmp_path, capsys):
+    job = checked_job(line(tmp_path, flags))
+    assert [job.validation.samples[index].prompt for index in (0, -1)] == prompts
+    assert {name: vars(job.args)[name] for name in expected} == expected
+    assert "Warning" not in capsys.readouterr().out

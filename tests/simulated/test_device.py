@@ -16,7 +16,8 @@ import tiny
 import torch
 import transformers
 from PIL import Image
-from runs import DATA, LINEAR, ROOT, SAMPLES, assert_same, each, lora, metrics, pairs, prior, train, trainer
+from runs import DATA, KOHYA, LINEAR, ROOT, SAMPLES, assert_same, each, lora, metrics, pairs, prior, train, trainer
+from safetensors.torch import load_file
 from simulated_device import METER, without_values
 
 from dreambooth_tools.basics.definitions import DTYPES
@@ -350,3 +351,14 @@ def test_a_transformer_in_one_file_is_quantized_as_its_folder_is(tiny_model, tmp
     )
     assert_same(tmp_path / "a", tmp_path / "b")
     assert any(isinstance(layer, bitsandbytes.nn.Linear4bit) for layer in run.family.denoiser.modules())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--quantize 4bit --blocks_to_swap 2", "--quantize 8bit"])
+def test_a_dora_on_a_quantized_base_is_exported_for_comfyui(flags, tiny_model, tmp_path):
+    train(tmp_path, f"--pretrained_model_name_or_path {tiny_model('flux')} --use_dora --mixed_precision bf16 {flags}")
+    tensors = load_file(tmp_path / KOHYA)
+    for key, magnitude in lora(tmp_path).items():
+        if "magnitude" in key:  # two small steps have hardly changed a norm
+            rescaled = tensors[key.replace("lora_magnitude_vector", "dora_scale")].flatten()
+            torch.testing.assert_close(rescaled, magnitude, rtol=0.01, atol=0)

@@ -262,8 +262,9 @@ def test_the_tuned_paths_give_the_plain_gradients_in_fewer_kernels(name, tiny_mo
     monkeypatch.setattr(JointOptimizer, "step", lambda _: None)  # its kernels are the same both ways
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --mixed_precision fp16 "
     for more in ("", "--no_tuned_layers"):
-        train(tmp_path, flags + f"--max_train_steps 1 --lora_alpha 2 {more}")
-    assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm() and kernels[0] < 0.9 * kernels[1]
+        run = train(tmp_path, flags + f"--max_train_steps 1 --lora_alpha 2 {more}")
+    rounding = 0.01 if run.family.works_in_fp16 else 0.04  # the others train in bf16, which has three bits fewer
+    assert (gradients[0] - gradients[1]).norm() < rounding * gradients[1].norm() and kernels[0] < 0.9 * kernels[1]
 
 
 @pytest.mark.slow
@@ -274,7 +275,7 @@ def test_the_preset_runs_on_every_family(name, tiny_model, per_step, tmp_path, c
     run = train(tmp_path, flags + (f"--validation_images {DATA / 'subject/0.png'}" if name == "deepfloyd2" else ""))
     output = capsys.readouterr().out
     assert "fitted into" in output and "has no effect" not in output
-    assert run.family.denoiser.dtype == torch.bfloat16 and len(run.progress.best["samples"]) == 6
+    assert run.family.denoiser.dtype == torch.bfloat16 and len(run.progress.best["samples"]) == 8
     assert metrics(tmp_path)[-1]["preservation_loss"] > 0 and (per_step("reads") == [1] or name == "flux")
 
 

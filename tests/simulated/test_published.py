@@ -13,7 +13,7 @@ import tiny
 import torch
 from hub_layouts import REPOSITORIES
 from PIL import Image
-from runs import DATA, LORA, ROOT, checked_job, each, pairs, run_words
+from runs import DATA, LORA, ROOT, checked_job, each, run_words, train
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 SHORT = "--max_train_steps 2 --validation_steps 2 --validation_inference_steps 2 --num_validation_images 1 "
@@ -38,11 +38,16 @@ def test_the_readmes_command(name, hub, tmp_path, monkeypatch, capsys, recwarn):
     monkeypatch.chdir(tmp_path)
     recwarn.clear()
     more = SHORT + f"--pretrained_model_name_or_path {repository.id} --resolution 32 --learning_rate 1e-2 "
-    more += pairs("photos/0.png") * (repository.tiny not in tiny.PIPELINES)
+    shutil.copytree(DATA / "second_subject", "before", ignore=shutil.ignore_patterns("*.txt"))
+    more += "--reference_dir before --validation_image photos/0.png " * (repository.tiny not in tiny.PIPELINES)
     more += "--validation_images photos/0.png " * (name == "deepfloyd2")
+    if "Turbo" in repository.id:  # the Hub has its training adapter too
+        train(tmp_path / "adapter", f"--pretrained_model_name_or_path {repository.id} --training_adapter none")
+        (tmp_path / "adapter" / LORA).rename(tmp_path / "adapter" / "zimage_turbo_training_adapter_v2.safetensors")
+        hub.repos["ostris/zimage_turbo_training_adapter"] = tmp_path / "adapter"
     run = run_words([*readmes_flags(), *shlex.split(more)])
 
-    assert not re.search("has no effect|failed|unscored", capsys.readouterr().out)
+    assert not re.search("has no effect|failed|left out: the scores", capsys.readouterr().out)
     assert not [str(warning.message) for warning in recwarn if "symlinks" in str(warning.message)]
     before, after = (np.asarray(Image.open(f"dog/samples/step-00000{step}-prompt-0-0.png")) for step in (0, 2))
     assert before.std() > 1 and after.std() > 1 and not np.array_equal(before, after)
@@ -56,7 +61,8 @@ def test_the_readmes_command(name, hub, tmp_path, monkeypatch, capsys, recwarn):
     # The stock pipeline, from the same repository, takes the LoRA, and needs no other file.
     stock = diffusers.DiffusionPipeline.from_pretrained(repository.id, variant=run.args.variant, **run.family.left_out)
     stock.load_lora_weights("dog", weight_name=LORA)
-    assert stock.get_list_adapters() == {run.family.denoiser_name: ["default_0"]}
+    trained = [run.family.denoiser_name, *(() if run.family.flow_matching else run.family.clip_names)]
+    assert stock.get_list_adapters() == dict.fromkeys(trained, ["default_0"])
     assert weights_downloaded(hub, repository) == weights
 
 

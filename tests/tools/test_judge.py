@@ -3,7 +3,7 @@
 import random
 
 import demo_world as world
-from demo_judge import place_of, shows_second_subject, shows_subject
+from demo_judge import place_of, shows_cone, shows_second_subject, shows_style, shows_subject
 
 
 def test_the_judge_knows_the_subject_and_the_place():
@@ -15,3 +15,12 @@ def test_the_judge_knows_the_subject_and_the_place():
         assert shows_second_subject(second) and not shows_subject(second)
         assert not shows_second_subject(subject) and not shows_second_subject(other)
         assert place_of(subject) == place_of(other) == place
+
+
+def test_the_judge_knows_the_style_and_a_cone_in_it():
+    rng = random.Random(0)
+    for shape in world.SHAPES * 30:
+        thing = world.Thing(shape, "red", None, "red")
+        outlined = world.draw_outlined(thing, "on the grass", rng, world.SIZE)
+        assert shows_style(outlined) and not shows_style(world.draw(thing, "on the grass", rng)[0])
+        assert shows_cone(outlined) == (shape == "cone")

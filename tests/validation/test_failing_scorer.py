@@ -21,13 +21,13 @@ def script_scores(monkeypatch, scores):
     """Have the scorer give these subject scores, call by call, and fail at each None."""
     scores = iter(scores)
 
-    def score(scorer, *_):
+    def score(scorer, prompts, *_, **__):
         if not scorer.dino:
-            return {}
+            return [{}] * len(prompts)
         value = next(scores)
         if value is None:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return {"subject_score": value}
+        return [{"subject_score": value}] * len(prompts)
 
     monkeypatch.setattr(Scorer, "__call__", score)
 

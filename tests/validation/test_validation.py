@@ -3,16 +3,18 @@
 import runpy
 
 import diffusers
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
 import transformers
 from PIL import Image
-from runs import DATA, KOHYA, PROMPT, SAMPLES, assert_same, metrics, options, step_of, train
+from runs import DATA, KOHYA, PROMPT, SAMPLES, assert_same, metrics, options, step_of, train, trainer
 
 from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.validation.embedder import Embedder
 from dreambooth_tools.validation.samples import SAMPLERS
-from dreambooth_tools.validation.scores import Scorer
+from dreambooth_tools.validation.scores import Scorer, mean_scores
 
 HELD_OUT = f" --validation_data_dir {DATA / 'held_out'} "
 
@@ -123,17 +125,19 @@ def test_scores_against_the_models_used_directly(tiny_model, tmp_path, capsys):
 def test_copies_of_the_photos_count_as_memorised(tiny_model):
     args = options(f"--subject_score_model {tiny_model('dino')}")
     photos = find_photos(args)
-    scorer = Scorer(args, photos, torch.device("cpu"))
+    scorer = Scorer(args, photos, torch.device("cpu"), [PROMPT])
     copies, others = ([Image.open(path) for path in DATA.glob(f"{name}/*.png")] for name in ("subject", "masks"))
     others = [image.convert("RGB") for image in others]
-    assert [scorer.is_memorised(scorer([""] * len(images), images)) for images in (copies, others)] == [True, False]
+    scores = [mean_scores(scorer([PROMPT] * len(images), images, {})) for images in (copies, others)]
+    assert [scorer.is_memorised(each) for each in scores] == [True, False]
 
 
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("subject", "copy", "best"),
     [
-        ([0.9, 0.2, 0.6, 0.5], [0, 0, 0, 0], 2),
+        ([0.1, 0.2, 0.6, 0.5], [0, 0, 0, 0], 2),
+        ([0.9, 0.2, 0.6, 0.5], [0, 0, 0, 0], 3),
         ([0.1, 0.2, 0.6, 0.9], [0, 0, 1, 1], 1),
         ([0.1, 0.2, 0.6, 0.5], [0, 1, 1, 1], 2),
     ],
@@ -141,21 +145,74 @@ def test_copies_of_the_photos_count_as_memorised(tiny_model):
 def test_the_best_step(subject, copy, best, tiny_model, tmp_path, monkeypatch, capsys, no_plot):
     scores = iter({"subject_score": a, "copy_score": b} for a, b in zip(subject, copy, strict=True))
     # A real scorer's numbers cannot be chosen. Other tests check them; this one checks what is made of them.
-    monkeypatch.setattr(Scorer, "__call__", lambda *_: next(scores))
+    monkeypatch.setattr(Scorer, "__call__", lambda *_, **__: [next(scores)] * 2)
     flags = f"--subject_score_model {tiny_model('dino')} --validation_steps 1 --checkpointing_steps 1" + SAMPLES
     train(tmp_path, flags)
     train(tmp_path, flags + "--max_train_steps 3 --resume_from_checkpoint latest")
     assert_same(tmp_path / "best", tmp_path / f"checkpoint-{best}")
     assert (tmp_path / "best" / KOHYA).exists()
     output = capsys.readouterr().out
-    assert f"best step is {best}, with the highest subject_score" in output
-    assert f"best step is {best}" in (tmp_path / "README.md").read_text()
+    verdict = f"best step is {best}, with a subject_score" if subject[0] < 0.9 else "so the latest, 3, is kept"
+    assert verdict in output and verdict in (tmp_path / "README.md").read_text()
+    assert f"The result is {tmp_path / 'best' / 'pytorch_lora_weights.safetensors'}." in output
     assert ("begun to memorise" in output) == any(copy)
 
 
-def test_without_a_scorer_the_best_has_the_lowest_val_loss(tmp_path, no_plot):
-    train(tmp_path, HELD_OUT + "--validation_steps 2 --max_train_steps 8 --learning_rate 0.03")
-    assert step_of(tmp_path / "best") == min(metrics(tmp_path)[1:], key=lambda line: line["val_loss"])["step"]
+def test_without_a_scorer_the_held_out_loss_chooses(tmp_path, monkeypatch, no_plot):
+    losses = iter(
+        [[5, 6, 7], [3, 4.1, 5], [1, 2, 3.1], [1.2, 1.9, 3.1], [4, 5, 6.1]]
+    )  # the fourth is within the noise
+    monkeypatch.setattr(trainer, "held_out_losses", lambda *_: next(losses))
+    train(tmp_path, HELD_OUT + "--validation_steps 1 --max_train_steps 4")
+    assert step_of(tmp_path / "best") == 3
+
+
+def test_the_class_is_sampled_and_scored_apart_and_so_is_following_the_prompt(tiny_model, tmp_path, no_plot):
+    dino = tiny_model("dino")
+    flags = f"--subject_score_model {dino} --class_prompt 'a ball' --validate_class --learning_rate 0.05 "
+    train(tmp_path, SAMPLES + flags + "--validation_prompt 'sks ball at night'")
+
+    def vectors(step, prompt):
+        return embeddings(dino, sorted(tmp_path.glob(f"samples/step-{step:06d}-prompt-{prompt}-*")))
+
+    photos = embeddings(dino, sorted(DATA.glob("subject/*.png")))
+    contexts = [vectors(2, own) @ (vectors(0, own).mean(0) - vectors(0, 1 - own).mean(0)) for own in (0, 1)]
+    expected = {
+        "subject_score": (torch.cat([vectors(2, 0), vectors(2, 1)]) @ photos.T).mean().item(),
+        "class_score": (vectors(2, 2) @ photos.T).mean().item(),
+        "context_score": torch.cat(contexts).mean().item(),
+    }
+    assert {name: metrics(tmp_path)[-1][name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    assert Image.open(tmp_path / "samples" / "step-000002-prompt-2-0.png").text["prompt"] == "a ball"
+
+
+@pytest.mark.slow
+def test_a_real_siglip_scores_prompts_as_its_own_forward_pass_does(monkeypatch):
+    name = "google/siglip-base-patch16-224"
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    try:
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.model", "model.safetensors"])
+    except OSError:
+        pytest.skip(f"needs {name} from the Hub")
+    texts = ["a purple ball with a yellow stripe", "a white circle on a black background"]
+    images = [Image.open(DATA / part / "0.png").convert("RGB") for part in ("subject", "masks")]
+    embedder = Embedder(folder, torch.device("cpu"), texts=True)
+    cosines = embedder.images(images) @ embedder.texts(texts).T
+    inputs = transformers.AutoProcessor.from_pretrained(folder)(
+        images, texts, padding="max_length", return_tensors="pt"
+    )
+    output = embedder.model(**inputs)
+    torch.testing.assert_close(cosines, output.image_embeds @ output.text_embeds.T, atol=1e-4, rtol=0)
+    assert cosines.argmax(dim=1).tolist() == [0, 1]
+
+
+def test_the_style_score_goes_by_how_a_picture_looks_and_not_by_where_things_are(tiny_model):
+    args = options(f"--subject_score_model {tiny_model('dino')} --likeness style")
+    photos = find_photos(args)
+    scorer = Scorer(args, photos, torch.device("cpu"), [PROMPT])
+    photo = Image.open(photos[0].name)
+    upside_down, inverted = scorer([PROMPT] * 2, [photo.rotate(180), photo.point(lambda value: 255 - value)], {})
+    assert upside_down["subject_score"] > inverted["subject_score"]
 
 
 def test_the_evaluation_tool(tiny_model, tmp_path, monkeypatch, capsys, no_plot):

@@ -1,0 +1,173 @@
+"""Writing captions with a vision-language model.
+
+What a caption describes is not learnt as part of the trigger. So the model is asked for what should be free to change,
+and never for what is to be learnt: a subject's looks, a person's face, or how a style paints.
+"""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+
+from dreambooth_tools.basics.console import progress_bar, say, warn
+from dreambooth_tools.basics.definitions import DTYPES
+from dreambooth_tools.basics.devices import best_precision, check_kernels, release_memory
+from dreambooth_tools.basics.errors import blame
+from dreambooth_tools.basics.files import path_key, write_file
+from dreambooth_tools.basics.sequences import unique
+from dreambooth_tools.data.images import Photo, load_image, measure
+from dreambooth_tools.data.subjects import Subject
+from dreambooth_tools.options.parser import Conditions, Parser
+from dreambooth_tools.options.rules import without
+from dreambooth_tools.options.types import path_text
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-Instruct"
+SIDE = 512  # enough for a pose and a place, and one tile of the default model
+SURE = 0.7  # the chance of "yes" from which a question's `only_if` holds
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    opening: str  # the words that the answer is made to begin with, which keep even a small model to the point
+    form: str  # how the rest of the answer enters the caption
+    only_if: str = ""  # to be answered with yes first. Given an opening, a model makes up what it cannot see
+    never: str = ""  # the words for what must not be described. A clause that has one is dropped
+
+
+FACE = "face|hair|eyes?|nose|lips?|teeth|beard|mo?ustache|skin|freckles|wrinkles|bald|blonde?|young|old|elderly"
+MEDIUM = (
+    r"paint\w*|draw\w+|sketch\w*|cartoon\w*|illustrat\w+|style\w*|art|artwork|watercolou?r|anime|render\w*|photo\w*"
+)
+POSE = Question("What is the {noun} doing?", "The {noun} is", "{}")
+PLACE = Question(
+    "What is in the background?",
+    "In the background there is",
+    "with {} in the background",
+    only_if="Can you tell where this photo was taken?",
+)
+LIGHT = Question("What kind of light is there in this photo?", "The photo is lit by", "lit by {}")
+CLOTHES = Question("What clothes is the {noun} wearing?", "The {noun} is wearing", "wearing {}")
+CONTENT = Question("What is the main thing in this picture?", "The main thing is", "{}", never=MEDIUM)
+QUESTIONS = {  # by preset
+    "subject": [POSE, PLACE, LIGHT],
+    "person": [replace(question, never=FACE) for question in (CLOTHES, POSE, PLACE)],
+    "style": [CONTENT, replace(PLACE, only_if="Does this picture show a place?", never=MEDIUM)],
+}
+
+
+def add_flags(parser: Parser) -> None:
+    add = parser.section("Photos and captions", resume="accept")
+    not_for_these: Conditions = {
+        "writes files beside a folder's photos, and no instructions. Remove it": lambda args: (
+            args.caption_missing and (args.dataset_name or args.reference_dir)
+        )
+    }
+    add(
+        "--caption_missing",
+        bool,
+        False,
+        "First write a caption beside each photo that has none, as dreambooth-caption does.",
+        refused=not_for_these,
+    )
+    add("--caption_model", path_text, DEFAULT_MODEL, "The model that writes them.", idle=without("caption_missing"))
+
+
+def first_clause(text: str) -> str:
+    """An answer up to where it would wander off."""
+    clause = re.split(r"[.,;:!?\n(]|\b(?:with|which|that|and the|and it)\b", text)[0]
+    return " ".join(clause.split())
+
+
+class Captioner:
+    """A vision-language model that answers `QUESTIONS`."""
+
+    def __init__(self, name: str, flag: str, cache_dir: str | None) -> None:
+        import transformers
+
+        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        check_kernels(device)
+        dtype = DTYPES.get(best_precision(device, works_in_fp16=True), torch.float32)
+        with blame(f"Cannot load {flag} {name}", "Give the Hub id or folder of a vision-language model."):
+            self.processor = transformers.AutoProcessor.from_pretrained(name, cache_dir=cache_dir)
+            model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, cache_dir=cache_dir)
+            self.model = model.to(device)
+        if hasattr(self.processor.image_processor, "do_image_splitting"):  # it would enlarge a photo into 17 tiles
+            self.processor.image_processor.do_image_splitting = False
+
+    def inputs(self, image: Image.Image, question: str, opening: str) -> Any:
+        chat: Any = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+        prompt = self.processor.apply_chat_template(chat, add_generation_prompt=True)
+        prompt += opening if prompt[-1].isspace() or not opening else f" {opening}"
+        inputs = self.processor(text=prompt, images=[image], return_tensors="pt")
+        return inputs.to(self.model.device, self.model.dtype)
+
+    def answer(self, image: Image.Image, question: str, opening: str) -> str:
+        """How the model goes on after the opening."""
+        inputs = self.inputs(image, question, opening)
+        tokens = self.model.generate(**inputs, max_new_tokens=20, do_sample=False)
+        return self.processor.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+    @torch.no_grad()
+    def chance_of_yes(self, image: Image.Image, question: str) -> float:
+        logits = self.model(**self.inputs(image, f"{question} Answer yes or no.", opening="")).logits[0, -1].float()
+
+        def score(word: str) -> torch.Tensor:
+            spellings = self.processor.tokenizer([word, f" {word}"], add_special_tokens=False).input_ids
+            return logits[[tokens[0] for tokens in spellings]].max()
+
+        return torch.sigmoid(score("Yes") - score("No")).item()
+
+    def __call__(self, image: Image.Image, questions: list[Question], noun: str) -> list[str]:
+        """The clauses of a caption. The noun tells the model which thing is the subject."""
+        clauses = []
+        for question in questions:
+            if question.only_if and self.chance_of_yes(image, question.only_if) < SURE:
+                continue
+            answer = self.answer(image, question.text.format(noun=noun), question.opening.format(noun=noun))
+            clause = first_clause(answer)
+            if question.never == MEDIUM:  # "a painting of a boat" still tells what is shown
+                clause = re.sub(rf"(?i)^.*\b({MEDIUM}) of ", "", clause)
+            is_forbidden = question.never and re.search(rf"(?i)\b({question.never})\b", clause)
+            if clause and not is_forbidden:
+                clauses.append(question.form.format(clause))
+        return unique(clauses)
+
+
+def files_to_write(photos: list[Photo]) -> dict[Path, Photo]:
+    """The photos that have no caption, by the file that is to hold it."""
+    stems = Counter(path_key(Path(photo.name).with_suffix("")) for photo in photos)
+    wanted = {}
+    for photo in measure([photo for photo in photos if not photo.caption]):
+        shares_its_stem = stems[path_key(Path(photo.name).with_suffix(""))] > 1
+        path = Path(f"{photo.name}.txt") if shares_its_stem else Path(photo.name).with_suffix(".txt")
+        if path.exists():
+            warn(f"{path} is empty, and stays as it is. Delete it to have it written.")
+        else:
+            wanted[path] = photo
+    return wanted
+
+
+def write_captions(photos: list[Photo], preset: str, model: str, flag: str, cache_dir: str | None) -> int:
+    """Caption those of the photos that have no caption, each under its subject's prompt. Returns how many."""
+    wanted = files_to_write(photos)
+    if not wanted:
+        return 0
+    captioner = Captioner(model, flag, cache_dir)
+    for path, photo in progress_bar("Captions", wanted.items()):
+        prompt = " ".join(photo.subject.prompt.split())
+        noun = Subject(prompt).trigger.partition(" ")[2]  # "dog", of "sks dog"
+        image = load_image(photo, SIDE).copy()
+        image.thumbnail((SIDE, SIDE))
+        clauses = captioner(image, QUESTIONS[preset], noun or ("person" if preset == "person" else "main subject"))
+        caption = ", ".join([prompt, *clauses])
+        if not path.exists():  # it may have been written meanwhile
+            write_file(path, caption + "\n")
+            say(f"{path}: {caption}")
+    del captioner
+    release_memory()
+    return len(wanted)

@@ -1,0 +1,121 @@
+"""The command that generates with a run or a LoRA's file."""
+
+import re
+import shlex
+import shutil
+
+import diffusers
+import numpy as np
+import pytest
+import tiny
+import torch
+from PIL import Image
+from runs import DATA, KOHYA, LORA, PROMPT, SAMPLES, each, pairs, snapshot, step_of, train, trainer
+
+from dreambooth_tools import generate
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+TRAINED = SAMPLES + "--learning_rate 2e-2 --lora_alpha 2 --train_text_encoder "
+
+
+@pytest.fixture
+def pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda lora, flags: list(
+        map(Image.open, generate.main(generate.parse_args([str(lora), *shlex.split(flags)])))
+    )
+
+
+def distance(first, second):
+    return np.abs(np.asarray(first, float) - np.asarray(second, float)).max()
+
+
+def stock(strengths, prompt, seed, **settings):
+    """A picture from diffusers alone, with LoRAs by their files."""
+    pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
+    pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
+    for index, file in enumerate(strengths):
+        pipe.load_lora_weights(file.parent, weight_name=file.name, adapter_name=f"lora{index}")
+    pipe.set_adapters([f"lora{index}" for index in range(len(strengths))], list(strengths.values()))
+    return pipe(prompt, generator=torch.Generator().manual_seed(seed), **settings).images[0]
+
+
+@pytest.mark.oldest
+def test_the_pictures_are_the_stock_pipelines_and_hold_their_settings_as_a1111_writes_them(
+    baseline, pictures, tmp_path
+):
+    run = shutil.copytree(baseline(TRAINED), tmp_path / "rex")
+    before = snapshot(run)
+    flags = "'[trigger] at night' --count 2 --seed 7 --strength 0.6 --width 48 --negative_prompt 'a box' --guidance 3"
+    _, second = pictures(run, flags)
+    settings = {"width": 48, "height": 32, "negative_prompt": "a box", "guidance_scale": 3, "num_inference_steps": 2}
+    assert distance(second, stock({run / LORA: 0.6}, "sks ball at night", 8, **settings)) <= 1
+    assert second.text["parameters"] == (
+        "sks ball at night <lora:rex:0.6>\nNegative prompt: a box\n"
+        "Steps: 2, Sampler: DPM++ 2M, CFG scale: 3, Seed: 8, Size: 48x32, Model: base, RNG: CPU"
+    )
+    pictures(run, flags)
+    assert sorted(snapshot(tmp_path / "generated")) == ["00000-7.png", "00001-8.png", "00002-7.png", "00003-8.png"]
+    assert snapshot(run) == before
+
+
+def test_the_closing_lines_give_a_command_that_takes_the_best_step(pictures, tmp_path, monkeypatch, capsys):
+    losses = iter([[3], [1], [2]])
+    monkeypatch.setattr(trainer, "held_out_losses", lambda *_: next(losses))
+    flags = TRAINED + f"--validation_data_dir {DATA / 'held_out'} --validation_steps 1 --output_named_copy"
+    run = train(tmp_path / "my dog", flags).folder
+    output = capsys.readouterr().out
+    assert step_of(run / "best") == 1 and f"For ComfyUI and A1111, take {run / 'my dog.safetensors'}." in output
+    assert (run / "my dog.safetensors").read_bytes() == (run / "best" / KOHYA).read_bytes()
+    folder, prompt = shlex.split(re.search(r"dreambooth(-|_tools.)generate (.*)", output)[2])
+    (picture,) = pictures(folder, f"'{prompt}' --seed 0")
+    best, last = (Image.open(run / f"samples/step-00000{step}-prompt-0-0.png") for step in (1, 2))
+    assert distance(picture, best) <= 1 < distance(picture, last)
+    train(run)
+    assert not (run / "my dog.safetensors").exists() and (run / "earlier-run-1" / "my dog.safetensors").exists()
+
+
+def test_a_bare_file_and_a_second_lora_of_another_rank_and_layers(baseline, pictures):
+    first = baseline(TRAINED) / LORA
+    second = baseline("--learning_rate 2e-2 --rank 2 --lora_layers to_v,conv1") / KOHYA
+    flags = f"'{PROMPT}' --pretrained_model_name_or_path {DATA / 'base'} --seed 1 --strength 0.7 "
+    (alone,) = pictures(first, flags)
+    assert distance(alone, stock({first: 0.7}, PROMPT, 1, num_inference_steps=25)) <= 1
+    (both,) = pictures(first, flags + f"--second_lora {second} --second_strength -0.5 --steps 3")
+    assert distance(both, stock({first: 0.7, second: -0.5}, PROMPT, 1, num_inference_steps=3)) <= 1
+    assert "<lora:pytorch_lora_weights:0.7> <lora:pytorch_lora_weights_kohya:-0.5>" in both.text["parameters"]
+
+
+@each([name for name in (*tiny.PIPELINES, *tiny.EDITORS) if name != "sd"], quick=["z_image", "kontext"])
+def test_each_family_generates_as_its_run_did_from_the_run_and_from_the_file(name, tiny_model, pictures, tmp_path):
+    base = f" --pretrained_model_name_or_path {tiny_model(name)} "
+    flags = base + "--resolution 16 --learning_rate 0.05 " + SAMPLES + "--num_validation_images 1 "
+    given = f"'{PROMPT}' --seed 0 "
+    picture = DATA / "held_out" / "0.png"
+    if name in tiny.EDITORS or name == "deepfloyd2":
+        flags += pairs(picture) if name in tiny.EDITORS else f"--validation_images {picture}"
+        given += f"--reference {picture} "
+    run = train(tmp_path / "run", flags).folder
+    sample = Image.open(run / "samples/step-000002-prompt-0-0.png")
+    assert distance(*pictures(run, given), sample) <= 1
+    assert distance(*pictures(run / LORA, given + base + "--steps 2 --width 16 --height 16"), sample) <= 1
+
+
+@pytest.mark.parametrize(
+    ("lora", "flags", "message"),
+    [
+        (LORA, "a", "not the folder of a run.* add --pretrained_model_name_or_path"),
+        ("absent.safetensors", f"a --pretrained_model_name_or_path {DATA / 'base'}", "Cannot read the LoRA"),
+        (LORA, f"[trigger] --pretrained_model_name_or_path {DATA / 'base'}", "Write the trigger out"),
+        ("", "a --width 20", "multiples of 8"),
+        ("", "a --second_strength 2", "needs --second_lora"),
+        ("", "a --second_lora absent", "Cannot read --second_lora absent"),
+        ("", f"a --reference {DATA / 'subject' / '0.png'}", "cannot edit a picture"),
+        ("", "a --learning_rate 1", "has no part in generating"),
+    ],
+)
+def test_a_mistake_is_found_before_the_base_loads(lora, flags, message, baseline, pictures, request):
+    run = baseline(TRAINED)
+    request.getfixturevalue("no_model")
+    with pytest.raises(trainer.UserError, match=message):
+        pictures(run / lora, flags)
