@@ -154,8 +154,8 @@ def test_an_installation_has_every_module_and_command(kind, tmp_path):
     site = tmp_path / "site"
     sources = [SCRIPT, *ROOT.glob("dreambooth_tools/**/*.py")]
     assert all((site / path.relative_to(ROOT)).read_bytes() == path.read_bytes() for path in sources)
-    commands = {"train-dreambooth-lora", "dreambooth-caption", "dreambooth-compare", "dreambooth-evaluate"}
-    assert set(os.listdir(site / "bin")) == commands
+    commands = {f"dreambooth-{name}" for name in ("caption", "compare", "evaluate", "generate")}
+    assert set(os.listdir(site / "bin")) == {"train-dreambooth-lora", *commands}
 
 
 @pytest.mark.slow

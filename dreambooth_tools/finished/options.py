@@ -204,7 +204,8 @@ def options_without_a_run(overrides: dict[str, Any]) -> tuple[Args, type[Family]
     args.mixed_precision = args.mixed_precision or best_precision(device, family.works_in_fp16)
     if args.variant is None and prefers_fp16_files(args, family, args.mixed_precision):
         args.variant = "fp16"
-    args.resolution = max(native_resolutions(args, family))
+    sides = (args.validation_width, args.validation_height)
+    args.resolution = max(sides if all(sides) else native_resolutions(args, family))
     args.use_aspect_ratio_buckets = True  # so that an edit keeps the shape of its reference
     args = with_picture_checked(args, family)
     warn_of_foreign_flags(overrides, family, BUILT_IN_FAMILIES, args)
