@@ -80,11 +80,13 @@ from dreambooth_tools.options.types import AMOUNT, COUNT, FRACTION, POSITIVE, RE
 from dreambooth_tools.reports import reporting, upload
 from dreambooth_tools.run import checkpoints, exports, folder, steps, trackers
 from dreambooth_tools.run.checkpoints import CHECKPOINT_FORMAT, load_checkpoint, read_checkpoint  # noqa: F401
+from dreambooth_tools.run.passes import Pass, load_passes, next_step
 from dreambooth_tools.run.signals import SaveOnSignal
 from dreambooth_tools.run.state import Progress, Recipe, Run, Weights
 from dreambooth_tools.setup import building, flags, long_captions, summary
 from dreambooth_tools.setup.job import Job, check_job, check_unseen_photos
 from dreambooth_tools.speed.editing import editable_weights
+from dreambooth_tools.speed.joint_pass import in_one_forward_pass
 from dreambooth_tools.validation import ranking
 from dreambooth_tools.validation.validator import Validation
 
@@ -120,19 +122,33 @@ def preservation_loss(model: nn.Module, objective: Objective, batch: Batch) -> T
     return losses
 
 
-def train_step(run: Run, model: nn.Module, passes: Iterator[steps.Pass], log: steps.StepLog) -> dict[str, Any]:
+def pass_losses(model: nn.Module, objective: Objective, batch: Batch) -> Tensor:
+    """Each example's loss. Those that preserve the class have a pass of their own, or come last in the photos'."""
+    count = sum(not example.preserves_class for example in batch.examples)
+    if count == len(batch.examples):
+        return compute_loss(model, objective, batch)
+    if count == 0:
+        return preservation_loss(model, objective, batch)
+    return in_one_forward_pass(
+        model,
+        lambda shared: compute_loss(shared, objective, batch[:count]),
+        lambda shared: preservation_loss(shared, objective, batch[count:]),
+    )
+
+
+def train_step(run: Run, model: nn.Module, passes: Iterator[Pass], log: steps.StepLog) -> dict[str, Any]:
     """Run forward and backward over one step's micro-batches, clip, and update the weights. Returns the metrics."""
     args = run.args
     accelerator = run.accelerator
     optimizer = run.optimizer
-    photos_per_pass = args.train_batch_size / steps.passes_per_batch(args)
+    photos = args.train_batch_size * args.gradient_accumulation_steps
 
-    for examples, images in itertools.islice(passes, steps.passes_per_step(args)):
+    for examples, images in next_step(run, passes):
         batch = collate_fn(examples, images, run.cache, run.objective)
         torch.manual_seed(hash_of(examples[0].seed, "dropout"))
-        loss_function = preservation_loss if examples[0].preserves_class else compute_loss
+        photos_per_pass = photos / accelerator.gradient_accumulation_steps
         with accelerator.accumulate(model):  # the processes share their gradients on the last pass only
-            losses = loss_function(model, run.objective, batch) / photos_per_pass
+            losses = pass_losses(model, run.objective, batch) / photos_per_pass
             loss = (losses * batch.weight).sum()  # the photos' mean, plus the weighted mean of each other kind
             accelerator.backward(loss)
         log.add(batch, losses)
@@ -160,7 +176,7 @@ def train_step(run: Run, model: nn.Module, passes: Iterator[steps.Pass], log: st
 def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
     """The loop over optimizer steps. An epoch is only a count of them."""
     model = steps.prepare_model(run)
-    passes = steps.load_passes(run, run.dataset.remaining_batches(run.progress, run.plan, run.accelerator))
+    passes = load_passes(run, run.dataset.remaining_batches(run.progress, run.plan, run.accelerator))
     with editable_weights(run.model, run.family.placement):  # wherever the memory options have put them
         before_training(run)
     steps.check_nothing_was_unfrozen(run)
@@ -224,9 +240,7 @@ def build_run(job: Job) -> Run:
 def trial_pass(run: Run, examples: list[Example]) -> None:
     """One forward and backward pass, for --gpu_memory_gb and --dry_run to measure. Its gradients are discarded."""
     batch = collate_fn(*run.cache.load_missing(examples), run.cache, run.objective)
-    compute_loss(run.model, run.objective, batch).sum().backward()
-    if run.args.output_preservation_weight:
-        preservation_loss(run.model, run.objective, batch).sum().backward()
+    pass_losses(run.model, run.objective, batch).sum().backward()
 
 
 def run_job(job: Job, is_command: bool) -> Run:
@@ -393,6 +407,13 @@ def build_parser() -> Parser:
         excludes=["full_finetune"],
     )
     add(
+        "--output_preservation_interval",
+        types.up_to(100),
+        1,
+        "Do that on every Nth step only, at N times the weight.",
+        idle=rules.without("output_preservation_weight"),
+    )
+    add(
         "--with_prior_preservation",
         bool,
         False,
@@ -519,6 +540,18 @@ def build_parser() -> Parser:
 # =====================================================================================================================
 
 
+@dataclass
+class Bucket:
+    """Photos that can share a batch."""
+
+    size: Size
+    members: list[int]  # the indices of its photos, each as often as it is repeated
+    repeats: int  # how often a round of batches goes through them
+
+
+Turn = tuple[Bucket, int]  # a batch's bucket, and which of that bucket's batches in a round it is
+
+
 class DreamBoothDataset:
     """An endless stream of examples that can be entered at any position. Epochs run on, so every batch is full."""
 
@@ -528,18 +561,24 @@ class DreamBoothDataset:
         self.class_photos = class_photos
         self.subjects = subjects_of(photos)
 
-        # The indices of each bucket's photos, and of each subject's class images, each as often as it is repeated.
-        self.members: dict[Size, list[int]] = {}
-        for index, photo in enumerate(photos):
-            for size in buckets.buckets_for(photo, sizes, args):
-                self.members.setdefault(size, []).extend([index] * args.repeats * photo.subject.repeats)
+        # The indices of each subject's class images, each as often as it is repeated.
         self.class_members: dict[Subject, list[int]] = {subject: [] for subject in self.subjects}
         for subject, (index, photo) in itertools.product(self.subjects, enumerate(class_photos)):
             if photo.subject in subject.classes:
                 self.class_members[subject].extend([index] * photo.subject.repeats)
 
-        # In a round of batches, each bucket has as many turns as it has members, so no photo is favoured.
-        self.turns = [(size, turn) for size, members in self.members.items() for turn in range(len(members))]
+        resolutions = len(rules.training_resolutions(args))
+        self.turns = self.round_of_turns(sizes, [args.lower_resolution_repeats**rank for rank in range(resolutions)])
+        self.final_turns = self.round_of_turns(sizes, [1])
+
+    def round_of_turns(self, sizes: list[Size], repeats: list[int]) -> list[Turn]:
+        """A round of batches, which favours no photo. `repeats` is for each resolution, from the largest down."""
+        groups: dict[tuple[Size, int], Bucket] = {}
+        for index, photo in enumerate(self.photos):
+            for size, count in zip(buckets.buckets_for(photo, sizes, self.args), repeats, strict=False):
+                bucket = groups.setdefault((size, count), Bucket(size, [], count))
+                bucket.members += [index] * self.args.repeats * photo.subject.repeats
+        return [(bucket, turn) for bucket in groups.values() for turn in range(len(bucket.members) * bucket.repeats)]
 
     def pick(self, count: int, position: int, stream: object) -> int:
         """The item at a position of a stream that is shuffled anew in each epoch."""
@@ -582,39 +621,46 @@ class DreamBoothDataset:
         return general
 
     def preservation_example(self, example: Example) -> Example:
-        """The same crop, time and noise, under the class's prompt."""
+        """The same crop, time and noise, under the class's prompt. Its weight makes up for the steps without one."""
         prompt = self.class_prompt(example.view.photo, example.prompt)
-        return replace(example, prompt=prompt, weight=self.args.output_preservation_weight, preserves_class=True)
+        weight = self.args.output_preservation_weight * self.args.output_preservation_interval
+        return replace(example, prompt=prompt, weight=weight, preserves_class=True)
 
-    def batch(self, position: int) -> list[Example]:
+    def batch(self, position: int, preserves_class: bool = True, is_final: bool = False) -> list[Example]:
         """The batch that starts at a position: photos from one bucket, each with an image of its class."""
         batch_size = self.args.train_batch_size
+        turns = self.final_turns if is_final else self.turns
         batch_number, remainder = divmod(position, batch_size)
-        round_number, slot = divmod(batch_number, len(self.turns))
-        if len(self.members) > 1:
-            slot = self.pick(len(self.turns), batch_number, "turns")
-        size, turn = self.turns[slot]
-        members = self.members[size]
-        start = (round_number * len(members) + turn) * batch_size + remainder  # within this bucket's own stream
+        round_number, slot = divmod(batch_number, len(turns))
+        if turns[0][0] is not turns[-1][0]:  # there are several buckets
+            slot = self.pick(len(turns), batch_number, "turns")
+        bucket, turn = turns[slot]
+        turns_so_far = round_number * len(bucket.members) * bucket.repeats + turn
+        start = turns_so_far * batch_size + remainder  # within this bucket's own stream
 
         examples = []
         for offset in range(batch_size):
-            index = members[self.pick(len(members), start + offset, size)]
-            examples.append(self.example(index, size, position + offset, is_class=False))
+            index = bucket.members[self.pick(len(bucket.members), start + offset, bucket.size)]
+            examples.append(self.example(index, bucket.size, position + offset, is_class=False))
             class_members = self.class_members[self.photos[index].subject]
             if class_members:
                 class_index = class_members[self.pick(len(class_members), position + offset, "class")]
-                examples.append(self.example(class_index, size, position + offset, is_class=True))
-        if self.args.output_preservation_weight:
+                examples.append(self.example(class_index, bucket.size, position + offset, is_class=True))
+        if self.args.output_preservation_weight and preserves_class:
             examples += [self.preservation_example(example) for example in examples if not example.is_class]
         return examples
 
     def remaining_batches(self, progress: Progress, plan: Plan, accelerator: Any) -> Iterator[list[Example]]:
         """This process's share of the batches from here to the end of the run."""
-        batch_size = self.args.train_batch_size
-        first = progress.position + accelerator.process_index * batch_size
-        end = progress.position + (plan.steps - progress.step) * plan.photos_per_step
-        return map(self.batch, range(first, end, accelerator.num_processes * batch_size))
+        args = self.args
+        start = progress.position
+        for step in range(progress.step + 1, plan.steps + 1):
+            preserves_class = step % args.output_preservation_interval == 0
+            is_final = step > plan.steps - args.final_resolution_steps
+            positions = range(start, start + plan.photos_per_step, args.train_batch_size)
+            for position in positions[accelerator.process_index :: accelerator.num_processes]:
+                yield self.batch(position, preserves_class, is_final)
+            start += plan.photos_per_step
 
     def all_prompts(self) -> set[str]:
         """Every prompt that the stream can give, however long the run."""
@@ -646,6 +692,11 @@ class Batch:
     text: Tensors  # from the frozen encoders, unless they all train; in editing, with the reference's latents
     args: Args = field(repr=False)  # the run's options, for a loss that needs them
     metrics: Tensors = field(default_factory=dict)  # the mean of whatever a loss puts here is logged
+
+    def __getitem__(self, rows: slice) -> Batch:
+        parts: Any = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor | list)}
+        text = {name: value[rows] for name, value in self.text.items()}
+        return replace(self, text=text, **parts)
 
 
 def collate_fn(examples: list[Example], images: LoadedImages, cache: Cache, objective: Objective) -> Batch:

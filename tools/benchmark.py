@@ -1,6 +1,7 @@
 """Time this trainer beside its peers on the same work. They take turns, because machines drift.
 
 python tools/benchmark.py --photos my-photos --peer ../diffusers --peer ../sd-scripts --variant=--compile
+python tools/benchmark.py --job                          # the work of the README's job, on the simulated device
 python tools/benchmark.py --counts --peer ../diffusers   # a step's kernels and traffic, on the simulated device
 python tools/benchmark.py --memory 7 11                  # what fits these budgets in GiB, on the simulated device
 """
@@ -20,7 +21,7 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
-from simulated_tables import print_counts, print_memory
+from simulated_tables import print_counts, print_jobs, print_memory
 
 TRAINER = Path(__file__).resolve().parent.parent / "train_dreambooth_lora.py"
 PROMPT, CLASS_PROMPT = "a photo of sks dog", "a photo of dog"
@@ -31,9 +32,10 @@ def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--photos", type=Path, help="Folder of photos. Required for timing.")
+    add("--job", action="store_true", help="Count the work of a whole job, and time nothing.")
     add("--counts", action="store_true", help="Count a step's work, and time nothing.")
     add("--memory", type=float, nargs="+", metavar="GIB", help="Fit each family into these budgets, and time nothing.")
-    add("--shapes", nargs="+", default=[], help="For those two, only these models of tools/real_shapes.py.")
+    add("--shapes", nargs="+", default=[], help="For those three, only these models of tools/real_shapes.py.")
     add("--peer", type=Path, action="append", default=[], help="A checkout of diffusers or sd-scripts. Repeatable.")
     add("--variant", action="append", default=[], help="Also run this trainer with these flags. Repeatable.")
     add("--model", help="An SD 1 or 2 pipeline. Default: random weights of SD 1.5's shapes.")
@@ -45,8 +47,8 @@ def parse_args() -> argparse.Namespace:
     add("--mixed_precision", choices=["no", "fp16", "bf16"], default="no")
     add("--class_images", type=int, default=0, help="Train with prior preservation, drawing this many each time.")
     args = parser.parse_args()
-    if not (args.photos or args.counts or args.memory):
-        parser.error("give --photos, --counts or --memory")
+    if not (args.photos or args.job or args.counts or args.memory):
+        parser.error("give --photos, --job, --counts or --memory")
     if args.steps <= WARM_UP_STEPS:
         parser.error(f"--steps must be above {WARM_UP_STEPS}")
     return args
@@ -170,11 +172,13 @@ def main() -> None:
     args = parse_args()
     with tempfile.TemporaryDirectory() as folder:  # diffusers' scripts take every file for a photo
         photos = args.photos or Path(shutil.copy(TRAINER.parent / "data" / "subject" / "0.png", folder)).parent
+        if args.job:
+            print_jobs(args.shapes, args.variant or ["--quantize int8"])
         if args.counts:
             print_counts(args.shapes, photos, {peer: python_of(peer) for peer in args.peer}, args.variant)
         if args.memory:
             print_memory(args.shapes, photos, args.memory, args.variant)
-    if not (args.counts or args.memory):
+    if not (args.job or args.counts or args.memory):
         print_times(args)
 
 

@@ -3,6 +3,7 @@
 python tools/gpu_check.py [PART...]
 """
 
+# ruff: noqa: E402
 import argparse
 import gc
 import importlib.metadata
@@ -12,40 +13,48 @@ import os
 import platform
 import shlex
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import nullcontext, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from contextlib import redirect_stderr, redirect_stdout
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # read when the libraries are imported
 
-import diffusers  # noqa: E402
-import psutil  # noqa: E402
-import safetensors.torch  # noqa: E402
-import simulated_device  # noqa: E402
-import torch  # noqa: E402
+import diffusers
+import safetensors.torch
+import simulated_device
+import torch
+from gpu_check_runs import (
+    CLASS_PROMPT,
+    PROMPT,
+    Result,
+    Setting,
+    Skipped,
+    agrees,
+    described,
+    device,
+    distance,
+    learnt,
+    train,
+)
+from gpu_check_speed import prefetched_at_real_shapes, prefetched_job, real_shapes, whole_job
 
-import train_dreambooth_lora as trainer  # noqa: E402
-from dreambooth_tools.basics.definitions import DTYPES, GIB  # noqa: E402
-from dreambooth_tools.basics.devices import why_no_gpu  # noqa: E402
-from dreambooth_tools.basics.errors import is_out_of_device_memory  # noqa: E402
-from dreambooth_tools.run.paths import checkpoints_in  # noqa: E402
-from dreambooth_tools.speed.budget import can_limit_memory  # noqa: E402
+import train_dreambooth_lora as trainer
+from dreambooth_tools.basics.definitions import DTYPES, GIB
+from dreambooth_tools.basics.devices import why_no_gpu
+from dreambooth_tools.basics.errors import is_out_of_device_memory
+from dreambooth_tools.run.paths import checkpoints_in
+from dreambooth_tools.speed.budget import can_limit_memory
 
 PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "xformers")
-PROMPT, CLASS_PROMPT = "a photo of sks ball", "a photo of ball"
 THREE_STEPS = (
     f"--pretrained_model_name_or_path data/base --instance_data_dir data/subject --instance_prompt '{PROMPT}' "
     "--resolution 32 --train_batch_size 2 --max_train_steps 3 --seed 0 "
@@ -57,41 +66,6 @@ SAMPLED = "--validation_prompt ball --validation_steps 2 --validation_inference_
 SWAPPED = f"--blocks_to_swap 3 {SAMPLED}"
 GRAPHS = "--compile --compile_mode reduce-overhead"
 PRESERVED = f"--class_prompt '{CLASS_PROMPT}' --output_preservation_weight 100"  # so that three steps show its term
-
-
-class Skipped(Exception):
-    """This machine cannot run the part."""
-
-
-@dataclass(frozen=True)
-class Setting:
-    """Where and how the parts run."""
-
-    folder: Path
-    simulated: bool
-    small: bool
-
-
-Result = tuple[bool, str]  # whether the part passed, and its figures
-
-
-def device() -> torch.device:
-    return torch.accelerator.current_accelerator() or torch.device("cpu")
-
-
-def described(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {str(error)[:400]} ({Path(place.filename).name}:{place.lineno})"
-
-
-def train(flags: str, setting: Setting) -> trainer.Run:
-    """One run, into a folder of its own."""
-    output = tempfile.mkdtemp(dir=setting.folder)
-    words = [*shlex.split(flags), "--output_dir", output, "--report_to", "none"]
-    with mock.patch(
-        "dreambooth_tools.reports.reporting.draw_progress"
-    ):  # matplotlib's work, which never touches the device
-        return trainer.main(trainer.parse_args(words))
 
 
 # The demo
@@ -121,23 +95,9 @@ def demo(precision: str, setting: Setting) -> Result:
 # Each path that only a device takes, against the plain one
 
 
-def learnt(run: trainer.Run) -> torch.Tensor:
-    """The half of the LoRA that starts from zero, as one vector."""
-    return torch.cat([value.flatten().cpu() for name, value in run.weights.live().items() if "lora_B" in name])
-
-
 @cache
 def plain_result(flags: str, setting: Setting) -> torch.Tensor:
     return learnt(train(SHORT_RUN + flags, setting))
-
-
-def distance(run: trainer.Run, expected: torch.Tensor) -> float:
-    return ((learnt(run) - expected).norm() / expected.norm()).item()
-
-
-def agrees(run: trainer.Run, expected: torch.Tensor, limit: float) -> Result:
-    error = distance(run, expected)
-    return error <= limit, f"the LoRA differs by {error:.1e} of its size (limit {limit:g})"
 
 
 def against_plain(flags: str, limit: float, setting: Setting, both: str = "", needs: str = "") -> Result:
@@ -295,70 +255,6 @@ def only_on_nvidia(part: Callable[[Setting], Result], setting: Setting) -> Resul
     return part(setting)
 
 
-# Speed and memory at real shapes
-
-
-def train_at_real_shapes(name: str, flags: str, setting: Setting) -> trainer.Run:
-    """One run on random weights, which are the same each time and are made on the device."""
-    from real_shapes import random_pipeline
-
-    with simulated_device.without_values() if setting.simulated else nullcontext():
-        try:
-            torch.manual_seed(0)
-            pipe = random_pipeline(name, device(), torch.bfloat16)
-            if "--gpu_memory_gb" in flags:  # a loaded base starts in main memory, and the budget counts from there
-                size = torch.get_device_module(device()).memory_allocated()
-                if not setting.simulated and size > psutil.virtual_memory().available:
-                    raise Skipped(f"needs {size / GIB:.0f} GiB of free main memory")
-                pipe.to("cpu")
-            pipe.save_config(base := tempfile.mkdtemp(dir=setting.folder))
-            if hasattr(pipe, "transformer"):
-                pipe.transformer.save_config(Path(base, "transformer"))
-            flags += f" --pretrained_model_name_or_path {shlex.quote(base)} --instance_data_dir data/subject"
-            flags += " --instance_prompt sks --mixed_precision bf16 --center_crop --seed 0"
-            # Real weights are read from files, as they are in the parts above. A step does not depend on that.
-            with mock.patch("dreambooth_tools.loading.pipeline.load_pipeline", lambda *_: pipe):
-                return train(flags, setting)
-        except RuntimeError as error:
-            if is_out_of_device_memory(error):
-                raise Skipped("does not fit this GPU") from None
-            raise
-
-
-def real_shapes(name: str, flags: str, setting: Setting) -> Result:
-    """The time and the memory of a step."""
-    backend: Any = torch.get_device_module(device())
-    if not hasattr(backend, "max_memory_allocated"):
-        raise Skipped(f"torch keeps no peak for {device().type}")
-    moments: list[float] = []
-    peaks: list[int] = []
-
-    def note(*_: object) -> None:
-        backend.synchronize()
-        moments.append(time.perf_counter())
-        peaks.append(backend.max_memory_allocated())
-
-    steps = 2 if setting.small else 6 if "--gpu_memory_gb" in flags else 15
-    with mock.patch.object(trainer, "after_step", note):
-        train_at_real_shapes(name, f"{flags} --train_batch_size 1 --max_train_steps {steps}", setting)
-    figures = f"peak {peaks[-1] / GIB:.2f} GiB while training"
-    if not setting.simulated:  # the first steps choose kernels and grow the allocator's pool
-        seconds = [later - earlier for earlier, later in zip(moments, moments[1:], strict=False)][-10:]
-        figures = f"{statistics.median(seconds):.3f} s a step, {figures}"
-    return True, f"{figures} (bf16, batch 1, rank 4, {flags})"
-
-
-def prefetched_at_real_shapes(setting: Setting) -> Result:
-    """SDXL with and without --swap_prefetch. Tiny blocks are copied too soon for a race between streams to show."""
-    flags = "--resolution 1024 --train_batch_size 2 --max_train_steps 4 --gradient_checkpointing --blocks_to_swap 70 "
-    flags += "--adam_epsilon 1e-2 --learning_rate 1e-2 "
-    expected = learnt(train_at_real_shapes("sdxl", flags, setting))
-    run = train_at_real_shapes("sdxl", flags + "--swap_prefetch", setting)
-    passed, figures = agrees(run, expected, 0.05)
-    pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"] / GIB
-    return passed, f"{figures}; {pinned:.2f} GiB of main memory is pinned"
-
-
 # A limit is a guess at what rounding can do, far below the 1 or so of a LoRA that learnt something else.
 PARTS: dict[str, Callable[[Setting], Result]] = {
     "demo-fp16": partial(demo, "fp16"),
@@ -376,6 +272,7 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     "swap": partial(against_plain, SWAPPED, 0.02),
     "prefetch": partial(against_plain, f"{SWAPPED} --swap_prefetch", 0.02),
     "prefetch-race": partial(only_on_nvidia, prefetched_at_real_shapes),
+    "joint": partial(against_plain, f"{SWAPPED} --joint_preservation", 0.02, both=PRESERVED),
     "ddp": partial(only_on_nvidia, distributed),
     "signal": stopped,
     "fit": fitted,
@@ -386,6 +283,8 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     "preset": partial(against_cpu, f"{THREE_STEPS} {SAMPLED} --class_prompt ball --preset subject", 0.3),
     "families": partial(each_family, False, 0.1),
     "editing": partial(each_family, True, 0.1),
+    "int8": partial(against_plain, f"--quantize int8 --offload {SAMPLED}", 0.3),
+    "int8-swap": partial(against_plain, SWAPPED, 0.1, both="--quantize int8 --mixed_precision fp16"),
     "4bit": partial(against_plain, f"--quantize 4bit --offload {SAMPLED}", 0.7, needs="bitsandbytes"),
     "4bit-swap": partial(against_plain, SWAPPED, 0.02, both="--quantize 4bit", needs="bitsandbytes"),
     "4bit-flux": quantized_flux,
@@ -399,6 +298,12 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     "flux-prefetch": partial(
         only_on_nvidia, partial(real_shapes, "flux", "--resolution 1024 --gpu_memory_gb 7 --swap_prefetch")
     ),
+    "job": partial(whole_job, ""),
+    "job-int8": partial(whole_job, "--quantize int8"),
+    "job-compiled": partial(only_on_nvidia, partial(whole_job, "--compile")),
+    "job-int8-compiled": partial(only_on_nvidia, partial(whole_job, "--quantize int8 --compile")),
+    "job-prefetch-race": partial(only_on_nvidia, prefetched_job),
+    "int8-compile": partial(only_on_nvidia, partial(against_plain, "--compile", 0.1, both="--quantize int8")),
     "compile": partial(only_on_nvidia, partial(against_plain, "--compile", 0.02)),
     "graphs": partial(only_on_nvidia, partial(against_plain, GRAPHS, 0.02, both="--gradient_accumulation_steps 2")),
 }
@@ -449,7 +354,7 @@ def report(names: list[str], setting: Setting, patience: float) -> int:
     for name in names:
         started = time.perf_counter()
         try:
-            verdict, figures = worker.submit(run_part, name, setting).result(patience)
+            verdict, figures = worker.submit(run_part, name, setting).result(patience * (4 if "job" in name else 1))
         except (TimeoutError, RuntimeError) as error:
             verdict, figures = "FAILED", "it hung" if isinstance(error, TimeoutError) else "its process died"
         figures = " ".join(figures.replace("|", "/").split())
@@ -467,7 +372,9 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"Default: all, which are {', '.join(PARTS)}.")
     parser.add_argument("--simulated", action="store_true", help="Use the simulated device, which gives no times.")
     parser.add_argument("--small", action="store_true", help="A few steps of each part.")
-    parser.add_argument("--patience", type=float, default=600, help="Seconds after which a part counts as hung.")
+    parser.add_argument(
+        "--patience", type=float, default=600, help="Seconds until a part counts as hung; for a job, 4 times."
+    )
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"{', '.join(sorted(unknown))} is not a part. Choose from {', '.join(PARTS)}.")

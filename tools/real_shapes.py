@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import diffusers
 import torch
 import transformers
@@ -237,6 +238,21 @@ def random_pipeline(name: str, device: torch.device | str, dtype: torch.dtype, *
             torch.set_default_dtype(torch.float32)
 
     return PIPELINES[name](make, **options)
+
+
+def weightless_pipeline(name: str, dtype: torch.dtype) -> Any:
+    """A pipeline with its buffers, whose weights are on the meta device."""
+    with accelerate.init_empty_weights(include_buffers=False):
+        return random_pipeline(name, "cpu", dtype)
+
+
+def fill_in_main_memory(model: torch.nn.Module, device: torch.device) -> None:
+    """Give a weightless model random weights. Each is made on the device, which need not hold them all."""
+    for layer in model.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            values = torch.empty(weight.shape, dtype=weight.dtype, device=device)
+            values.normal_(mean=1 if name == "weight" and weight.ndim == 1 else 0, std=0.02)
+            setattr(layer, name, torch.nn.Parameter(values.cpu()))
 
 
 def save_hole(weights: dict[str, torch.Tensor], path: Path) -> None:

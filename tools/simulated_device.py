@@ -189,6 +189,15 @@ class Kernel:
             if isinstance(leaf, torch.Generator):
                 raise RuntimeError(f"{self.op}: expected a generator of {NAME}, but found one of the cpu")
 
+    def check_int8_product(self, left: Tensor, right: Tensor) -> None:
+        """The CPU's and the meta kernel take any shape and layout. CUDA 13, and a T4, take only this one."""
+        if len(left) <= 16:
+            raise RuntimeError(f"{self.op}: the first matrix needs more than 16 rows, but has {len(left)}")
+        if right.shape[0] % 8 or right.shape[1] % 8:
+            raise RuntimeError(f"{self.op}: both widths must be multiples of 8, but are {tuple(right.shape)}")
+        if not (left.is_contiguous() and right.T.is_contiguous()):
+            raise RuntimeError(f"{self.op}: the first matrix must be stored by rows, and the second by columns")
+
     def compute(self, args: Any, kwargs: Any, dtypes: set[torch.dtype]) -> Any:
         """Run the host's kernel."""
         op = self.op.overloadpacket if "bitwise" in self.name else self.op  # their tensors may arrive as numbers
@@ -217,6 +226,8 @@ class Kernel:
         leaves: list[Any] = []
         mapped(leaves.append, (args, kwargs))
         self.check(leaves)
+        if self.name == "_int_mm":
+            self.check_int8_product(*args[:2])
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         on_meta = any(map(has_no_values, tensors))
         if self.name in WAITS_FOR_A_RESULT:
@@ -288,7 +299,7 @@ def copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
             into.copy_(out_of)
         elif is_on_device(target):
             drop_values(target)
-        elif size := target.untyped_storage().nbytes():
+        elif target.untyped_storage().resizable() and (size := target.untyped_storage().nbytes()):  # or it is a file's
             point(target, untouched_zeros(size), target)
     return target
 

@@ -1,4 +1,4 @@
-"""The benchmark's two tables that need no GPU: what a step asks of a device, and what fits a GPU."""
+"""The benchmark's tables that need no GPU: what a job and a step ask of a device, and what fits a GPU."""
 
 import json
 import os
@@ -36,6 +36,24 @@ LAYERS = {  # attention and feed-forward
 EDITORS = {"kontext": "flux", "qwen_edit": "qwen_image"}  # these train on pairs, in the other's layers
 LAYERS |= {name: LAYERS[other] for name, other in EDITORS.items()}
 
+JOB_MODELS = [name for name in ("sd15", *LAYERS) if name not in EDITORS]
+JOB_BUDGET = 11
+
+
+def peers_jobs(name: str) -> dict[str, dict[str, Any]]:
+    """The jobs of ai-toolkit's example configs, and of OneTrainer's presets on 20 photos, of August 2026."""
+    side = {"sd15": 512, "sdxl": 1024}.get(name)
+    ai_toolkit = {
+        "examples": 2000,
+        "sides": [side] if side else [512, 768, 1024],
+        "pictures": 90,
+        "sampling_steps": 20,
+    }
+    one_trainer = {"examples": 2000, "sides": [side or {"sd35": 1024, "flux": 768}.get(name, 512)], "pictures": 0}
+    if name == "flux":
+        one_trainer["text_tokens"] = 77
+    return {"ai-toolkit": ai_toolkit, "OneTrainer": one_trainer}
+
 
 def counted(command: list[Any], base: Path, photos: Path, flags: str) -> dict[str, Any]:
     """The figures of tools/counts.py for one run, and what the run printed."""
@@ -54,7 +72,7 @@ def hollow_bases(names: list[str]) -> Iterator[tuple[str, Path]]:
 
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            yield name, save_sparse_base(name, Path(folder))
+            yield name, save_sparse_base(name, Path(folder, name))  # the name tells a distilled base
 
 
 def row(*cells: object) -> None:
@@ -89,6 +107,7 @@ def print_memory(models: list[str], photos: Path, budgets: list[float], variants
     command = [sys.executable, ROOT / "tools" / "counts.py", "--whole", TRAINER]
     for name, base in hollow_bases(models or list(LAYERS)):
         flags = f"--resolution 1024 --rank 16 --lora_layers {LAYERS.get(name, ATTENTION)} --report_to none"
+        flags += " --training_adapter none" if "turbo" in name else ""
         flags += " --final_validation_prompt sks --validation_inference_steps 2"
         if name in EDITORS:  # any other picture will do as a reference
             for photo in (path for path in photos.iterdir() if path.suffix != ".txt"):
@@ -104,3 +123,39 @@ def print_memory(models: list[str], photos: Path, budgets: list[float], variants
             waiting = float(swapped[1]) if swapped else 0
             sizes = figures["peak GiB"], figures["copied GiB"], waiting, figures["private GiB"]
             row(f"{name} {more}".strip(), f"{budget:g}", *(f"{size:.1f}" for size in sizes), f"`{options}`")
+
+
+def counted_job(base: Path, flags: list[str], peers: dict[str, Any]) -> dict[str, Any]:
+    """The figures of tools/job_counts.py for the README's command, on five square photos of 1,200 px."""
+    with tempfile.TemporaryDirectory() as folder:
+        (photos := Path(folder, "photos")).mkdir()
+        for number in range(5):
+            Image.new("RGB", (1200, 1200), (50 * number, 0, 0)).save(photos / f"{number}.png")
+        words: list[Any] = [sys.executable, ROOT / "tools" / "job_counts.py", f"--peers={json.dumps(peers)}"]
+        words += ["--pretrained_model_name_or_path", base, "--instance_data_dir", photos, "--preset", "subject"]
+        words += ["--instance_prompt", "a photo of sks dog", "--class_prompt", "a photo of dog", "--seed", "0"]
+        words += ["--output_dir", Path(folder, "output"), "--gpu_memory_gb", str(JOB_BUDGET)]
+        words += ["--report_to", "none", "--subject_score_model", "none"]  # which do not bear on the counts
+        result = subprocess.run([*words, *flags], capture_output=True, text=True)
+    if result.returncode:
+        return {"error": result.stderr.strip().splitlines()[-1]}
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def print_jobs(models: list[str], variants: list[str]) -> None:
+    """The README's job on each model, as it is and with each variant's flags."""
+    peers = [f"{peer}, PFLOP" for peer in peers_jobs("")]
+    row("Model", "The job, PFLOP", "Samples' share", "Mean step, TFLOP", "Copied in it, GiB", *peers)
+    row(*["---"] * 7)
+    for name, base in hollow_bases(models or JOB_MODELS):
+        for more in ["", *variants]:
+            bare = ["--training_adapter", "none"] if "turbo" in name else []  # which is on the Hub
+            figures = counted_job(base, [*more.split(), *bare], {} if more else peers_jobs(name))
+            title = f"{name} {more}".strip()
+            if "error" in figures:
+                row(title, figures["error"])
+                continue
+            job = figures["steps"] * figures["step"] + figures["samples"]
+            cells = [f"{job / 1e15:.0f}", f"{figures['samples'] / job:.1%}", f"{figures['step'] / 1e12:.0f}"]
+            theirs = [f"{total / 1e15:.0f}" for total in figures["peers"].values()] or ["", ""]
+            row(title, *cells, f"{figures['copied'] / 2**30:.1f}", *theirs)

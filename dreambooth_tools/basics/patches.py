@@ -5,7 +5,7 @@ Each says why no public call will do. tests/basics/test_patches.py fails when a 
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -51,6 +51,11 @@ def lerp_each(tensors: list[Tensor], targets: list[Tensor], weight: float) -> No
 def multiply_each(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
     """Many products in one kernel, likewise."""
     return list(torch._foreach_mul(tensors, factors))
+
+
+def integer_product(left: Tensor, right: Tensor) -> Tensor:
+    """The int32 product of two int8 matrices, likewise. A GPU's `mm` takes no integers."""
+    return torch._int_mm(left, right)
 
 
 def count_forward_hooks(model: nn.Module) -> int:
@@ -171,7 +176,7 @@ def restore_fp32_layers(model: Any) -> None:
     """From a single file, diffusers casts even the layers that the model says must stay in fp32."""
     kept = model._keep_in_fp32_modules or ()
     for name, weight in model.named_parameters():
-        if any(part in kept for part in name.split(".")):
+        if weight.is_floating_point() and any(part in kept for part in name.split(".")):
             weight.data = weight.float()
 
 
@@ -210,6 +215,19 @@ def refusing_missing_tensors() -> Iterator[None]:
             replacement = classmethod(partial(checked, base.from_pretrained.__func__))
             stack.enter_context(mock.patch.object(base, "from_pretrained", replacement))
         yield
+
+
+def after_each_loaded_tensor(callback: Callable[[nn.Module, str], None]) -> AbstractContextManager[Any]:
+    """Call back as diffusers puts each tensor into a model. It takes no quantizer that it has not registered."""
+    from diffusers.models import model_loading_utils
+
+    put = model_loading_utils.set_module_tensor_to_device
+
+    def put_and_call_back(model: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
+        put(model, name, *args, **kwargs)
+        callback(model, name)
+
+    return mock.patch.object(model_loading_utils, "set_module_tensor_to_device", put_and_call_back)
 
 
 def quantizing_a_single_file() -> AbstractContextManager[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub
 import safetensors.torch
+import torch
 
 from dreambooth_tools.basics.definitions import MIB, Args, Tensors
 from dreambooth_tools.basics.errors import blame, side_job
@@ -72,7 +73,8 @@ def encoder_version(family: Family, patterns: Sequence[str], replacement: str | 
         versions.append(model_version(args.pretrained_model_name_or_path, index, ["*"], args))
     if replacement:
         versions.append(model_version(replacement, index, ["*"], args))
-    return [*versions, family.pipeline, args.variant, family.dtype]
+    may_stay_in_bf16 = ["int8"] if args.quantize == "int8" and family.dtype == torch.float16 else []
+    return [*versions, family.pipeline, args.variant, family.dtype, *may_stay_in_bf16]
 
 
 class DiskCache:

@@ -65,13 +65,17 @@ def count_spare_tokens(workload: Workload, family: Family) -> dict[str, int]:
     return spare
 
 
-def largest_example(workload: Workload, spare_tokens: dict[str, int]) -> Example:
-    """The largest crop under the longest prompt."""
-    largest = max(workload.examples, key=lambda example: (math.prod(example.view.size), -spare_tokens[example.prompt]))
-    if any(isinstance(prompt, Instruction) for prompt in workload.prompts):  # then only this pair is cached
-        return Example(largest.view, largest.prompt, seed=0)
+def largest_examples(workload: Workload, spare_tokens: dict[str, int]) -> list[Example]:
+    """For each group of crops of about one area, the largest under the longest prompt."""
+    examples = sorted(workload.examples, key=lambda each: (-math.prod(each.view.size), spare_tokens[each.prompt]))
+    has_instructions = any(isinstance(prompt, Instruction) for prompt in workload.prompts)
     longest = min(spare_tokens, key=lambda prompt: spare_tokens[prompt])
-    return Example(largest.view, longest, seed=0)
+    largest: list[Example] = []
+    for example in examples:
+        if not largest or math.prod(example.view.size) < 0.7 * math.prod(largest[0].view.size):
+            prompt = example.prompt if has_instructions else longest  # then only this pair is cached
+            largest.insert(0, Example(example.view, prompt, seed=0))
+    return largest
 
 
 def may_drop_encoders(cache: Cache) -> bool:
@@ -127,7 +131,7 @@ def fill_cache(
             workload.views[sample.reference] = None
     spare_tokens = count_spare_tokens(workload, family)
     if workload.examples:
-        cache.largest_example = largest_example(workload, spare_tokens)
+        cache.largest_examples = largest_examples(workload, spare_tokens)
 
     with family.memory.phase("encoding prompts"):
         fill_text(cache, workload, encode_prompts)

@@ -60,7 +60,7 @@ class Cache:
         self.disk = DiskCache(family, encode_prompt, self.encode_view) if self.args.disk_cache_dir else None
         self.on_disk: set[CacheKey] = set()
         self.still_needed: list[str] = []  # the encoders that the steps need, since some of their work is not cached
-        self.largest_example: Example | None = None  # the one that takes the most memory
+        self.largest_examples: list[Example] = []  # of each size, the one that takes the most memory; small to large
 
     def __contains__(self, key: CacheKey) -> bool:
         return key in self.entries or key in self.on_disk

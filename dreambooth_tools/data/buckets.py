@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dreambooth_tools.basics.definitions import Args, Size
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.data.images import Photo
-from dreambooth_tools.options.parser import Parser
+from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import training_resolutions
-from dreambooth_tools.options.types import IMAGE_SIDE, image_sides
+from dreambooth_tools.options.types import IMAGE_SIDE, WHOLE, image_sides, up_to
 
 ASPECT_RATIOS = [1, 4 / 5, 5 / 4, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 1 / 2, 2]
 
@@ -23,6 +23,15 @@ def add_flags(parser: Parser) -> None:
         type=image_sides,
         excludes=["resolution", "aspect_ratio_buckets"],
     )
+    one_size: Conditions = {"without several --resolutions": lambda args: len(training_resolutions(args)) == 1}
+    add(
+        "--lower_resolution_repeats",
+        up_to(4),
+        1,
+        "Train each resolution this many times as often as the next larger.",
+        idle=one_size,
+    )
+    add("--final_resolution_steps", WHOLE, 0, "Steps at the end that train only the largest.", idle=one_size)
     add("--use_aspect_ratio_buckets", bool, False, "Keep the photos' shapes, at the area of --resolution.")
     add("--aspect_ratio_buckets", str, None, "Your own buckets, as 'height,width;height,width'. Turns them on.")
 

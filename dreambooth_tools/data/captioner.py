@@ -43,18 +43,16 @@ FACE = "face|hair|eyes?|nose|lips?|teeth|beard|mo?ustache|skin|freckles|wrinkles
 MEDIUM = (
     r"paint\w*|draw\w+|sketch\w*|cartoon\w*|illustrat\w+|style\w*|art|artwork|watercolou?r|anime|render\w*|photo\w*"
 )
+SHOWS_A_PLACE = "Can you tell where this photo was taken?"
 POSE = Question("What is the {noun} doing?", "The {noun} is", "{}")
 PLACE = Question(
-    "What is in the background?",
-    "In the background there is",
-    "with {} in the background",
-    only_if="Can you tell where this photo was taken?",
+    "What is in the background?", "In the background there is", "with {} in the background", SHOWS_A_PLACE
 )
-LIGHT = Question("What kind of light is there in this photo?", "The photo is lit by", "lit by {}")
+LIGHT = Question("What kind of light is there in this photo?", "The photo is lit by", "lit by {}", SHOWS_A_PLACE)
 CLOTHES = Question("What clothes is the {noun} wearing?", "The {noun} is wearing", "wearing {}")
 CONTENT = Question("What is the main thing in this picture?", "The main thing is", "{}", never=MEDIUM)
 QUESTIONS = {  # by preset
-    "subject": [POSE, PLACE, LIGHT],
+    "subject": [replace(POSE, only_if="Is the {noun} alive?"), PLACE, LIGHT],
     "person": [replace(question, never=FACE) for question in (CLOTHES, POSE, PLACE)],
     "style": [CONTENT, replace(PLACE, only_if="Does this picture show a place?", never=MEDIUM)],
 }
@@ -124,9 +122,11 @@ class Captioner:
 
     def __call__(self, image: Image.Image, questions: list[Question], noun: str) -> list[str]:
         """The clauses of a caption. The noun tells the model which thing is the subject."""
+        conditions = {question.only_if for question in questions if question.only_if}
+        unmet = {each for each in conditions if self.chance_of_yes(image, each.format(noun=noun)) < SURE}
         clauses = []
         for question in questions:
-            if question.only_if and self.chance_of_yes(image, question.only_if) < SURE:
+            if question.only_if in unmet:
                 continue
             answer = self.answer(image, question.text.format(noun=noun), question.opening.format(noun=noun))
             clause = first_clause(answer)

@@ -116,6 +116,7 @@ class Family:
     text_width_key: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
     latents_per_patch: ClassVar[int | None] = None  # latent pixels that the denoiser takes side by side
     is_host_bound: ClassVar[bool] = False  # whether one picture leaves a GPU idle, so that a batch comes cheap
+    modulation: ClassVar[tuple[str, ...]] = ()  # within a block, the large layers that turn the time into its scales
 
     # The adapter
     targets: ClassVar[tuple[str, ...]] = QKVO
@@ -148,6 +149,7 @@ class Family:
         self.is_sampling = False  # which switches --training_adapter off
         self.placement = Placement(pipe, self.denoiser_name, args, device)
         self.memory = MemoryLog(None, device)
+        self.relaxed_options: dict[str, Any] = {}  # how the step at hand departs from the run's memory options
         self.as_loaded: dict[str, tuple[int, int]] = {}  # under --disk_cache_dir, digests of the parts that encode
 
         models = {name: part for name, part in pipe.components.items() if isinstance(part, nn.Module)}
@@ -188,7 +190,7 @@ class Family:
             raise UserError(f"A {cls.pipeline} only edits. Give it pairs, by --reference_dir or --cond_image_column.")
         if cls.has_processor:
             require("torchvision", "torchvision", f"A {cls.pipeline}")
-        for flag in ("resolution", "validation_height", "validation_width"):
+        for flag in ("resolution", "draft_resolution", "validation_height", "validation_width"):
             if (getattr(args, flag) or 0) % cls.multiple:
                 raise UserError(f"--{flag} must be a multiple of {cls.multiple} for a {cls.pipeline}. Round it.")
         if args.resolutions and any(side % cls.multiple for side in training_resolutions(args)):

@@ -31,7 +31,8 @@ class Flux(Family):
     clip_names = ("text_encoder",)
     targets: ClassVar[tuple[str, ...]] = (*JOINT_ATTENTION, *JOINT_FEED_FORWARD)
     preset_targets: ClassVar[tuple[str, ...]] = ("proj_mlp", "proj_out")
-    flags = FLOW_FLAGS | {"guidance_scale"}
+    flags = FLOW_FLAGS | {"guidance_scale", "swap_modulation"}
+    modulation = ("norm1.linear", "norm1_context.linear", "norm.linear")
     text_width_key = "joint_attention_dim"
     latents_per_patch = 4
 

@@ -29,6 +29,8 @@ class QwenImage(Family):
     guidance_name = "true_cfg_scale"
     works_in_fp16 = False  # its activations outgrow fp16 (ComfyUI's issue 10751); what derives from it is untried
     preset_targets: ClassVar[tuple[str, ...]] = (*TEXT_STREAM, *FEED_FORWARD)
+    flags = Family.flags | {"swap_modulation"}
+    modulation: ClassVar[tuple[str, ...]] = ("img_mod.1", "txt_mod.1")
     text_width_key = "joint_attention_dim"
     latents_per_patch = 4
 
@@ -142,6 +144,8 @@ class Krea2(QwenImage):
     outside_blocks = ("img_in", "projector", "linear_1", "linear_2", "time_mod_proj", "final_layer.linear")
     targets = (*QKVO, "to_gate", "ff.up", "ff.down", *outside_blocks)
     preset_targets = ("ff.gate",)
+    flags = Family.flags
+    modulation = ()
     text_width_key = "text_hidden_dim"
 
     @classmethod

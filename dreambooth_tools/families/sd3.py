@@ -24,7 +24,8 @@ class StableDiffusion3(Family):
     clip_names = ("text_encoder", "text_encoder_2")
     targets = JOINT_ATTENTION
     preset_targets = (*(f"attn2.{name}" for name in QKVO), *FEED_FORWARD)
-    flags = Family.flags | {"clip_skip"}
+    flags = Family.flags | {"clip_skip", "swap_modulation"}
+    modulation = ("norm1.linear", "norm1_context.linear")
     defaults = {"weighting_scheme": "logit_normal", "precondition_outputs": True, "max_sequence_length": 256}
     text_width_key = "joint_attention_dim"
     latents_per_patch = 1

@@ -1,6 +1,8 @@
 """Fitting each phase of a run, and --dry_run."""
 
+import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,22 +11,27 @@ from functools import partial
 import torch
 
 from dreambooth_tools.basics.console import say
-from dreambooth_tools.basics.definitions import GIB
+from dreambooth_tools.basics.definitions import GIB, Args
 from dreambooth_tools.data.layouts import find_classes
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.fitting.probes import (
     BackwardPass,
+    largest_kind,
     probe_class_images,
     probe_sampling,
     probe_step,
     reserving_optimizer_memory,
 )
 from dreambooth_tools.fitting.search import SAMPLING, STEP, MemorySearch
-from dreambooth_tools.loading.memory_options import set_swapping, stop_swapping
+from dreambooth_tools.fitting.smaller_steps import fit_smaller_steps
+from dreambooth_tools.loading.memory_options import relax_memory_options, set_swapping, stop_swapping
+from dreambooth_tools.loading.quantization import multiplies_in_int8, quantization_of
 from dreambooth_tools.options.rules import generates_samples, uses_cuda_graphs
+from dreambooth_tools.options.values import with_values
+from dreambooth_tools.run.passes import StepKind, kind_of
 from dreambooth_tools.run.state import Run
-from dreambooth_tools.speed.blocks import frozen_bytes
 from dreambooth_tools.speed.budget import memory_budget
+from dreambooth_tools.speed.swapping import swapped_bytes
 from dreambooth_tools.validation.prior import class_sample
 from dreambooth_tools.validation.validator import Validation
 
@@ -49,31 +56,58 @@ def fitted_for_class_images(family: Family) -> Iterator[None]:
     stop_swapping(family)  # a hook may yet unfreeze some of those weights
 
 
-def say_memory_options(run: Run, given_sample_batch_size: int) -> None:
-    args = run.args
+def as_flags(args: Args) -> list[str]:
+    """The memory options of a step."""
     flags = []
     if args.blocks_to_swap:
         flags.append(f"--blocks_to_swap {args.blocks_to_swap}")
+    if args.swap_modulation:
+        flags.append("--swap_modulation")
     if args.gradient_checkpointing:
         flags.append("--gradient_checkpointing")
     if 0 < args.gradient_checkpointing_share < 1:
         flags.append(f"--gradient_checkpointing_share {args.gradient_checkpointing_share:g}")
     if args.batch_splits > 1:
         flags.append(f"--batch_splits {args.batch_splits}")
+    if args.joint_preservation:
+        flags.append("--joint_preservation")
+    return flags
+
+
+def say_memory_options(run: Run, given_sample_batch_size: int) -> None:
+    args = run.args
+    flags = as_flags(args)
     if args.offload:
         flags.append("--offload")
     if args.sample_batch_size < given_sample_batch_size:
         flags.append(f"--sample_batch_size {args.sample_batch_size}")
     budget = memory_budget(args, run.family.device)
     say(f"  fitted into {budget / GIB:.3g} GiB with: {' '.join(flags) or 'no memory options'}")
+    for kind, changes in run.options_by_kind.items():
+        if changes:
+            height, width = kind.largest.view.size
+            step = f"{width} x {height} px{', preserving the class' if kind.preserves_class else ''}"
+            say(f"    at {step}: {' '.join(as_flags(with_values(args, changes))) or 'none'}")
     swapper = run.family.placement.swappers.get(run.family.denoiser_name)
     if swapper:
-        say(f"  {frozen_bytes(swapper.blocks) / GIB:.3g} GiB of weights wait in main memory, and come in twice a pass")
+        say(f"  {swapped_bytes(swapper.plan) / GIB:.3g} GiB of weights wait in main memory")
+
+
+def suggest_int8(run: Run) -> None:
+    """It halves the copies, and a GeForce card multiplies much faster in it. But it changes the result."""
+    family = run.family
+    if not family.flow_matching or quantization_of(run.args) or run.args.use_dora or run.args.full_finetune:
+        return
+    swaps = family.denoiser_name in family.placement.swappers
+    is_geforce = family.device.type == "cuda" and "GeForce" in torch.cuda.get_device_name(family.device)
+    if (swaps or is_geforce) and family.device.type != "cpu" and multiplies_in_int8(family.device):
+        say("  --quantize int8 should be much faster on this GPU, at the price of some rounding")
 
 
 def fit_run(run: Run, validation: Validation, backward_pass: BackwardPass) -> None:
     """Under --gpu_memory_gb, choose the memory options, and say which."""
     if not memory_budget(run.args, run.family.device):
+        suggest_int8(run)
         return
 
     def probe_sampling_mid_run() -> None:
@@ -82,12 +116,16 @@ def fit_run(run: Run, validation: Validation, backward_pass: BackwardPass) -> No
 
     probes: dict[str, Callable[[], object]] = {}
     if run.progress.step < run.plan.steps:
-        probes[STEP] = partial(probe_step, run, backward_pass)
+        probes[STEP] = partial(probe_step, run, backward_pass, largest_kind(run))
     if run.accelerator.is_main_process and generates_samples(run.args):
         probes[SAMPLING] = probe_sampling_mid_run
     given_sample_batch_size = run.args.sample_batch_size
-    MemorySearch(run.family, run, probes).choose()
+    search = MemorySearch(run.family, run, probes)
+    chosen = search.choose()
+    if STEP in probes:
+        fit_smaller_steps(run, backward_pass, search, chosen)
     say_memory_options(run, given_sample_batch_size)
+    suggest_int8(run)
 
 
 def try_sampling(run: Run, validation: Validation) -> None:
@@ -97,17 +135,25 @@ def try_sampling(run: Run, validation: Validation) -> None:
             probe_sampling(run, validation)
 
 
-def dry_run(run: Run, backward_pass: BackwardPass) -> None:
-    """Time a step, and say what the run needs."""
-    args = run.args
+def time_batch(run: Run, backward_pass: BackwardPass, kind: StepKind) -> float:
     backend = torch.get_device_module(run.family.device)
-    with run.family.memory.phase(STEP):
-        for _ in range(3 if uses_cuda_graphs(args) else 2):  # the first chooses kernels, and compiles
-            backend.synchronize()
-            started = time.perf_counter()
-            probe_step(run, backward_pass)
+    relax_memory_options(run.family, run.options_by_kind.get(kind, {}))
+    for _ in range(3 if uses_cuda_graphs(run.args) else 2):  # the first chooses kernels, and compiles
         backend.synchronize()
-    seconds = (time.perf_counter() - started) * args.gradient_accumulation_steps * args.batch_splits
+        started = time.perf_counter()
+        probe_step(run, backward_pass, kind, whole=True)
+    backend.synchronize()
+    return time.perf_counter() - started
+
+
+def dry_run(run: Run, backward_pass: BackwardPass) -> None:
+    """Time each kind of step, and say what the run needs."""
+    args = run.args
+    batches = run.dataset.remaining_batches(run.progress, run.plan, run.accelerator)
+    kinds = Counter(kind_of(batch, run) for batch in itertools.islice(batches, 10_000)) or Counter([largest_kind(run)])
+    with run.family.memory.phase(STEP):
+        total = sum(count * time_batch(run, backward_pass, kind) for kind, count in kinds.items())
+    seconds = total / kinds.total() * args.gradient_accumulation_steps
 
     say(f"\n{'Peak memory, GiB':<20}{'GPU':>8}{'main':>8}")
     for phase, peak in run.family.memory.peaks.items():

@@ -11,6 +11,8 @@ from dreambooth_tools.basics.definitions import Tensors
 from dreambooth_tools.data.views import Example
 from dreambooth_tools.families.base import Family, Sample
 from dreambooth_tools.options.rules import generates_samples
+from dreambooth_tools.options.values import with_values
+from dreambooth_tools.run.passes import StepKind, split_into_passes
 from dreambooth_tools.run.state import Run
 from dreambooth_tools.validation.generation import generate, generate_with_lora
 from dreambooth_tools.validation.validator import Validation
@@ -30,18 +32,28 @@ def reserving_optimizer_memory(run: Run, extra_copies: int = 0) -> Iterator[None
     reserved.clear()
 
 
-def probe_step(run: Run, backward_pass: BackwardPass) -> None:
-    """The largest pass of a step, beside all that the loop will hold."""
-    args = run.args
-    largest = run.cache.largest_example or run.dataset.batch(0)[0]
-    examples = [replace(largest, is_class=False)] * args.train_batch_size
+def largest_kind(run: Run) -> StepKind:
+    examples = run.cache.largest_examples or run.dataset.batch(0)[:1]
+    return StepKind(examples[-1], preserves_class=bool(run.args.output_preservation_weight))
+
+
+def probe_step(run: Run, backward_pass: BackwardPass, kind: StepKind, whole: bool = False) -> None:
+    """The largest passes of a batch, or the `whole` of it, beside all that the loop will hold."""
+    args = with_values(run.args, run.family.relaxed_options)
+    batch = [kind.largest] * args.train_batch_size
     if any(photo.subject.classes for photo in run.dataset.photos):
-        examples += [replace(largest, is_class=True)] * args.train_batch_size
+        batch += [replace(kind.largest, is_class=True)] * args.train_batch_size
+    if kind.preserves_class:
+        batch += [replace(kind.largest, preserves_class=True)] * args.train_batch_size
+    passes = split_into_passes(batch, args)
+    if not whole:
+        passes = list({examples[0].preserves_class: examples for examples in reversed(passes)}.values())
     holds_gradients = args.gradient_accumulation_steps * args.batch_splits > 1  # those of the earlier passes
     with reserving_optimizer_memory(run, extra_copies=int(holds_gradients)):
         try:
             with patches.under_autocast(run.model.train(), run.accelerator):
-                backward_pass(run, examples[:: args.batch_splits])
+                for examples in passes:
+                    backward_pass(run, examples)
         finally:
             run.model.eval().zero_grad()
 

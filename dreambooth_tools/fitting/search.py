@@ -1,7 +1,8 @@
 """The search for the fastest memory options that fit."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -12,12 +13,13 @@ from dreambooth_tools.basics.definitions import GIB, Args
 from dreambooth_tools.basics.devices import release_memory, shares_main_memory
 from dreambooth_tools.basics.errors import UserError, is_out_of_device_memory
 from dreambooth_tools.families.base import Family
-from dreambooth_tools.loading.memory_options import set_checkpointing, set_swapping
+from dreambooth_tools.loading.memory_options import denoiser_plan, set_checkpointing, set_swapping
 from dreambooth_tools.options.rules import uses_cuda_graphs
+from dreambooth_tools.run.passes import smallest_batch
 from dreambooth_tools.run.state import Run
-from dreambooth_tools.run.steps import smallest_batch
-from dreambooth_tools.speed.blocks import frozen_bytes, repeated_blocks, spread_evenly
+from dreambooth_tools.speed.blocks import repeated_blocks
 from dreambooth_tools.speed.budget import MemoryLog, lift_the_macs_limit, limit_memory, memory_budget
+from dreambooth_tools.speed.swapping import swapped_bytes
 
 MARGIN = 0.95  # a probe must fit into this share of the budget; the rest is for the allocator's gaps
 STEP = "a step"
@@ -38,8 +40,14 @@ def swapping_choices(family: Family) -> Choices:
     can_swap = not (
         args.full_finetune or uses_cuda_graphs(args) or getattr(family.denoiser, "is_loaded_in_8bit", False)
     )
-    most = len(repeated_blocks(family.denoiser)) if can_swap else 0
-    return [{"blocks_to_swap": count} for count in range(args.blocks_to_swap, most + 1)]
+    counts = range(args.blocks_to_swap, len(repeated_blocks(family.denoiser)) + 1 if can_swap else 1)
+    choices = [{"blocks_to_swap": count, "swap_modulation": args.swap_modulation} for count in counts]
+    modulation = swapped_bytes(denoiser_plan(family, 0, swap_modulation=True))
+    if args.swap_modulation or not (can_swap and modulation):
+        return choices
+    # The modulation layers cross once in a pass and a block twice, so only a few blocks are cheaper than all those.
+    few = [choice for choice in choices[1:] if 2 * swapped_bytes(denoiser_plan(family, **choice)) < modulation]
+    return [choices[0], *few, *(choice | {"swap_modulation": True} for choice in choices)]
 
 
 def offloading_choices(args: Args) -> Choices:
@@ -99,7 +107,7 @@ class MemorySearch:
         set_swapping(self.family)
         if not self.run:
             return
-        set_checkpointing(self.family)
+        set_checkpointing(self.family, self.args)
         if self.args.offload:
             self.family.placement.offload(self.run.cache.still_needed)
         else:
@@ -147,8 +155,7 @@ class MemorySearch:
         """The first choice whose blocks have room beside the step that was probed with the last."""
         step = self.family.memory.peaks.get(STEP, {}).get("GPU", 0)
         room = max(0, MARGIN * self.budget - step)
-        blocks = repeated_blocks(self.family.denoiser)
-        swapped = [frozen_bytes(spread_evenly(blocks, choice["blocks_to_swap"])) for choice in choices]
+        swapped = [swapped_bytes(denoiser_plan(self.family, **choice)) for choice in choices]
         return next(index for index, size in enumerate(swapped) if swapped[-1] - size <= room)
 
     def fastest_that_fits(self, option: MemoryOption) -> dict[str, Any]:
@@ -167,17 +174,26 @@ class MemorySearch:
                 low = guess + 1
         return option.choices[high]
 
-    def choose(self) -> None:
-        """Set the options, and hold the device to the budget from here on."""
+    @contextmanager
+    def within_the_margin(self) -> Iterator[None]:
+        """Have probes fail that come too near the budget, and hold the device to the budget afterwards."""
         device = self.family.device
-        options = memory_options(self.family, self.run)
-        self.check_most_frugal(options)
         limit_memory(MARGIN * self.budget, device)
-        for option in progress_bar("Fitting", options, leave=False, delay=2):
-            vars(self.args).update(self.fastest_that_fits(option))
+        yield
         if shares_main_memory(device):
             lift_the_macs_limit(device)
         else:
             limit_memory(self.budget, device)
         release_memory()
+
+    def choose(self) -> list[MemoryOption]:
+        """Set the options. Returns them with the choices up to the one that was taken."""
+        options = memory_options(self.family, self.run)
+        self.check_most_frugal(options)
+        with self.within_the_margin():
+            for option in progress_bar("Fitting", options, leave=False, delay=2):
+                choice = self.fastest_that_fits(option)
+                vars(self.args).update(choice)
+                del option.choices[option.choices.index(choice) + 1 :]
         self.apply({})
+        return options

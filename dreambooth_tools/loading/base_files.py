@@ -22,7 +22,8 @@ from dreambooth_tools.sources.weight_files import (
     inspect_single_file,
 )
 
-QUANTIZED_BYTES = {4: 0.5 + 4 / 64, 8: 1.0}  # of a weight, by its bits; NF4 has an fp32 scale for each 64
+# The main memory that a weight takes. NF4 has an fp32 scale for each 64, and int8 is mapped from a temporary file.
+QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1.0, "int8": 0.0}
 
 
 def pipeline_file_names(source: str, revision: str | None, args: Args) -> list[str]:
@@ -55,7 +56,7 @@ class BaseFiles:
         self.has_variant = True  # whether every component has it
         if is_single_file(args):
             self.add_single_file(inspect_single_file(args))
-        self.add_pipeline_files(args, variant)
+        self.add_pipeline_files(args, None if is_single_file(args) else variant)
 
     def add_single_file(self, file: WeightFile) -> None:
         self.files.append(file)
@@ -95,15 +96,22 @@ class BaseFiles:
     def bytes_to_download(self) -> int:
         return sum(file.size for file in self.files if not file.is_downloaded)
 
-    def private_bytes(self, dtype: torch.dtype, bits: int | None = None) -> float:
+    def large_bf16_encoders(self) -> list[str]:
+        """Under --quantize int8 these stay in bf16, since a cast to fp16 would fill main memory after all."""
+        names = [name for name in self.components if name.startswith("text_encoder")]
+        large = [name for name in names if name not in self.family.clip_names]
+        return [name for name in large if any(each.dtype == torch.bfloat16 for each in self.components[name].values())]
+
+    def private_bytes(self, dtype: torch.dtype, quantization: str | None = None) -> float:
         """The main memory of the weights that are cast or quantized. The others stay mapped from their files."""
+        uncast = self.large_bf16_encoders() if dtype == torch.float16 and quantization == "int8" else []
         total = 0.0
-        for component, tensors in self.components.items():
-            for key, tensor in tensors.items():
+        for component in self.components.keys() - uncast:
+            for key, tensor in self.components[component].items():
                 keeps_fp32 = dtype == torch.float16 and (component == "vae" or ".wo." in key)  # T5 keeps that layer so
                 wanted = torch.float32 if keeps_fp32 else dtype
-                if bits and component == self.family.denoiser_name and tensor.ndim == 2:
-                    total += tensor.numel() * QUANTIZED_BYTES[bits]
+                if quantization and component == self.family.denoiser_name and tensor.ndim == 2:
+                    total += tensor.numel() * QUANTIZED_BYTES[quantization]
                 elif tensor.is_floating_point() and tensor.dtype != wanted:
                     total += tensor.numel() * wanted.itemsize
         return total

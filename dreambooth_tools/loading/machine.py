@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import huggingface_hub
 import psutil
 import torch
 
@@ -19,8 +18,10 @@ from dreambooth_tools.basics.errors import ADD_SWAP, UserError
 from dreambooth_tools.data.class_images import missing_class_images
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.base_files import BaseFiles
+from dreambooth_tools.loading.int8_weights import int8_bytes
 from dreambooth_tools.loading.pipeline import loading_dtypes
-from dreambooth_tools.loading.quantization import quantized_bits
+from dreambooth_tools.loading.quantization import quantization_of
+from dreambooth_tools.options.hub import cache_folder
 from dreambooth_tools.options.rules import is_single_file
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -66,27 +67,40 @@ def leaner_options(files: BaseFiles, args: Args, device: torch.device) -> dict[s
     """Flags that change how the base is loaded, each with the main memory that it would then take."""
     if args.full_finetune:
         return {}
-    bits = quantized_bits(args)
+    quantization = quantization_of(args)
     precisions = ["bf16", "fp16"] if files.family.works_in_fp16 else ["bf16"]
-    needs = {f"--mixed_precision {name}": files.private_bytes(DTYPES[name], bits) for name in precisions}
+    needs = {f"--mixed_precision {name}": files.private_bytes(DTYPES[name], quantization) for name in precisions}
     if "fp16" in precisions and not (args.variant or is_single_file(args)):
         halves = BaseFiles(args, files.family, "fp16")
         if halves.has_variant:
-            needs["--mixed_precision fp16 --variant fp16"] = halves.private_bytes(torch.float16, bits)
+            needs["--mixed_precision fp16 --variant fp16"] = halves.private_bytes(torch.float16, quantization)
     for name in precisions:
-        if bits:
+        if quantization:
             needs[f"--mixed_precision {name} and no quantizing"] = files.private_bytes(DTYPES[name])
-        elif device.type != "cpu":
-            needs[f"--mixed_precision {name} --quantize 4bit"] = files.private_bytes(DTYPES[name], 4)
+        for other in ("int8", "4bit") if device.type != "cpu" else ():
+            needs[f"--mixed_precision {name} --quantize {other}"] = files.private_bytes(DTYPES[name], other)
     return needs
+
+
+def local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def loads_only_in_int8(args: Args, family: type[Family], dtype: torch.dtype) -> bool:
+    """Whether `check_main_memory` would refuse the base as it is, and not under --quantize int8."""
+    if platform.system() != "Linux":
+        return False
+    files = BaseFiles(args, family, args.variant)
+    room = free_main_memory() / local_processes()
+    return files.private_bytes(dtype, "int8") <= room < files.private_bytes(dtype)
 
 
 def check_main_memory(files: BaseFiles, args: Args, device: torch.device, dtype: torch.dtype) -> None:
     """Refuse a base whose loading Linux would end without a word. Windows and macOS enlarge their swap instead."""
     if platform.system() != "Linux":
         return
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    needed = processes * files.private_bytes(dtype, quantized_bits(args))
+    processes = local_processes()
+    needed = processes * files.private_bytes(dtype, quantization_of(args))
     free = max(0, free_main_memory())
     if needed <= free:
         return
@@ -105,7 +119,7 @@ def check_main_memory(files: BaseFiles, args: Args, device: torch.device, dtype:
 def check_mapping(files: BaseFiles, args: Args, dtype: torch.dtype) -> None:
     """Ask the system for a mapping as large as the weights will need. Linux judges each file alone."""
     size = max((file.size for file in files.files), default=1)
-    if platform.system() == "Windows" and not quantized_bits(args):  # it reserves room for all, mapped or not
+    if platform.system() == "Windows" and not quantization_of(args):  # it reserves room for all, mapped or not
         weights = sum(tensor.numel() for tensors in files.components.values() for tensor in tensors.values())
         size = max(size, weights * dtype.itemsize)
     try:
@@ -117,19 +131,22 @@ def check_mapping(files: BaseFiles, args: Args, dtype: torch.dtype) -> None:
 
 def check_disk(files: BaseFiles, args: Args) -> None:
     """Refuse a download that has no room. The Hub's client would only warn, file by file."""
-    folder = Path(args.cache_dir or huggingface_hub.constants.HF_HUB_CACHE).absolute()
+    folder = cache_folder(args)
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     free = shutil.disk_usage(existing).free
     needed = files.bytes_to_download()
-    if needed > free:
+    quantized = local_processes() * int8_bytes(args, files.family) if args.quantize == "int8" else 0
+    if needed + quantized > free:
         problem = f"{args.pretrained_model_name_or_path} has {needed / GIB:.3g} GiB yet to download"
+        if quantized:
+            problem += f", --quantize int8 needs a temporary file of {quantized / GIB:.3g} GiB"
         remedy = "Make room, or give --cache_dir a folder on another disk."
         raise UserError(f"{problem}, and {folder} has {free / GIB:.3g} GiB free. {remedy}")
 
 
 def check_machine(args: Args, family: type[Family], device: torch.device) -> None:
     """Say what this machine lacks for the base, from the headers of its files."""
-    files = BaseFiles(args, family, None if is_single_file(args) else args.variant)
+    files = BaseFiles(args, family, args.variant)
     if device.type == "cpu" and sum(file.size for file in files.files) > GIB:
         warn(f"This model is about to train on the CPU, which takes hours or days. {why_no_gpu()}")
     if args.disk_cache_dir and any(Path(args.disk_cache_dir).glob("*.entry")):  # then only the denoiser may be loaded

@@ -1,6 +1,7 @@
 """Loading a base's pipeline, on the CPU."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from dreambooth_tools.basics.console import say
 from dreambooth_tools.basics.definitions import DTYPES, Args
 from dreambooth_tools.basics.errors import blame, require
 from dreambooth_tools.families.base import Family
+from dreambooth_tools.loading.base_files import BaseFiles
+from dreambooth_tools.loading.int8_weights import quantizing_to_int8
 from dreambooth_tools.loading.memory_options import check_blocks_to_swap, set_swapping
 from dreambooth_tools.loading.prediction import settle_prediction
 from dreambooth_tools.loading.quantization import check_quantization, quantization_config
@@ -37,7 +40,7 @@ def add_flags(parser: Parser) -> None:
 def check_loading(args: Args, family: type[Family], device: torch.device) -> None:
     """Refuse the options for loading that cannot work, before the base is downloaded."""
     check_blocks_to_swap(args, family)
-    check_quantization(args, device)
+    check_quantization(args, family, device)
     if names_a_file(args.pretrained_vae_model_name_or_path or ""):
         open_weights(args.pretrained_vae_model_name_or_path, VAE_FLAG, args)
     if args.enable_xformers_memory_efficient_attention:
@@ -72,6 +75,8 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype, ready: d
 
     vae_dtype = torch.float32 if dtype == torch.float16 else dtype  # SDXL's overflows in fp16
     dtypes = {"default": dtype, "vae": vae_dtype}
+    if dtype == torch.float16 and args.quantize == "int8":
+        dtypes |= dict.fromkeys(BaseFiles(args, family, args.variant).large_bf16_encoders(), torch.bfloat16)
     components = dict(ready)
     if args.tokenizer_name and "tokenizer" not in ready:
         with blame(f"Cannot load --tokenizer_name {args.tokenizer_name}", "Check the path or Hub id."):
@@ -127,7 +132,8 @@ def load_family(
     args: Args, family_class: type[Family], dtype: torch.dtype, memory: MemoryLog, postponed: Collection[str] = ()
 ) -> Family:
     """Load the base, and refuse what only it can rule out. The `postponed` components load at their first use."""
-    with memory.phase("loading"):
+    quantizing = quantizing_to_int8(args, family_class) if args.quantize == "int8" else nullcontext()
+    with memory.phase("loading"), quantizing:
         placeholders = {name: placeholder_model(args, name, dtype) for name in postponed}
         pipe = load_pipeline(args, family_class, dtype, placeholders)
     pipe.set_progress_bar_config(disable=True)

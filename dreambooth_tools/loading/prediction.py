@@ -24,7 +24,7 @@ def denoiser_on_device(family: Family) -> Iterator[None]:
     """No memory options have been chosen yet, so a run that will have some takes the least memory."""
     args = family.args
     blocks = repeated_blocks(family.denoiser) if args.gpu_memory_gb or args.blocks_to_swap else []
-    swapper = BlockSwapper(blocks, family.device, prefetches=False)
+    swapper = BlockSwapper(dict.fromkeys(blocks, "whole"), family.device, prefetches=False)
     try:
         with family.placement.using([family.denoiser_name]):
             yield

@@ -1,4 +1,4 @@
-"""Quantizing the frozen denoiser with bitsandbytes."""
+"""Quantizing the frozen denoiser: with bitsandbytes, or to this package's int8."""
 
 import inspect
 import json
@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
+from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame, require
 from dreambooth_tools.basics.files import read_text
+from dreambooth_tools.families.base import Family
+from dreambooth_tools.loading.int8_weights import int8_bytes
 from dreambooth_tools.options.config import MAX_CONFIG_BYTES
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import is_single_file
@@ -20,16 +23,16 @@ def add_flags(parser: Parser) -> None:
     add = parser.section("Speed and memory")
     add(
         "--quantize",
-        ["4bit", "8bit"],
+        ["int8", "4bit", "8bit"],
         None,
-        "Quantize the frozen denoiser with bitsandbytes.",
+        "Quantize the frozen denoiser. int8 multiplies in 8 bits too; the others are those of bitsandbytes.",
         excludes=["full_finetune", "bnb_quantization_config_path"],
     )
     add(
         "--bnb_quantization_config_path",
         path_text,
         None,
-        "JSON arguments of BitsAndBytesConfig, for the same.",
+        "JSON arguments of BitsAndBytesConfig, in its place.",
         excludes=["full_finetune"],
     )
 
@@ -52,7 +55,7 @@ def quantization_config(args: Args, dtype: torch.dtype) -> Any:
     import diffusers
 
     path = args.bnb_quantization_config_path
-    if not (args.quantize or path):
+    if args.quantize in (None, "int8") and not path:
         return None
     require("bitsandbytes", "bitsandbytes", "A quantized base")
     with blame(f"Cannot use --bnb_quantization_config_path {path}", 'Write it like {"load_in_4bit": true}.'):
@@ -64,18 +67,38 @@ def quantization_config(args: Args, dtype: torch.dtype) -> Any:
         return diffusers.BitsAndBytesConfig(**settings)
 
 
-def quantized_bits(args: Args) -> int | None:
-    """What the denoiser is quantized to."""
+def quantization_of(args: Args) -> str | None:
+    """What the denoiser is quantized to, as a choice of --quantize."""
     config = quantization_config(args, torch.float32)
     if config is None:
-        return None
-    return 4 if config.load_in_4bit else 8
+        return args.quantize
+    return "4bit" if config.load_in_4bit else "8bit"
 
 
-def check_quantization(args: Args, device: torch.device) -> None:
+def multiplies_in_int8(device: torch.device) -> bool:
+    ones = torch.ones(32, 32, dtype=torch.int8, device=device)
+    try:
+        patches.integer_product(ones, ones.T)
+    except RuntimeError:  # as on a Mac
+        return False
+    return True
+
+
+def check_int8(args: Args, family: type[Family], device: torch.device) -> None:
+    if args.use_dora:
+        raise UserError("A DoRA cannot train on --quantize int8. Use --quantize 4bit, or no quantizing.")
+    if not multiplies_in_int8(device):
+        raise UserError(f"torch cannot multiply in int8 on this device ({device.type}). Remove --quantize int8.")
+    if not int8_bytes(args, family):
+        raise UserError("This base has no transformer blocks for --quantize int8 to work on. Remove it.")
+
+
+def check_quantization(args: Args, family: type[Family], device: torch.device) -> None:
     """Refuse a quantization that this machine, or the other options, cannot have."""
     import diffusers
 
+    if args.quantize == "int8":
+        check_int8(args, family, device)
     config = quantization_config(args, torch.float32)
     if config is None:
         return
@@ -86,4 +109,4 @@ def check_quantization(args: Args, device: torch.device) -> None:
         diffusers.quantizers.DiffusersAutoQuantizer.from_config(config).validate_environment()
     if config.load_in_8bit and (args.blocks_to_swap or is_single_file(args)):
         other = "--blocks_to_swap" if args.blocks_to_swap else "A base in one file"
-        raise UserError(f"{other} cannot be had in 8 bits. Use --quantize 4bit, or no quantizing.")
+        raise UserError(f"{other} cannot be had in bitsandbytes' 8 bits. Use --quantize int8 or 4bit.")

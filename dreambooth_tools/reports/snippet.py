@@ -6,7 +6,7 @@ import torch
 
 from dreambooth_tools.basics.definitions import DTYPES, GIB
 from dreambooth_tools.families.base import Family
-from dreambooth_tools.loading.quantization import quantization_config, quantized_bits
+from dreambooth_tools.loading.quantization import quantization_config, quantization_of
 from dreambooth_tools.loading.single_file import components_in_file
 from dreambooth_tools.options.rules import has_pairs, is_single_file
 from dreambooth_tools.run.state import Run
@@ -34,7 +34,7 @@ def loading_a_pipeline(run: Run, dtype: torch.dtype, spell: SpellPath) -> list[s
     options["torch_dtype"] = dtype
     quantization = quantization_config(args, family.dtype)
     if quantization:
-        backend = f"bitsandbytes_{quantized_bits(args)}bit"
+        backend = f"bitsandbytes_{quantization_of(args)}"
         settings = {key: value for key, value in quantization.to_diff_dict().items() if not key.startswith("_")}
         arguments = f"{backend!r}, {settings}, {family.denoiser_name!r}"
         lines.append(f"quantized = diffusers.PipelineQuantizationConfig({arguments})")

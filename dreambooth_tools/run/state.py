@@ -148,6 +148,7 @@ class Run:
     optimizer: JointOptimizer
     progress: Progress
     fingerprints: dict[str, int]  # of the base and the data
+    options_by_kind: dict[Any, dict[str, Any]] = field(default_factory=dict)  # the fitting's, for smaller steps
     lock: Any = field(default_factory=threading.RLock)  # held while the state is not that of a whole step
     may_be_saved: bool = True  # false after a divergence, or a crash in the middle of an update
     is_stopping: bool = False  # then a save has only seconds

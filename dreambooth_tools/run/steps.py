@@ -1,8 +1,8 @@
-"""What the training loop needs around its arithmetic: batches in passes, and a record of each step."""
+"""What the training loop needs around its arithmetic: the prepared model, and a record of each step."""
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,58 +11,18 @@ from torch import Tensor, nn
 
 from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.console import format_first_few
-from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.devices import release_memory
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.sequences import threaded_map
-from dreambooth_tools.cache.memory import LoadedImages
-from dreambooth_tools.data.images import Photo
-from dreambooth_tools.data.views import Example
 from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.types import BATCH_SIZE, COUNT
+from dreambooth_tools.options.types import COUNT
 from dreambooth_tools.run.metrics import log_step
 from dreambooth_tools.run.signals import SaveOnSignal
 from dreambooth_tools.run.state import Run
-
-Pass = tuple[list[Example], LoadedImages]  # the examples of one forward and backward pass
 
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Output", resume="accept")
     add("--logging_steps", COUNT, 10, "Steps between lines of metrics.")
-
-    add = parser.section("Speed and memory", resume="accept")
-    add("--batch_splits", BATCH_SIZE, 1, "Passes that each batch is split into. The result stays the same.")
-
-
-def smallest_batch(photos: Sequence[Photo], args: Args) -> int:
-    """The number of examples that every batch has."""
-    all_have_class_images = all(photo.subject.classes for photo in photos)
-    return args.train_batch_size * (2 if all_have_class_images else 1)
-
-
-def passes_per_batch(args: Args) -> int:
-    """Output preservation has passes of its own, so that it takes no more memory."""
-    if args.output_preservation_weight:
-        return args.batch_splits + min(args.batch_splits, args.train_batch_size)
-    return args.batch_splits
-
-
-def passes_per_step(args: Args) -> int:
-    return args.gradient_accumulation_steps * passes_per_batch(args)
-
-
-def split_into_passes(batch: list[Example], splits: int) -> Iterator[list[Example]]:
-    for preserves_class in (False, True):
-        examples = [example for example in batch if example.preserves_class == preserves_class]
-        for first in range(min(splits, len(examples))):
-            yield examples[first::splits]
-
-
-def load_passes(run: Run, batches: Iterable[list[Example]]) -> Iterator[Pass]:
-    """The batches' passes, each with the pixels that the cache lacks."""
-    passes = (examples for batch in batches for examples in split_into_passes(batch, run.args.batch_splits))
-    return threaded_map(run.cache.load_missing, passes, run.args.dataloader_num_workers)
 
 
 def prepare_model(run: Run) -> nn.Module:
@@ -71,7 +31,6 @@ def prepare_model(run: Run) -> nn.Module:
     # A layer may get no gradient: SDXL never reads its first encoder's last layer, for one.
     may_have_unused = model.encoder_names or run.args.lora_layers or model.trains_base_weights()
     run.accelerator.ddp_handler.find_unused_parameters = bool(may_have_unused)
-    run.accelerator.gradient_accumulation_steps = passes_per_step(run.args)
     # Each process may keep other frozen weights in main memory.
     tensors = [*model.named_parameters(), *model.named_buffers()]
     patches.exclude_from_ddp(model, {name for name, tensor in tensors if not tensor.requires_grad})
@@ -114,10 +73,9 @@ class StepLog:
             mean = torch.as_tensor(value, device=losses.device).detach().float().mean()
             self.terms.setdefault(name, []).append(mean)
         total = (losses * batch.weight).sum()
-        if batch.examples[0].preserves_class:
-            losses = torch.zeros_like(losses)
-        instance = torch.where(batch.is_class, 0, losses).sum()
-        prior = torch.where(batch.is_class, losses, 0).sum()
+        own = slice(sum(not example.preserves_class for example in batch.examples))
+        instance = torch.where(batch.is_class[own], 0, losses[own]).sum()
+        prior = torch.where(batch.is_class[own], losses[own], 0).sum()
         self.losses.append(torch.stack([total, instance, prior]))
 
     def read(self, grad_norm: Tensor) -> dict[str, Any]:

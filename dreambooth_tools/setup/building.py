@@ -27,6 +27,7 @@ from dreambooth_tools.setup.summary import describe_prediction
 from dreambooth_tools.sources.configs import component_names
 from dreambooth_tools.speed.blocks import compile_blocks
 from dreambooth_tools.speed.budget import MemoryLog, memory_budget
+from dreambooth_tools.speed.recomputing import mark_modulation_layers
 from dreambooth_tools.speed.tuned_layers import fuse_lora_layers
 from dreambooth_tools.validation.prior import generate_class_images
 
@@ -113,8 +114,10 @@ def finish_model(model: TrainedModel, job: Job) -> None:
     if not args.full_finetune:
         model.exported_names = try_export(model, job.recipe.export_files)
 
+    if args.tuned_layers and not (args.compile or model.encoder_names):
+        mark_modulation_layers(family.denoiser, family.modulation)
     set_swapping(family)
-    set_checkpointing(family)
+    set_checkpointing(family, args)
     if args.compile:
         compile_blocks(family.denoiser, args.compile_mode)
     elif args.tuned_layers:

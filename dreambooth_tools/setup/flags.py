@@ -24,7 +24,7 @@ from dreambooth_tools.options import config, hub
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.types import COUNT
 from dreambooth_tools.reports import upload
-from dreambooth_tools.run import exports, state, steps
+from dreambooth_tools.run import exports, passes, state, steps
 from dreambooth_tools.setup import preset
 from dreambooth_tools.sources import configs
 from dreambooth_tools.speed import blocks, budget, placement, tuned_layers
@@ -94,6 +94,7 @@ MODULES_WITH_FLAGS = (
     budget,
     memory_options,
     steps,
+    passes,
     placement,
     quantization,
     memory,

@@ -213,8 +213,9 @@ def check_job(given: Args, recipe: Recipe) -> Job:
 def check_unseen_photos(job: Job, dataset: Any) -> None:
     """Only a length that the user has chosen may leave photos out. `dataset` is the script's."""
     unseen = dict.fromkeys(job.photos)
-    for position in range(0, job.plan.steps * job.plan.photos_per_step, job.args.train_batch_size):
-        for example in dataset.batch(position):
+    all_processes = Args(process_index=0, num_processes=1)
+    for batch in dataset.remaining_batches(Progress(), job.plan, all_processes):
+        for example in batch:
             unseen.pop(example.view.photo, None)
         if not unseen:
             return

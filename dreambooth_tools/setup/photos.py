@@ -17,7 +17,7 @@ from dreambooth_tools.data.listing import is_sheet
 from dreambooth_tools.data.photos import check_subjects, find_photos, find_photos_of
 from dreambooth_tools.run.checkpoints import Checkpoint
 from dreambooth_tools.run.fingerprints import photo_fingerprints
-from dreambooth_tools.run.steps import smallest_batch
+from dreambooth_tools.run.passes import smallest_batch
 
 
 def photos_of_the_run(args: Args, checkpoint: Checkpoint | None) -> list[Photo]:

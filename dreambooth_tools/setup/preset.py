@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dreambooth_tools.basics.console import say
-from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.definitions import DTYPES, Args
 from dreambooth_tools.basics.devices import best_precision
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import to_yaml
@@ -16,7 +16,9 @@ from dreambooth_tools.basics.notes import note
 from dreambooth_tools.data.layouts import find_subjects
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.base_files import prefers_fp16_files
-from dreambooth_tools.loading.detection import native_resolutions
+from dreambooth_tools.loading.detection import native_resolutions, usual_sampling
+from dreambooth_tools.loading.machine import loads_only_in_int8
+from dreambooth_tools.loading.quantization import multiplies_in_int8, quantization_of
 from dreambooth_tools.lora.layers import adaptable_layers, layers_ending_in
 from dreambooth_tools.optimisation.arguments import parse_optimizer_args
 from dreambooth_tools.options.hub import hub_options
@@ -31,7 +33,9 @@ from dreambooth_tools.validation.scores import DEFAULT_SUBJECT_MODEL
 
 PRESET_STEPS = 2000
 PRESET_RANK = 16
-VALIDATIONS = 8
+EXPORTS = 8  # every second one is validated
+PRESERVATION_INTERVAL = 4
+DRAFT_STEPS = 15
 NEW_PLACES = ("in the snow", "on a city street at night", "in a library")
 PRESETS: dict[str, dict[str, Any]] = {  # where each departs from the values of `subject_preset`
     "subject": {},
@@ -70,12 +74,17 @@ def adapter_values(args: Args, family: type[Family], denoiser: nn.Module) -> dic
     return {"rank": rank, "lora_alpha": float(rank), "lora_layers": [",".join(endings)]}
 
 
+def expected_steps(args: Args) -> int | None:
+    """The run's length, unless that is given in epochs."""
+    return args.max_train_steps or (None if args.num_train_epochs else PRESET_STEPS)
+
+
 def average_decay(args: Args) -> float:
-    """At batch 1, any one step is a lottery. The average spans the steps from one validation to the next."""
-    steps = args.max_train_steps or PRESET_STEPS
-    if args.num_train_epochs and not args.max_train_steps:
+    """At batch 1, any one step is a lottery. The average spans the steps from one export to the next."""
+    steps = expected_steps(args)
+    if not steps:
         return 0.99
-    return round(min(max(0.0, 1 - VALIDATIONS / steps), 0.999), 4)
+    return round(min(max(0.0, 1 - EXPORTS / steps), 0.999), 4)
 
 
 def training_values(args: Args, family: type[Family], denoiser: Any) -> dict[str, Any]:
@@ -90,6 +99,10 @@ def training_values(args: Args, family: type[Family], denoiser: Any) -> dict[str
         values["bare_prompt_share"] = 0.5
     if family.flow_matching:
         values["resolutions"] = [",".join(str(side) for side in native_resolutions(args, family))]
+        steps = expected_steps(args)
+        if steps:  # or it is not known when to go over to the largest
+            values["lower_resolution_repeats"] = 2
+            values["final_resolution_steps"] = math.ceil(steps / 10)
         values["weighting_scheme"] = "logit_normal"
         values["timestep_shift"] = "auto"
     else:
@@ -102,6 +115,7 @@ def training_values(args: Args, family: type[Family], denoiser: Any) -> dict[str
         values["guidance_scale"] = 1.0
     if all(subject.class_prompt and not subject.classes for subject in find_subjects(args)):
         values["output_preservation_weight"] = 1.0
+        values["output_preservation_interval"] = min(PRESERVATION_INTERVAL, expected_steps(args) or PRESET_STEPS)
     return values
 
 
@@ -109,6 +123,11 @@ def device_values(args: Args, family: type[Family], device: torch.device) -> dic
     values: dict[str, Any] = {"mixed_precision": best_precision(device, family.works_in_fp16)}
     if args.variant is None and prefers_fp16_files(args, family, args.mixed_precision or values["mixed_precision"]):
         values["variant"] = "fp16"
+    dtype = DTYPES.get(args.mixed_precision or values["mixed_precision"], torch.float32)
+    as_loaded = with_values(args, {"variant": values.get("variant", args.variant)})
+    may_quantize = device.type != "cpu" and not (args.use_dora or quantization_of(args))
+    if may_quantize and loads_only_in_int8(as_loaded, family, dtype) and multiplies_in_int8(device):
+        values["quantize"] = "int8"
     if can_limit_memory(device):
         values["gpu_memory_gb"] = "auto"
     elif device.type != "cpu":  # nothing tells how much it has
@@ -129,11 +148,19 @@ def validation_values(args: Args, family: type[Family]) -> dict[str, Any]:
     values["num_validation_images"] = 2
     values["subject_score_model"] = DEFAULT_SUBJECT_MODEL
     values["validate_class"] = not has_pairs(args)
-    if args.num_train_epochs and not args.max_train_steps:
-        values["validation_epochs"] = math.ceil(args.num_train_epochs / VALIDATIONS)
-    elif "validation_epochs" not in given_flags(args):
-        values["validation_steps"] = math.ceil((args.max_train_steps or PRESET_STEPS) / VALIDATIONS)
-    values["export_steps"] = args.validation_steps or values.get("validation_steps", "auto")
+    sides = native_resolutions(args, family)
+    if len(sides) > 1 and not (args.resolution or args.resolutions or args.aspect_ratio_buckets):
+        values["draft_resolution"] = min(sides)
+    if usual_sampling(args, family)[0] > DRAFT_STEPS:
+        values["draft_inference_steps"] = DRAFT_STEPS
+
+    steps = expected_steps(args)
+    values["export_steps"] = args.validation_steps or "auto"
+    if not steps:
+        values["validation_epochs"] = math.ceil(2 * args.num_train_epochs / EXPORTS)
+    elif given_flags(args).isdisjoint(["validation_steps", "validation_epochs"]):
+        values["export_steps"] = math.ceil(steps / EXPORTS)
+        values["validation_steps"] = 2 * values["export_steps"]
     return values
 
 
@@ -198,5 +225,7 @@ def with_preset(given: Args, family: type[Family], checkpoint: Checkpoint | None
             continue
         args = trial
         chosen[name] = value
+    if "quantize" in chosen:
+        note("changed: to --quantize int8, without which main memory cannot hold this base. That adds some rounding")
     say(f"--preset {given.preset} sets:\n{textwrap.indent(to_yaml(chosen), '  ').rstrip()}")
     return with_values(args, {"preset_values": stored or chosen})  # for the checkpoints

@@ -4,13 +4,18 @@ import importlib
 import itertools
 import math
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from dreambooth_tools.speed.moving import mapped_or_itself, original_if_unchanged
+from dreambooth_tools.speed.recomputing import modulation_layers, reused_layers
+
+# The blocks that swap, in the order that they run, and how much of each.
+SwapPlan = dict[nn.Module, Literal["whole", "modulation"]]
 
 
 class PinnedBuffers:
@@ -65,87 +70,159 @@ def is_4bit(layer: nn.Module) -> bool:
     return any(hasattr(parameter, "quant_state") for parameter in layer.parameters(recurse=False))
 
 
+def swapped_tensors(block: nn.Module, part: str) -> list[Any]:
+    """The tensors of a block that come and go."""
+    if part == "modulation":
+        return [layer.weight for layer in modulation_layers(block)]
+    tensors = [each for each in (*block.parameters(), *block.buffers()) if not each.requires_grad]
+    layer: Any
+    for layer in filter(is_4bit, block.modules()):
+        tensors.append(layer.weight.quant_state.absmax)  # its tables stay, and its scales travel with the weight
+    return tensors
+
+
+def swapped_bytes(plan: SwapPlan) -> int:
+    return sum(tensor.nbytes for block, part in plan.items() for tensor in swapped_tensors(block, part))
+
+
+@dataclass(eq=False)
+class Slot:
+    """A tensor that swaps."""
+
+    tensor: Any
+    original: Tensor  # in main memory
+    is_modulation: bool
+    is_on_device: bool = False
+
+
 class BlockSwapper:
     """Copies each of some blocks to the device when it is called.
 
     A block stays until the next one is called. It is checkpointed, so the backward pass calls it again.
     """
 
-    def __init__(self, blocks: list[nn.Module], device: torch.device, prefetches: bool) -> None:
-        self.blocks = blocks
+    def __init__(self, plan: SwapPlan, device: torch.device, prefetches: bool) -> None:
+        self.plan = plan
+        self.blocks = list(plan)
         self.device = device
         self.prefetches = prefetches
         self.backend = torch.get_device_module(device)
         has_streams = device.type != "cpu" and hasattr(self.backend, "Stream")
         self.stream = self.backend.Stream(device) if prefetches and has_streams else None
-        self.tensors = [self.take_over(block) for block in blocks]
-        self.originals = [[tensor.data for tensor in tensors] for tensors in self.tensors]
-        self.pinned = PinnedBuffers(self.originals, device) if self.stream else None
-        self.hooks = [block.register_forward_pre_hook(torch.compiler.disable(self.fetch)) for block in blocks]
-        self.current: int | None = None
-        self.prefetched: dict[int, list[Tensor]] = {}
+        self.slots = {block: self.take_over(block) for block in plan}
+        self.pinned = PinnedBuffers(self.originals(), device) if self.stream else None
+        self.hooks = [block.register_forward_pre_hook(torch.compiler.disable(self.fetch)) for block in plan]
+        self.current: nn.Module | None = None
+        self.prefetched: dict[Slot, Tensor] = {}
+        self.narrowed = plan  # what a small step swaps. The rest stays on the device, once it is there
+        self.was_training = False  # at the last call
         self.is_edited = False  # while a hook runs
 
-    def take_over(self, block: nn.Module) -> list[Any]:
-        """Move the tensors that will come and go to main memory, and return them."""
-        tensors: list[Any] = [each for each in (*block.parameters(), *block.buffers()) if not each.requires_grad]
+    def take_over(self, block: nn.Module) -> list[Slot]:
+        """Move the tensors that will come and go to main memory."""
         layer: Any
         for layer in filter(is_4bit, block.modules()):
-            layer.weight.quant_state.to(self.device)  # its tables stay, and its scales travel with the weight
-            tensors.append(layer.weight.quant_state.absmax)
+            layer.weight.quant_state.to(self.device)
             layer.forward = partial(Swapped4bit.apply, layer)
-        for tensor in tensors:
+        modulation = set(swapped_tensors(block, "modulation"))
+        slots = []
+        for tensor in swapped_tensors(block, self.plan[block]):
             tensor.data = mapped_or_itself(tensor).data.cpu()
             tensor.is_swapped = True
-        return tensors
+            slots.append(Slot(tensor, tensor.data, tensor in modulation))
+        return slots
 
-    def copy_to_device(self, index: int) -> list[Tensor]:
-        if self.pinned and not self.is_edited:
-            return self.pinned.send(self.originals[index])
-        return [original.to(self.device) for original in self.originals[index]]
+    def originals(self) -> list[list[Tensor]]:
+        return [[slot.original for slot in slots] for slots in self.slots.values()]
+
+    def missing(self, block: nn.Module, needs_modulation: bool) -> list[Slot]:
+        absent = [slot for slot in self.slots[block] if not slot.is_on_device]
+        return [slot for slot in absent if needs_modulation or not slot.is_modulation]
+
+    def copy_to_device(self, slots: list[Slot]) -> dict[Slot, Tensor]:
+        originals = [slot.original for slot in slots]
+        if slots and self.pinned and not self.is_edited:
+            return dict(zip(slots, self.pinned.send(originals), strict=True))
+        return {slot: slot.original.to(self.device) for slot in slots}
 
     def fetch(self, block: nn.Module, _: object) -> None:
-        """Put this block in the last one's place."""
-        index = self.blocks.index(block)
-        last = self.current
-        if index == last:
+        """Put what this call of a block needs in the last one's place."""
+        if self.was_training and not block.training:  # sampling has use for the memory
+            self.release()
+        self.was_training = block.training
+        if self.is_edited and block is not self.current:
+            self.release()
+            self.slots[block] = self.take_over(block)  # a hook may have replaced some of its tensors
+        reused = reused_layers(block)
+        reuses_all = reused is not None and len(reused) == sum(slot.is_modulation for slot in self.slots[block])
+        slots = self.missing(block, needs_modulation=not reuses_all)
+        if not slots:
             return
-        copies = self.prefetched.pop(index, None)
-        self.release()
-        if self.is_edited:
-            self.take_over_again(index)
-        for tensor, on_device in zip(self.tensors[index], copies or self.copy_to_device(index), strict=True):
-            tensor.data = on_device
-        self.current = index
+        self.wait_for_prefetch()
+        if self.current and block is not self.current:
+            self.put_back(self.current)
+        self.current = block
+        copies = {slot: self.prefetched.pop(slot) for slot in slots if slot in self.prefetched}
+        copies |= self.copy_to_device([slot for slot in slots if slot not in copies])
+        for slot, copy in copies.items():
+            slot.tensor.data = copy
+            slot.is_on_device = True
         if self.prefetches and not self.is_edited:
-            self.prefetch(index, last)
+            self.prefetch(block, is_going_backward=reused is not None)
 
-    def prefetch(self, index: int, last: int | None) -> None:
-        """Start copying the block that should come after this one."""
-        turns_back = index == len(self.blocks) - 1 and torch.is_grad_enabled()
-        is_going_backward = turns_back or index + 1 == last
-        following = (index + 1) % len(self.blocks)
-        if is_going_backward and index > 0:
-            following = index - 1
+    def next_slots(self, block: nn.Module, is_going_backward: bool) -> list[Slot]:
+        """What the next call that lacks anything should lack."""
+        index = self.blocks.index(block)
+        forward = [(each, True) for each in self.blocks]
+        backward = [(each, False) for each in reversed(self.blocks)]
+        if is_going_backward:
+            calls = backward[len(backward) - index :] + forward
+        else:
+            calls = forward[index + 1 :] + (backward if torch.is_grad_enabled() else forward)
+        lacking = (self.missing(*call) for call in calls if call[0] is not block)
+        return next(filter(None, lacking), [])
+
+    def prefetch(self, block: nn.Module, is_going_backward: bool) -> None:
+        """Start copying what should come after this block."""
+        slots = self.next_slots(block, is_going_backward)
+        if slots == list(self.prefetched):
+            return
+        self.prefetched = {}
         if self.stream:  # it may reuse the memory of a block that the main stream has yet to finish with
             self.stream.wait_stream(self.backend.current_stream())
         with self.backend.stream(self.stream) if self.stream else nullcontext():
-            self.prefetched = {following: self.copy_to_device(following)}
+            self.prefetched = self.copy_to_device(slots)
 
-    def release(self) -> None:
-        """Let go of the copies. Nothing is copied back, unless a hook may have changed it."""
+    def wait_for_prefetch(self) -> None:
         if self.stream:
             self.backend.current_stream().wait_stream(self.stream)
-        if self.current is not None:
-            for tensor, original in zip(self.tensors[self.current], self.originals[self.current], strict=True):
-                tensor.data = original_if_unchanged(tensor, original) if self.is_edited else original
+
+    def stays(self, block: nn.Module, slot: Slot) -> bool:
+        part = self.narrowed.get(block)
+        return block.training and (part is None or (part == "modulation" and not slot.is_modulation))
+
+    def put_back(self, block: nn.Module, everything: bool = False) -> None:
+        """Let go of a block's copies. Nothing is copied back, unless a hook may have changed it."""
+        for slot in self.slots[block]:
+            if slot.is_on_device and (everything or not self.stays(block, slot)):
+                if self.is_edited:
+                    slot.original = original_if_unchanged(slot.tensor, slot.original)
+                slot.tensor.data = slot.original
+                slot.is_on_device = False
+
+    def narrow_to(self, plan: SwapPlan) -> None:
+        """Swap only this much of what was taken over, for steps that leave room for the rest."""
+        self.narrowed = plan
+        for block in self.blocks:
+            self.put_back(block)
+
+    def release(self) -> None:
+        """Let go of all copies."""
+        self.wait_for_prefetch()
+        for block in self.blocks:
+            self.put_back(block, everything=True)
         self.current = None
         self.prefetched = {}
-
-    def take_over_again(self, index: int) -> None:
-        """Take a block's tensors as they are now, since a hook may have replaced some."""
-        self.tensors[index] = self.take_over(self.blocks[index])
-        self.originals[index] = [tensor.data for tensor in self.tensors[index]]
 
     def begin_edits(self) -> None:
         self.release()
@@ -154,15 +231,14 @@ class BlockSwapper:
     def end_edits(self) -> None:
         self.release()
         self.is_edited = False
-        for index in range(len(self.blocks)):
-            self.take_over_again(index)
-        if self.pinned and self.pinned.size < PinnedBuffers.size_for(self.originals):
-            self.pinned = PinnedBuffers(self.originals, self.device)
+        self.slots = {block: self.take_over(block) for block in self.blocks}
+        if self.pinned and self.pinned.size < PinnedBuffers.size_for(self.originals()):
+            self.pinned = PinnedBuffers(self.originals(), self.device)
 
     def close(self) -> None:
         """Leave the blocks in main memory, to be moved like any other."""
         self.release()
         for hook in self.hooks:
             hook.remove()
-        for tensor in itertools.chain.from_iterable(self.tensors):
-            tensor.is_swapped = False
+        for slot in itertools.chain.from_iterable(self.slots.values()):
+            slot.tensor.is_swapped = False

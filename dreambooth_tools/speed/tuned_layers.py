@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint as checkpoint_activations
 
 from dreambooth_tools.basics import patches
 from dreambooth_tools.options.parser import Parser
+from dreambooth_tools.speed.int8 import Int8Linear, int8_input_gradient, int8_linear
 
 
 def add_flags(parser: Parser) -> None:
@@ -85,28 +86,40 @@ class FusedLoRA(torch.autograd.Function):
     """x W' + bias + (x A') B' for a frozen W and rows of x. Each product adds into the last, in both passes."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, base: Any) -> Tensor:
         low = x @ down.T
-        ctx.save_for_backward(x, low, down, up, weight)
-        return F.linear(x, weight, bias).addmm_(low, up.T)
+        scale = base.scale if type(base) is Int8Linear else None
+        ctx.fused_layer = base
+        ctx.save_for_backward(x, low, down, up, base.weight, scale)
+        if vars(base).get("is_unread"):  # see recomputing.py. Were the output read after all, the run would stop
+            return x.new_full((), torch.nan).expand(len(x), len(up))
+        if scale is None:
+            return F.linear(x, base.weight, base.bias).addmm_(low, up.T)
+        return int8_linear(x, base.weight, scale, base.bias).addmm_(low, up.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, low, down, up, weight = ctx.saved_tensors
+        x, low, down, up, weight, scale = ctx.saved_tensors
         grad_low = grad @ up
-        grad_x = (grad @ weight).addmm_(grad_low, down) if ctx.needs_input_grad[0] else None
-        return grad_x, grad_low.T @ x, grad.T @ low, None, None
+        grad_x = None
+        if ctx.needs_input_grad[0]:
+            grad_x = grad @ weight if scale is None else int8_input_gradient(grad, weight, scale)
+            grad_x.addmm_(grad_low, down)
+        return grad_x, grad_low.T @ x, grad.T @ low, None
 
 
 def can_fuse(layer: Any, dtype: torch.dtype) -> bool:
     """Whether a layer is a plain LoRA that trains, on a frozen linear layer in half precision."""
     from peft.tuners.lora import Linear
 
-    if type(layer) is not Linear or type(layer.base_layer) is not nn.Linear or dtype == torch.float32:
+    if type(layer) is not Linear or dtype == torch.float32:
+        return False
+    base = layer.base_layer
+    if not (type(base) is Int8Linear or (type(base) is nn.Linear and base.weight.dtype == dtype)):
         return False
     trained = {name for name, parameter in layer.named_parameters() if parameter.requires_grad}
     is_plain = trained == {"lora_A.default.weight", "lora_B.default.weight"} and len(layer.lora_A) == 1
-    return is_plain and layer.base_layer.weight.dtype == dtype and type(layer.lora_dropout["default"]) is nn.Identity
+    return is_plain and type(layer.lora_dropout["default"]) is nn.Identity
 
 
 class UnitDivisor:
@@ -149,7 +162,7 @@ def fuse_lora_layers(denoiser: nn.Module, dtype: torch.dtype) -> None:
             return type(layer).forward(layer, x)
         down, up = casts[layer]
         rows = x.to(dtype).flatten(0, -2)
-        output = FusedLoRA.apply(rows, down, up, layer.base_layer.weight, layer.base_layer.bias)
+        output = FusedLoRA.apply(rows, down, up, layer.base_layer)
         return output.unflatten(0, x.shape[:-1])
 
     denoiser.register_forward_pre_hook(cast_all)

@@ -19,7 +19,8 @@ from dreambooth_tools.families.base import Family, Sample
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import NEEDS_CLASS_PROMPT, NO_SAMPLES, NO_VALIDATION, together_with, validates
-from dreambooth_tools.options.types import COUNT
+from dreambooth_tools.options.types import COUNT, IMAGE_SIDE, SAMPLING_STEPS
+from dreambooth_tools.options.values import with_values
 from dreambooth_tools.run.state import Progress, Run
 from dreambooth_tools.validation.generation import generate_with_lora, save_png
 from dreambooth_tools.validation.held_out import held_out_examples
@@ -37,6 +38,24 @@ def add_flags(parser: Parser) -> None:
         None,
         "Sampled only at the end, if there is no --validation_prompt.",
         idle=is_needless,
+    )
+    add(
+        "--draft_resolution",
+        IMAGE_SIDE,
+        None,
+        "Side of the run's own samples. The commands that generate later keep the full size.",
+        excludes=["validation_height", "validation_width", "validation_image"],
+        idle=NO_SAMPLES,
+        resume="rescore",
+    )
+    add(
+        "--draft_inference_steps",
+        SAMPLING_STEPS,
+        None,
+        "The same for their steps.",
+        excludes=["validation_inference_steps"],
+        idle=NO_SAMPLES,
+        resume="rescore",
     )
     add("--skip_final_inference", bool, False, "Do not validate at the last step.")
     add(
@@ -57,6 +76,13 @@ class Picture:
     sample: Sample
     image: Image.Image
     scores: dict[str, float] = field(default_factory=dict)
+
+
+def as_drafts(args: Args) -> Args:
+    """The options for the run's own samples, which only have to tell its steps apart."""
+    resolution = args.draft_resolution or args.resolution
+    steps = args.draft_inference_steps or args.validation_inference_steps
+    return with_values(args, {"resolution": resolution, "validation_inference_steps": steps})
 
 
 def check_samples(samples: list[Sample], family: type[Family]) -> None:
@@ -92,7 +118,7 @@ class Validation:
         texts = fill_in_triggers(texts, subjects)
         if texts and args.validate_class:
             texts = unique([*texts, *(subject.class_prompt for subject in subjects if subject.class_prompt)])
-        self.samples = parse_samples(texts, args, family, view_class)
+        self.samples = parse_samples(texts, as_drafts(args), family, view_class)
         check_samples(self.samples, family)
         self.held_out = held_out_examples(args, photos, make_buckets(args, family.multiple), view_class)
         self.scorer: Scorer | None = None

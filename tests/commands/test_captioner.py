@@ -6,8 +6,9 @@ import subprocess
 
 import huggingface_hub
 import pytest
+from matplotlib import cbook
 from PIL import Image
-from runs import PROMPT, PYTHON, ROOT, assert_same, options, snapshot, train, trainer
+from runs import DATA, PROMPT, PYTHON, ROOT, assert_same, options, snapshot, train, trainer
 
 from dreambooth_tools import caption
 from dreambooth_tools.data.captioner import Captioner
@@ -41,7 +42,7 @@ def script_answers(monkeypatch, answers, chance_of_yes=1.0):
 @pytest.mark.parametrize(
     ("preset", "answers", "chance", "expected"),
     [
-        ("subject", {}, 0.6, "rolling on a path"),
+        ("subject", {"The photo is lit by": " the sun."}, 0.6, ""),
         (
             "person",
             {"The ball is wearing": " a red coat.", "The ball is": " touching her long hair."},
@@ -61,7 +62,7 @@ def test_no_caption_has_a_place_that_is_not_seen_a_face_or_a_medium(
 ):
     script_answers(monkeypatch, ANSWERS | answers, chance)
     write(photos, "--preset", preset)
-    assert captions_in(photos)["0.png"] == f"{PROMPT}, {expected}"
+    assert captions_in(photos)["0.png"] == f"{PROMPT}, {expected}".rstrip(", ")
 
 
 def test_the_trainer_captions_as_the_command_does_and_then_trains(photos, tmp_path, monkeypatch, no_plot):
@@ -114,21 +115,22 @@ def test_a_mistake_writes_nothing(photos):
 
 
 @pytest.mark.slow
-def test_a_real_model_tells_the_background(tmp_path, monkeypatch):
+def test_a_real_model_describes_a_photo_and_makes_up_nothing_for_a_drawing(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     try:
         model = huggingface_hub.snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     except OSError:
         pytest.skip(f"needs {SMALL_MODEL} from the Hub")
-    for colour in ("green", "blue"):
-        picture = Image.new("RGB", (256, 256), colour)
-        picture.paste("white", (100, 100, 160, 160))
-        picture.save(tmp_path / f"{colour}.png")
-    flags = ["--instance_data_dir", tmp_path, "--instance_prompt", "sks square", "--model", model]
+    shutil.copy(DATA / "subject" / "0.png", tmp_path / "drawing.png")
+    shutil.copy(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False), tmp_path / "photo.jpg")
+    flags = ["--instance_data_dir", tmp_path, "--instance_prompt", "sks ball", "--model", model]
+    (tmp_path / "photo.txt").write_text("not yet")
     result = subprocess.run(
         [*PYTHON, "-m", "dreambooth_tools.caption", *flags], cwd=ROOT, capture_output=True, text=True
     )
     assert result.returncode == 0 and "Captions: 100%" in result.stderr
-    for colour in ("green", "blue"):
-        text = (tmp_path / f"{colour}.txt").read_text()
-        assert text.startswith("sks square, ") and colour in text
+    assert (tmp_path / "drawing.txt").read_text() == "sks ball\n"
+    (tmp_path / "photo.txt").unlink()
+    write(tmp_path, "--model", model, "--preset", "person", "--instance_prompt", "ohwx woman")
+    text = (tmp_path / "photo.txt").read_text()
+    assert text.startswith("ohwx woman, wearing ") and "uniform" in text, text

@@ -113,3 +113,15 @@ def test_each_family_starts_at_the_base_and_is_held_to_it(name, tiny_model, tmp_
 def test_what_cannot_be_preserved_is_refused(flags, message, tmp_path, no_model):
     with pytest.raises(trainer.UserError, match=message):
         train(tmp_path, f"--output_preservation_weight 1 {flags}")
+
+
+def test_every_third_step_preserves_at_three_times_the_weight_and_resumes_so(tmp_path):
+    flags = KEEP + "--output_preservation_interval 3 --learning_rate 1e-2 --logging_steps 1 --max_train_steps 6 "
+    train(tmp_path / "a", flags + "--checkpointing_steps 2 --train_batch_size 1 --gradient_accumulation_steps 2")
+    lines = metrics(tmp_path / "a")
+    assert [line["step"] for line in lines if "preservation_loss" in line] == [3, 6]
+    for line in lines:
+        assert line["loss"] == pytest.approx(line["instance_loss"] + 1.5 * line.get("preservation_loss", 0))
+    resume = f"--resume_from_checkpoint {tmp_path / 'a' / 'checkpoint-2'}"
+    train(tmp_path / "b", flags + f"--train_batch_size 1 --gradient_accumulation_steps 2 {resume}")
+    assert_same(tmp_path / "a", tmp_path / "b")

@@ -9,7 +9,10 @@ import torch
 from PIL import Image
 from runs import DATA, SAMPLES, assert_same, batches_of, each, run_words, train, trainer, words
 
+from dreambooth_tools import generate
+
 pytestmark = pytest.mark.usefixtures("no_plot")
+REPEATS = {48: 1, 32: 2, 16: 4}
 
 
 def at_several(output, flags):
@@ -91,3 +94,24 @@ def test_at_real_sizes_flux_is_shifted_as_its_makers_say(tiny_model, tmp_path):
     run = train(tmp_path, f"--pretrained_model_name_or_path {tiny_model('flux')} --timestep_shift auto")
     times = [run.objective.time_for(0.5, side // 8, side // 8) for side in (512, 1024)]
     assert [time / (1 - time) for time in times] == pytest.approx([1.88, 3.16], abs=0.005)
+
+
+def test_small_sizes_come_more_often_and_the_run_ends_on_the_largest(tmp_path):
+    flags = f"--instance_data_dir {DATA / 'large' / 'subject'} --resolutions 16,32,48 --train_batch_size 1 "
+    run = at_several(tmp_path, flags + "--lower_resolution_repeats 2 --final_resolution_steps 10")
+    views = [batch[0].view for batch in batches_of(run.dataset, 80)]
+    counts = Counter((view.photo, view.size[0]) for view in views[:70])
+    assert counts == {(photo, side): 2 * times for photo in run.dataset.photos for side, times in REPEATS.items()}
+    assert Counter((view.photo, view.size) for view in views[70:]) == {
+        (each, (48, 48)): 2 for each in run.dataset.photos
+    }
+
+
+def test_drafts_are_small_and_what_comes_after_the_run_is_not(tmp_path):
+    flags = "--validation_prompt ball --num_validation_images 1 --draft_resolution 16 --draft_inference_steps 2"
+    train(tmp_path / "run", flags)
+    draft = Image.open(next(tmp_path.glob("run/samples/*")))
+    assert draft.size == (16, 16) and draft.text["steps"] == "2"
+    assert "height=32, width=32, num_inference_steps=25" in (tmp_path / "run" / "README.md").read_text()
+    (path,) = generate.main(generate.parse_args([str(tmp_path / "run"), "ball", "--output_dir", str(tmp_path)]))
+    assert Image.open(path).size == (32, 32) and Image.open(path).text["steps"] == "25"

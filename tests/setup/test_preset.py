@@ -19,6 +19,7 @@ from dreambooth_tools.loading.detection import find_family
 from dreambooth_tools.setup.preset import subject_preset
 
 pytestmark = pytest.mark.usefixtures("no_plot")
+FLOW = f"--pretrained_model_name_or_path {DATA / 'flow_base'} "
 QUICK = "--max_train_steps 4 --validation_inference_steps 1 --num_validation_images 1 "
 
 
@@ -45,7 +46,7 @@ def test_one_flag_trains_samples_scores_and_keeps_each_step(hub, tmp_path, capsy
     config = yaml.safe_load((tmp_path / "config.yaml").read_text())
     assert printed.items() <= config.items() and "preset" not in config and "max_train_steps" not in printed
     assert (config["rank"], config["resolution"], config["output_preservation_weight"]) == (16, 32, 1)
-    assert [record["step"] for record in run.progress.validations] == list(range(0, 17, 2))
+    assert [record["step"] for record in run.progress.validations] == list(range(0, 17, 4))
     assert run.progress.validations[0]["samples"][0]["prompt"] == "a photo of sks ball in the snow"
     assert len(list(tmp_path.glob("steps/pytorch_lora_weights-*"))) == 8 and list(tmp_path.glob("best/*"))
 
@@ -77,15 +78,20 @@ def test_a_later_preset_alters_no_stored_run(hub, tmp_path, monkeypatch, capsys)
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("", {"max_train_steps": 2000, "validation_steps": 250, "export_steps": 250, "output_preservation_weight": 0}),
+        ("", {"max_train_steps": 2000, "validation_steps": 500, "export_steps": 250, "output_preservation_weight": 0}),
         ("--train_batch_size 4 --rank 4 --no_use_aspect_ratio_buckets", {"train_batch_size": 4, "lora_alpha": 4}),
         ("--config {config} --rank 32", {"train_batch_size": 4, "lora_alpha": 32, "use_aspect_ratio_buckets": False}),
-        ("--num_train_epochs 80", {"max_train_steps": None, "validation_epochs": 10, "export_steps": "auto"}),
+        ("--num_train_epochs 80", {"max_train_steps": None, "validation_epochs": 20, "export_steps": "auto"}),
         ("--validation_epochs 7", {"validation_steps": None, "export_steps": "auto"}),
         ("--validation_steps 30 --resolutions 16,32", {"export_steps": 30, "resolution": 32}),
         ("--final_validation_prompt a", {"validation_prompt": None, "validation_steps": None}),
         ("--optimizer prodigy", {"learning_rate": None, "train_text_encoder": True, "text_encoder_lr_scale": 0.5}),
         ("--optimizer prodigy --train_text_encoder --text_encoder_optimizer lion", {"text_encoder_lr_scale": None}),
+        ("--class_prompt ball", {"output_preservation_interval": 4, "draft_inference_steps": 15}),
+        ("--validation_inference_steps 30", {"draft_inference_steps": None}),
+        (FLOW, {"lower_resolution_repeats": 2, "final_resolution_steps": 200, "draft_resolution": 32}),
+        (FLOW + "--validation_width 64", {"draft_resolution": None}),
+        (FLOW + "--resolution 48", {"lower_resolution_repeats": 1, "draft_resolution": None}),
         ("--optimizer_args lr=0.01", {"learning_rate": None}),
         ("--no_train_unet --train_text_encoder", {"lora_layers": None}),
         (prior("{classes}"), {"output_preservation_weight": 0}),
@@ -163,7 +169,8 @@ def test_half_of_the_examples_have_the_bare_prompts_whatever_the_captions_say(hu
     dataset = trainer.DreamBoothDataset(job.args, job.photos, [], job.buckets)
     counts = Counter(example.prompt for batch in batches_of(dataset, 400) for example in batch)
     assert counts.keys() == {PROMPT, "a photo of ball", "sks ball on the grass", "ball on the grass"}
-    assert all(170 < count < 230 for count in counts.values()) and dataset.all_prompts() == counts.keys()
+    assert 170 < counts[PROMPT] < 230 and 35 < counts["a photo of ball"] < 65 and counts.total() == 500
+    assert dataset.all_prompts() == counts.keys()
     assert job.validation.samples[-1].prompt == "a photo of ball"
 
 

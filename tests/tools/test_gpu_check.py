@@ -21,10 +21,10 @@ if __name__ == "__main__":
 """
 SMALL_MACHINE = """
 import dataclasses, types
-import gpu_check
+import gpu_check, psutil
 gpu_check.simulated_device.METER.capacity = 3 * 2**30
 def swap_in_1_gib(setting):
-    gpu_check.psutil.virtual_memory = lambda: types.SimpleNamespace(available=2**30)
+    psutil.virtual_memory = lambda: types.SimpleNamespace(available=2**30)
     with gpu_check.simulated_device.without_values():
         return gpu_check.real_shapes("sd15", "--gpu_memory_gb 2", dataclasses.replace(setting, simulated=False))
 gpu_check.PARTS["swaps"] = swap_in_1_gib
@@ -44,9 +44,12 @@ def test_every_part_passes_or_says_what_it_needs():
     result, parts = check(ROOT / "tools" / "gpu_check.py")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.startswith("Device: simulated device") and "s a step" not in result.stdout
-    assert len(parts) == 36
+    assert len(parts) == 45
     skipped = {name for name, (verdict, _) in parts.items() if verdict != "ok"}
-    assert skipped == {"tf32", "xformers", "flux-prefetch", "compile", "graphs", "prefetch-race", "ddp", "full-card"}
+    compiled = {"compile", "graphs", "int8-compile", "job-compiled", "job-int8-compiled"}
+    prefetched = {"flux-prefetch", "prefetch-race", "job-prefetch-race"}
+    assert skipped == {"tf32", "xformers", "ddp", "full-card", *compiled, *prefetched}
+    assert parts["job"][1] == parts["job-int8"][1] == "4 kinds of step"  # two sizes, with and without preservation
     for part, names in {"families": tiny.PIPELINES, "editing": tiny.EDITORS}.items():
         assert re.findall(r"(\w+) \d\.\de", parts[part][1]) == list(names)
     assert 6 < float(re.match(r"peak (\S+) GiB", parts["flux-swap"][1])[1]) <= 7

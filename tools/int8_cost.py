@@ -1,0 +1,82 @@
+"""The cosine between a LoRA's gradient under --quantize int8 and in bf16, on tiny random models and the miniatures.
+
+    python tools/int8_cost.py [NAME...]
+
+Real transformers have a few channels far larger than the rest, which coarsen the rounding of each token. Here one
+input channel of each layer is enlarged, and its weights are reduced to match, so that the model stays the same.
+"""
+
+# ruff: noqa: E402
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import tiny
+import torch
+from demo_judge import MINIATURES, PROMPT
+from job_steps import in_place_of_the_loop
+from torch import Tensor, nn
+
+import train_dreambooth_lora as trainer
+from dreambooth_tools.basics import patches
+from dreambooth_tools.speed.int8 import layers_to_quantize, quantize_layer
+
+OUTLIERS = (1, 16, 64)  # powers of two, which bf16 multiplies by exactly
+
+
+def gradient(run: trainer.Run) -> Tensor:
+    run.model.zero_grad()
+    with patches.under_autocast(run.model.train(), run.accelerator):
+        trainer.trial_pass(run, run.dataset.batch(0))
+    return torch.cat([weight.grad.flatten() for weight in run.weights.parameters.values() if weight.grad is not None])
+
+
+def add_outlier(layer: nn.Linear, factor: int) -> None:
+    factors = torch.ones(layer.in_features, device=layer.weight.device)
+    factors[0] = factor
+    layer.weight.data = (layer.weight / factors).to(layer.weight.dtype)
+    layer.register_forward_pre_hook(lambda _, inputs: inputs[0] * factors.to(inputs[0].dtype))
+
+
+def cosine(base: Path, side: int, outlier: int) -> float:
+    """For one batch of four, and an adapter that has moved from its start."""
+
+    def compare(run: trainer.Run, *_: object) -> float:
+        torch.manual_seed(0)
+        for name, weight in run.weights.parameters.items():
+            if "lora_B" in name:
+                weight.data.normal_(std=0.01)
+        expected = gradient(run)
+        for name, layer in layers_to_quantize(run.family.denoiser).items():
+            if "lora_" not in name:
+                add_outlier(layer, outlier)
+                quantize_layer(layer, run.family.device)
+        return torch.cosine_similarity(gradient(run), expected, dim=0).item()
+
+    with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(sys.stderr):
+        words = ["--pretrained_model_name_or_path", base, "--instance_data_dir", ROOT / "data" / "subject"]
+        words += ["--instance_prompt", PROMPT, "--resolution", side, "--output_dir", output, "--max_train_steps", 1]
+        words += ["--mixed_precision", "bf16", "--no_tuned_layers", "--seed", 0, "--report_to", "none"]
+        with in_place_of_the_loop(compare) as results:
+            trainer.main(trainer.parse_args([str(word) for word in words]))
+    return results[0]
+
+
+def main() -> None:
+    names = sys.argv[1:] or [*MINIATURES, *(name for name in tiny.PIPELINES if "deepfloyd" not in name)]
+    print("| Model | No outliers |", *(f"Of {factor} times |" for factor in OUTLIERS[1:]))
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            if name in MINIATURES:
+                base = MINIATURES[name].base
+            else:
+                tiny.save(name, base := Path(folder))
+            print(f"| {name} |", *(f"{cosine(base, 32, factor):.4f} |" for factor in OUTLIERS), flush=True)
+
+
+if __name__ == "__main__":
+    main()
