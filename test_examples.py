@@ -39,7 +39,7 @@ def test_the_demo_meets_the_presets_targets_and_its_closing_command_generates_th
 def test_the_preset_meets_its_targets_on_a_transformer_under_a_frozen_encoder(tmp_path):
     photos = lay_out_photos("transformer", "all", tmp_path / "photos", caption_model="")
     flags = f"--preset subject --instance_prompt '{PROMPT}' --class_prompt 'a photo of ball' --seed 0 "
-    train("transformer", photos, tmp_path / "out", flags + "--subject_score_model none --validation_steps 400")
+    train("transformer", photos, tmp_path / "out", flags + "--subject_score_model none --validation_steps 600")
     subject, leak, in_a_new_place = judge(tmp_path / "out", "transformer")
     assert subject >= 95 and leak <= 5 and in_a_new_place >= 80
 

@@ -9,7 +9,7 @@ seed: 0
 
 # A model this small needs a higher rate, fewer steps and less guidance than a real one.
 learning_rate: 3e-3
-max_train_steps: 400
+max_train_steps: 600
 validation_guidance_scale: 2
 
 # The scorer would have to be downloaded, so held-out photos choose the best step.

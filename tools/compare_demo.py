@@ -23,7 +23,7 @@ import train_dreambooth_lora as trainer  # noqa: E402
 from dreambooth_tools import caption  # noqa: E402
 
 CAPTIONS = ("none", "all", "written")
-STEPS = 400
+STEPS = 600
 
 
 def lay_out_photos(miniature: str, captions: str, folder: Path, caption_model: str) -> Path:

@@ -110,7 +110,7 @@ def training_values(args: Args, family: type[Family], denoiser: Any) -> dict[str
     if family.clip_names and not family.flow_matching and not args.init_lora:
         values["train_text_encoder"] = True
         if not (args.text_encoder_optimizer or args.text_encoder_optimizer_args):  # those have rates of their own
-            values["text_encoder_lr_scale"] = 0.5
+            values["text_encoder_lr_scale"] = 0.25
     if denoiser.config.get("guidance_embeds"):
         values["guidance_scale"] = 1.0
     if all(subject.class_prompt and not subject.classes for subject in find_subjects(args)):

@@ -85,7 +85,7 @@ def test_a_later_preset_alters_no_stored_run(hub, tmp_path, monkeypatch, capsys)
         ("--validation_epochs 7", {"validation_steps": None, "export_steps": "auto"}),
         ("--validation_steps 30 --resolutions 16,32", {"export_steps": 30, "resolution": 32}),
         ("--final_validation_prompt a", {"validation_prompt": None, "validation_steps": None}),
-        ("--optimizer prodigy", {"learning_rate": None, "train_text_encoder": True, "text_encoder_lr_scale": 0.5}),
+        ("--optimizer prodigy", {"learning_rate": None, "train_text_encoder": True, "text_encoder_lr_scale": 0.25}),
         ("--optimizer prodigy --train_text_encoder --text_encoder_optimizer lion", {"text_encoder_lr_scale": None}),
         ("--class_prompt ball", {"output_preservation_interval": 4, "draft_inference_steps": 15}),
         ("--validation_inference_steps 30", {"draft_inference_steps": None}),
