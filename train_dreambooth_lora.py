@@ -72,7 +72,7 @@ from dreambooth_tools.lora import export, kohya, layers
 from dreambooth_tools.lora.export import serialize
 from dreambooth_tools.lora.layers import lora_strength
 from dreambooth_tools.lora.model import TrainedModel
-from dreambooth_tools.optimisation import joint, optimizers, schedules
+from dreambooth_tools.optimisation import joint, loss_options, optimizers, schedules
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.options import rules, types, values
 from dreambooth_tools.options.parser import Parser
@@ -107,7 +107,7 @@ def compute_loss(model: nn.Module, objective: Objective, batch: Batch) -> Tensor
     # Flow matching:  noisy = (1 - time) latents + time noise,      and the target is noise - latents.
     noisy, target, weight = objective.add_noise(batch.latents, batch.noise, batch.time)
     prediction = model(noisy, batch.time, batch.text, batch.examples)  # (batch, channels, height, width), in fp32
-    error = batch.mask * (prediction - target) ** 2
+    error = batch.mask * loss_options.error_of(prediction - target, batch, objective)  # by default, its square
     return weight * error.mean(dim=(1, 2, 3))
 
 
@@ -710,12 +710,12 @@ def collate_fn(examples: list[Example], images: LoadedImages, cache: Cache, obje
         return to_device(torch.stack([torch.randn(shape, generator=generator) for generator in generators]))
 
     latents = encoded["mean"] + encoded["std"] * normal(channels, height, width)
-    noise = normal(channels, height, width) + cache.args.noise_offset * normal(channels, 1, 1)
+    noise = normal(channels, height, width) + loss_options.noise_offsets(latents, cache.args) * normal(channels, 1, 1)
     times = [objective.time_for(uniform(example.seed, "time"), height, width) for example in examples]
     return Batch(
         examples=examples,
         latents=latents,
-        noise=noise,
+        noise=loss_options.with_coarse_layers(noise, generators, cache.args),
         time=to_device(torch.tensor(times)),
         mask=encoded["mask"],
         weight=to_device(torch.tensor([example.weight for example in examples])),
@@ -757,7 +757,7 @@ class DDPM:
     def __init__(self, args: Args, family: Family) -> None:
         from diffusers import DDPMScheduler
 
-        self.snr_gamma = args.snr_gamma
+        self.args = args
         self.prediction_type = family.scheduler.config.get("prediction_type", "epsilon")
         if self.prediction_type not in ("epsilon", "v_prediction"):
             raise UserError(f"The base predicts {self.prediction_type!r}, which is not supported. Choose another.")
@@ -768,8 +768,8 @@ class DDPM:
         return int(quantile * len(self.alphas))
 
     def time_for(self, quantile: float, height: int, width: int) -> float:
-        """The same, for latents of this size."""
-        return self.time_at(quantile)
+        """The same, for latents of this size and within the range that is trained."""
+        return self.time_at(loss_options.within_range(quantile, self.args))
 
     def add_noise(self, clean: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The noisy input, the target, and each example's weight."""
@@ -783,12 +783,12 @@ class DDPM:
 
     def loss_weight(self, alpha: Tensor) -> Tensor:
         """Min-SNR (Hang et al. 2023), in a form that stays finite where the SNR is zero."""
-        if not self.snr_gamma:
+        if not self.args.snr_gamma:
             return torch.ones_like(alpha)
         snr = alpha / (1 - alpha)
         if self.prediction_type == "v_prediction":
-            return snr.clamp(max=self.snr_gamma) / (snr + 1)
-        return (self.snr_gamma / snr).clamp(max=1)
+            return snr.clamp(max=self.args.snr_gamma) / (snr + 1)
+        return (self.args.snr_gamma / snr).clamp(max=1)
 
 
 def shift_time(time: float, shift: float) -> float:
@@ -822,8 +822,8 @@ class FlowMatching:
         """Under --timestep_shift auto, larger latents get noisier times, as they do in sampling."""
         time = self.time_at(quantile)
         if self.args.timestep_shift == "auto":
-            return shift_time(time, self.family.resolution_shift(height, width))
-        return time
+            time = shift_time(time, self.family.resolution_shift(height, width))
+        return loss_options.within_range(time, self.args)
 
     def add_noise(self, clean: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The noisy input, the target, and each example's weight."""
@@ -874,8 +874,7 @@ def add_adapters(model: TrainedModel, args: Args) -> None:
         else:
             targets = find_targets(component, args, type(model.family))
         config = LoraConfig(
-            r=args.rank,
-            lora_alpha=args.lora_alpha,
+            **layers.ranks_and_alphas(args),
             lora_dropout=args.lora_dropout,
             use_dora=args.use_dora,
             target_modules=targets,

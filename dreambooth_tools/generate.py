@@ -125,7 +125,7 @@ def options_for(lora: Tensors, args: Args, family: type[Family]) -> Args:
     rank = max(len(value) for key, value in lora.items() if ".lora_A." in key)
     parts = {"train_unet": bool(in_denoiser), "train_text_encoder": bool(in_encoders)}
     is_dora = any("magnitude" in key for key in lora)
-    return with_values(args, parts | {"rank": rank, "lora_alpha": rank, "use_dora": is_dora})
+    return with_values(args, parts | {"rank": rank, "lora_alpha": rank, "conv_rank": None, "use_dora": is_dora})
 
 
 def save_picture(folder: Path, image: Image.Image, sample: Sample, seed: int, parameters: str) -> Path:

@@ -23,6 +23,7 @@ from dreambooth_tools.fitting.search import SAMPLING, MemorySearch
 from dreambooth_tools.loading.memory_options import set_swapping
 from dreambooth_tools.lora.export import export_key
 from dreambooth_tools.lora.init_lora import adapted_layers, load_init_lora
+from dreambooth_tools.lora.layers import ranks_and_alphas
 from dreambooth_tools.lora.model import TrainedModel
 from dreambooth_tools.run.paths import checkpoints_in, exported_steps
 from dreambooth_tools.speed.budget import memory_budget
@@ -88,8 +89,7 @@ class LoraSampler:
             targets = sorted(in_encoders if name in self.model.encoder_names else in_denoiser)
             with blame("The LoRA has other layers than this base", "Check --pretrained_model_name_or_path."):
                 config = LoraConfig(
-                    r=self.args.rank,
-                    lora_alpha=self.args.lora_alpha,
+                    **ranks_and_alphas(self.args),
                     use_dora=self.args.use_dora,
                     target_modules=targets,
                 )

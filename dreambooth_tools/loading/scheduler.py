@@ -22,6 +22,7 @@ from dreambooth_tools.sources.weight_files import BASE_FLAG, open_weights
 def add_flags(parser: Parser) -> None:
     add = parser.section("Model")
     add("--prediction_type", ["epsilon", "v_prediction"], None, "What the model predicts. Default: as it says.")
+    add("--zero_terminal_snr", bool, False, "The base ends in pure noise, though its files do not say so.")
 
 
 def original_config_path(args: Args) -> Path | None:
@@ -92,7 +93,8 @@ def correct_scheduler(pipe: Any, args: Args) -> None:
         changes = settings_in_file(args)
     if args.prediction_type:
         changes["prediction_type"] = args.prediction_type
-    if changes.get("rescale_betas_zero_snr") or pipe.scheduler.config.get("rescale_betas_zero_snr"):
+    ends_in_noise = changes.get("rescale_betas_zero_snr") or pipe.scheduler.config.get("rescale_betas_zero_snr")
+    if ends_in_noise or args.zero_terminal_snr:
         changes |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
     if not changes:
         return

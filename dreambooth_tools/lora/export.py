@@ -12,6 +12,7 @@ import torch
 from dreambooth_tools.basics.definitions import DTYPES, Args, Tensors
 from dreambooth_tools.basics.earlier_releases import SIGNATURE
 from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.lora.layers import rank_and_alpha
 from dreambooth_tools.lora.model import TrainedModel
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import NO_LORA
@@ -70,7 +71,8 @@ def export_key(name: str) -> str:
 
 def export_scale(name: str, args: Args) -> float:
     """The file has alpha / rank multiplied into lora_B, so that it is right in a reader that ignores the header."""
-    return args.lora_alpha / args.rank if ".lora_B." in name else 1.0
+    rank, alpha = rank_and_alpha(name, args)
+    return alpha / rank if ".lora_B." in name else 1.0
 
 
 def check_has_lora(model: TrainedModel, lora: Tensors) -> None:
@@ -97,7 +99,7 @@ def diffusers_header(model: TrainedModel) -> dict[str, str]:
     for_inference = {"lora_alpha": model.args.rank, "lora_dropout": 0.0}  # diffusers would leave dropout switched on
     metadata = {}
     for component, config in model.lora_configs().items():
-        for key, value in (config | for_inference).items():
+        for key, value in (config | for_inference | {"alpha_pattern": config["rank_pattern"]}).items():
             metadata[f"{component}.{key}"] = value
     return {"lora_adapter_metadata": json.dumps(metadata)}
 

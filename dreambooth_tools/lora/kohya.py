@@ -10,6 +10,7 @@ from torch import Tensor
 from dreambooth_tools.basics.definitions import Tensors
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.lora.export import export_key
+from dreambooth_tools.lora.layers import rank_and_alpha
 
 KOHYA_PARTS = {"A": "lora_down.weight", "B": "lora_up.weight", "magnitude_vector": "dora_scale"}
 
@@ -37,19 +38,19 @@ def magnitude_for_comfyui(magnitude: Tensor, down: Tensor, up: Tensor, layer: An
 
 
 def kohya_tensors(lora: Tensors, family: Family) -> Tensors:
-    args = family.args
     tensors = {}
     for name, value in lora.items():
         path, part = export_key(name).removesuffix(".weight").split(".lora_")
         component, layer = path.split(".", 1)
         key = family.kohya_name(component, layer)
+        rank, alpha = rank_and_alpha(name, family.args)
         if part == "magnitude_vector":
             down = lora[name.replace("magnitude_vector", "A")]
-            up = lora[name.replace("magnitude_vector", "B")] * args.lora_alpha / args.rank
+            up = lora[name.replace("magnitude_vector", "B")] * alpha / rank
             own_name = name.partition(".lora_")[0].partition(".")[2]
             value = magnitude_for_comfyui(value, down, up, getattr(family.pipe, component).get_submodule(own_name))
         tensors[f"{key}.{KOHYA_PARTS[part]}"] = value
-        tensors[f"{key}.alpha"] = torch.tensor(float(args.lora_alpha))
+        tensors[f"{key}.alpha"] = torch.tensor(float(alpha))
     return tensors
 
 

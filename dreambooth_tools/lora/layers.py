@@ -13,9 +13,10 @@ from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.sequences import split_commas
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import NO_LORA, NO_TEXT_ENCODER
-from dreambooth_tools.options.types import POSITIVE
+from dreambooth_tools.options.types import POSITIVE, up_to
 
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
+RESNET_LAYERS = ("conv1", "conv2", "conv_shortcut", "time_emb_proj", "conv")  # a UNet's, outside its transformers
 
 
 def add_flags(parser: Parser) -> None:
@@ -24,6 +25,8 @@ def add_flags(parser: Parser) -> None:
     allowed = "takes one or more of q_proj, k_proj, v_proj and out_proj, and perhaps fc1 and fc2. Mend it"
     bad_layers: Conditions = {allowed: has_bad_encoder_layers}
     add("--lora_alpha", POSITIVE, None, "The LoRA is scaled by alpha / rank. Default: the rank.", idle=NO_LORA)
+    add("--conv_rank", up_to(4096), None, "Rank in a UNet's residual blocks and samplers.", needs=["lora_layers"])
+    add("--conv_alpha", POSITIVE, None, "Alpha there. Default: that rank.", needs=["conv_rank"])
     add(
         "--lora_layers",
         list,
@@ -60,6 +63,24 @@ def has_bad_encoder_layers(args: Args) -> bool:
 def is_lora(name: str) -> bool:
     """Whether a parameter belongs to an adapter."""
     return ".lora_" in name
+
+
+def rank_and_alpha(name: str, args: Args) -> tuple[int, float]:
+    """Those of the layer that a parameter belongs to."""
+    if args.conv_rank and name_ending(name.partition(".lora_")[0], 1) in RESNET_LAYERS:
+        return args.conv_rank, args.conv_alpha or args.conv_rank
+    return args.rank, args.lora_alpha
+
+
+def ranks_and_alphas(args: Args) -> dict[str, Any]:
+    """The same, as the arguments of peft's LoraConfig."""
+    own = {layer: rank_and_alpha(layer, args) for layer in RESNET_LAYERS if args.conv_rank}
+    return {
+        "r": args.rank,
+        "lora_alpha": args.lora_alpha,
+        "rank_pattern": {layer: rank for layer, (rank, _) in own.items()},
+        "alpha_pattern": {layer: alpha for layer, (_, alpha) in own.items()},
+    }
 
 
 def name_ending(layer: str, count: int) -> str:

@@ -53,7 +53,7 @@ def as_declared_type(value: Any, parameter: inspect.Parameter, flag: str) -> Any
         if is_number(value) and value % 1 == 0:
             return int(value)
         wanted = "a whole number"
-    elif isinstance(default, str):
+    elif isinstance(default, str) or (default is None and "str" in str(parameter.annotation)):
         if isinstance(value, str):
             return value
         wanted = "a word"

@@ -1,21 +1,25 @@
 """The optimizers of all parts, and the loss scaler, as one."""
 
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.lora.export import export_scale
 from dreambooth_tools.lora.model import TrainedModel
-from dreambooth_tools.optimisation.optimizers import OptimizerSpec, make_optimizer
+from dreambooth_tools.optimisation.optimizers import OptimizerSpec, is_schedule_free, make_optimizer
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import unless
 
 # From this step on: the factor that the fp16 loss scale grows by, and the steps between two growths.
 SCALER_STAGES = {0: (2.0, 25), 500: (1.8, 50), 1000: (1.6, 50), 2000: (1.3, 100), 4000: (1.15, 100)}
-LEARNT_IN_GROUPS = ("params", "d", "d_max", "d_numerator", "numerator_weighted", "k")  # by the adaptive optimizers
 
 
 def add_flags(parser: Parser) -> None:
@@ -42,6 +46,8 @@ class JointOptimizer:
         self.optimizers = {
             part: make_optimizer(spec.name, spec.settings, parameters[part]) for part, spec in specs.items()
         }
+        self.schedule_free = [optimizer for optimizer in self.optimizers.values() if is_schedule_free(optimizer)]
+        self.limit_norms: Callable[[], None] = lambda: None
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -55,6 +61,8 @@ class JointOptimizer:
             (group,) = self.optimizers[part].param_groups
             group["lr"] = spec.settings["lr"] * spec.schedule(step)
             rates[part] = float(group["lr"] * group.get("d", 1.0))
+            if group.get("relative_step"):  # Adafactor's own (Shazeer and Stern 2018)
+                rates[part] = min(1e-6 * (step + 1) if group["warmup_init"] else 1e-2, (step + 1) ** -0.5)
         if self.schedules_scaler:
             stage = max(start for start in SCALER_STAGES if start <= step)
             factor, interval = SCALER_STAGES[stage]
@@ -66,6 +74,16 @@ class JointOptimizer:
     def step(self) -> None:
         for optimizer in self.optimizers.values():
             optimizer.step()
+        self.limit_norms()
+
+    @contextmanager
+    def weights_for_use(self) -> Iterator[None]:
+        """Have the schedule-free optimizers put their average in the place of the weights that they train."""
+        for optimizer in self.schedule_free:
+            optimizer.eval()
+        yield
+        for optimizer in self.schedule_free:
+            optimizer.train()
 
     def zero_grad(self) -> None:
         for optimizer in self.optimizers.values():
@@ -84,8 +102,9 @@ class JointOptimizer:
                 continue
             optimizer = self.optimizers[part]
             (group,) = optimizer.param_groups
-            settings = {key: value for key, value in group.items() if key not in LEARNT_IN_GROUPS}
-            optimizer.load_state_dict(saved | {"param_groups": [saved["param_groups"][0] | settings]})
+            arguments = inspect.signature(type(optimizer)).parameters.keys() - {"params"} | spec.settings.keys()
+            settings = {key: value for key, value in group.items() if key in arguments}
+            optimizer.load_state_dict(saved | {"param_groups": [group | saved["param_groups"][0] | settings]})
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
 
@@ -105,6 +124,25 @@ def default_part(name: str, specs: dict[str, OptimizerSpec]) -> str:
     return "denoiser" if "denoiser" in specs else "text_encoder"
 
 
+def lora_plus_ratio(part: str, args: Args) -> float | None:
+    """How much faster lora_B learns than lora_A (Hayou et al. 2024)."""
+    own = args.text_encoder_lora_plus_ratio if part == "text_encoder" else None
+    return own or args.lora_plus_ratio
+
+
+@torch.no_grad()
+def limit_lora_norms(parameters: Mapping[str, Tensor], args: Args) -> None:
+    """The squared norm of B A is the sum of (B'B) * (A A'), so the change itself is never formed."""
+    for name, up in parameters.items():
+        if ".lora_B." in name:
+            down = parameters[name.replace(".lora_B.", ".lora_A.")]
+            products = (up.flatten(1).T @ up.flatten(1)) * (down.flatten(1) @ down.flatten(1).T)
+            norm = export_scale(name, args) * products.sum().clamp(min=0).sqrt()
+            factor = (args.max_lora_norm / norm).clamp(max=1).sqrt()
+            up.mul_(factor)
+            down.mul_(factor)
+
+
 def make_joint_optimizer(
     model: TrainedModel, specs: dict[str, OptimizerSpec], plan: Plan, accelerator: Any
 ) -> JointOptimizer:
@@ -112,6 +150,11 @@ def make_joint_optimizer(
     trainable = model.trainable()
     part_of = {name: default_part(name, specs) for name in trainable}
     all_specs = dict(specs)
+    for part, spec in specs.items():
+        ratio = lora_plus_ratio(part, model.args)
+        if ratio:
+            all_specs[f"{part}_B"] = replace(spec, settings=spec.settings | {"lr": ratio * spec.settings["lr"]})
+            part_of |= {name: f"{part}_B" for name in trainable if part_of[name] == part and ".lora_B." in name}
     for part, (members, own_settings) in model.optimised_apart.items():
         names = [name for name, parameter in trainable.items() if parameter in members]
         inherited = specs[default_part(names[0], specs)]
@@ -126,4 +169,7 @@ def make_joint_optimizer(
         parameters.setdefault(part_of[name], []).append(parameter)
     used_specs = {part: spec for part, spec in all_specs.items() if part in parameters}
     scaler = make_scaler(accelerator, model.args)
-    return JointOptimizer(used_specs, parameters, scaler, model.args.grad_scaler_schedule)
+    optimizer = JointOptimizer(used_specs, parameters, scaler, model.args.grad_scaler_schedule)
+    if model.args.max_lora_norm:
+        optimizer.limit_norms = partial(limit_lora_norms, trainable, model.args)
+    return optimizer

@@ -1,6 +1,8 @@
 """Which optimizer each part of the model has, and with which settings."""
 
 import inspect
+import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +12,14 @@ from torch import Tensor, nn
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame, require
-from dreambooth_tools.basics.notes import refuse
+from dreambooth_tools.basics.notes import note, refuse, warn_of_no_effect
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.optimisation.arguments import as_declared_type, parse_optimizer_args
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.optimisation.schedules import Schedule
 from dreambooth_tools.options.parser import Conditions, Parser
-from dreambooth_tools.options.rules import NO_TEXT_ENCODER, choices_of, unless
-from dreambooth_tools.options.types import AMOUNT, FRACTION, POSITIVE
+from dreambooth_tools.options.rules import NO_LORA, NO_TEXT_ENCODER, choices_of, unless
+from dreambooth_tools.options.types import AMOUNT, FRACTION, POSITIVE, lower_case
 
 OPTIMIZERS = {  # name: (module, class, pip package)
     "adamw": ("torch.optim", "AdamW", "torch"),
@@ -25,18 +27,40 @@ OPTIMIZERS = {  # name: (module, class, pip package)
     "lion": ("lion_pytorch", "Lion", "lion-pytorch"),
     "prodigy": ("prodigyopt", "Prodigy", "prodigyopt"),
     "dadaptation": ("dadaptation", "DAdaptAdam", "dadaptation"),
+    "adafactor": ("transformers.optimization", "Adafactor", "transformers"),
+    "came": ("came_pytorch", "CAME", "came-pytorch"),
 }
+ADAMW = ("adamw", "adamw8bit")
+AT_A_GIVEN_RATE = {"relative_step": False, "scale_parameter": False}  # Adafactor, which would otherwise choose one
+FALLBACK_RATE = 1e-4  # for an optimizer that has no default
+CHECK_ARGUMENTS = "Check --optimizer_args and --text_encoder_optimizer_args."
 PRODIGY_SETTINGS = ("beta3", "decouple", "safeguard_warmup", "use_bias_correction")
 NO_EPSILON: Conditions = {"on Lion": lambda args: choices_of(args, "optimizer") == {"lion"}}
 OTHER_OPTIMIZER: Conditions = {
-    "contradicts --optimizer. Remove one": lambda args: args.use_8bit_adam and "adamw" not in args.optimizer
+    "contradicts --optimizer. Remove one": lambda args: args.use_8bit_adam and args.optimizer not in ADAMW
 }
+
+
+class OptimizerNames(list[str]):
+    """The choices of --optimizer: the short names, and any dotted path."""
+
+    def __contains__(self, name: object) -> bool:
+        return name in OPTIMIZERS or bool(re.fullmatch(r"\w+(\.\w+)+", str(name)))
+
+
+def optimizer_name(text: str) -> str:
+    return text.strip() if "." in text else lower_case(text)
 
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Optimizer")
-    add("--optimizer", OPTIMIZERS, "adamw", "What you do not set takes this optimizer's own default.")
+    names = {"choices": OptimizerNames(OPTIMIZERS), "metavar": None}
+    add("--optimizer", optimizer_name, "adamw", "A name, or any optimizer's dotted path.", **names)
     add("--optimizer_args", list, None, "More arguments for the optimizer.", metavar="KEY=VALUE")
+
+    add = parser.section("Optimizer", idle=NO_LORA)
+    add("--lora_plus_ratio", POSITIVE, None, "LoRA+: lora_B's rate as a multiple of lora_A's.", resume="refuse")
+    add("--max_lora_norm", POSITIVE, None, "After each step, scale down a layer's change whose norm is above this.")
 
     add = parser.section("Optimizer", idle=unless("optimizer", "prodigy"))
     add("--prodigy_beta3", FRACTION, None, "Prodigy's beta3.")
@@ -45,7 +69,7 @@ def add_flags(parser: Parser) -> None:
     add("--prodigy_safeguard_warmup", bool, None, "Keep a warm-up out of Prodigy's estimate.")
 
     add = parser.section("Optimizer", idle=NO_TEXT_ENCODER)
-    add("--text_encoder_optimizer", OPTIMIZERS, None, "Default: the denoiser's.")
+    add("--text_encoder_optimizer", optimizer_name, None, "Default: the denoiser's.", **names)
     add("--text_encoder_optimizer_args", list, None, "Default: the denoiser's.", metavar="KEY=VALUE")
     add(
         "--text_encoder_lr",
@@ -55,6 +79,7 @@ def add_flags(parser: Parser) -> None:
         excludes=["text_encoder_lr_scale"],
     )
     add("--text_encoder_lr_scale", POSITIVE, None, "The encoder's rate as a multiple of the denoiser's.")
+    add("--text_encoder_lora_plus_ratio", POSITIVE, None, "Default: the denoiser's.", resume="refuse")
     add(
         "--adam_weight_decay_text_encoder",
         AMOUNT,
@@ -74,15 +99,44 @@ class OptimizerSpec:
 
 def optimizer_class(name: str) -> Any:
     """An optimizer from its own package."""
-    module, class_name, package = OPTIMIZERS[name]
-    return getattr(require(module, package, f"The optimizer {name}"), class_name)
+    module, _, class_name = name.rpartition(".")
+    package = module.partition(".")[0].replace("_", "-")
+    module, class_name, package = OPTIMIZERS.get(name, (module, class_name, package))
+    found = getattr(require(module, package, f"The optimizer {name}"), class_name, None)
+    if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer)):
+        raise UserError(f"{module} has no optimizer called {class_name}. Check the spelling in --optimizer.")
+    return found
 
 
-def make_optimizer(name: str, settings: dict[str, Any], parameters: Sequence[Tensor]) -> torch.optim.Optimizer:
-    """The optimizer, fused where torch has a fused one."""
+def make_optimizer(name: str, settings: dict[str, Any], parameters: Sequence[Tensor]) -> Any:
+    """The optimizer, ready to step, and fused where torch has a fused one."""
     fused = {"fused": True} if name == "adamw" and "foreach" not in settings else {}
-    with blame(f"{name} refuses its settings", "Check --optimizer_args and --text_encoder_optimizer_args."):
-        return optimizer_class(name)(parameters, **fused | settings)
+    own_rate = {"lr": None} if settings.get("relative_step") else {}
+    with blame(f"{name} refuses its settings", CHECK_ARGUMENTS):
+        optimizer = optimizer_class(name)(parameters, **fused | settings | own_rate)
+    if is_schedule_free(optimizer):
+        optimizer.train()
+    return optimizer
+
+
+def is_schedule_free(optimizer: Any) -> bool:
+    """Such an optimizer trains one set of weights, and gives another, their average, to be used."""
+    return hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+
+
+def try_optimizer(name: str, settings: dict[str, Any]) -> None:
+    """Have an optimizer refuse its settings before the model loads. Some read them only as they step."""
+    weight = nn.Parameter(torch.ones(2, 2))
+    weight.grad = torch.ones(2, 2)
+    optimizer = make_optimizer(name, settings, [weight])
+    if "bitsandbytes" not in type(optimizer).__module__:  # which steps on the GPU
+        with blame(f"{name} cannot step", CHECK_ARGUMENTS):
+            optimizer.step()
+
+
+def takes_flag(default: Any, value: Any) -> bool:
+    """Whether one of the flags for Adam fits an argument. Adafactor and CAME have two epsilons."""
+    return isinstance(default, tuple) == isinstance(value, tuple)
 
 
 def optimizer_settings(
@@ -93,28 +147,35 @@ def optimizer_settings(
     own = {key: parameter.default for key, parameter in signature.items() if parameter.default is not parameter.empty}
     if name == "prodigy":
         from_flags = from_flags | {key: getattr(args, f"prodigy_{key}") for key in PRODIGY_SETTINGS if key not in base}
-    chosen = {key: value for key, value in from_flags.items() if key in own and value not in (None, (None, None))}
+    given = {key: value for key, value in from_flags.items() if value not in (None, (None, None))}
+    chosen = {key: value for key, value in given.items() if key in own and takes_flag(own[key], value)}
+    for key in given.keys() - chosen.keys() if name != "lion" else ():
+        warn_of_no_effect(f"The flag for Adam's {key} has no effect on {name}, whose arguments go in --{flag}")
     if "betas" in chosen:
-        pairs = zip(chosen["betas"], own["betas"], strict=False)
+        pairs = itertools.zip_longest(chosen["betas"], own["betas"])
         chosen["betas"] = tuple(default if beta is None else beta for beta, default in pairs)
 
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.values())
     for key, value in parse_optimizer_args(getattr(args, flag), f"--{flag}").items():
         if key in chosen:
             raise UserError(f"--{flag}: {key} is also set by its own flag. Remove it.")
-        if key not in own:
+        if key not in own and not takes_any:
             raise UserError(f"--{flag}: {key} is not an argument of {name}. Remove it.")
-        chosen[key] = as_declared_type(value, signature[key], flag)
+        chosen[key] = as_declared_type(value, signature[key], flag) if key in own else value
 
     shown = {key: own[key] for key in ("lr", "betas", "eps", "weight_decay") if key in own}
-    settings = shown | base | chosen
-    make_optimizer(name, settings, [nn.Parameter(torch.zeros(1))])  # so that it refuses them before the model loads
+    settings = shown | (AT_A_GIVEN_RATE if name == "adafactor" else {}) | base | chosen
+    if settings.get("relative_step") and "lr" in chosen:
+        raise UserError(f"{name} chooses its own rate under relative_step. Remove that, or the flag for the rate.")
+    settings["lr"] = settings.get("lr") or FALLBACK_RATE
+    try_optimizer(name, settings)
     return settings
 
 
 def denoiser_spec(args: Args, family: type[Family], plan: Plan) -> OptimizerSpec:
     """The family's defaults hold for AdamW alone."""
     name = "adamw8bit" if args.use_8bit_adam else args.optimizer
-    base = family.adamw if "adamw" in name else {}
+    base = family.adamw if name in ADAMW else {}
     from_flags = {
         "lr": args.learning_rate,
         "betas": (args.adam_beta1, args.adam_beta2),
@@ -130,7 +191,7 @@ def text_encoder_spec(args: Args, family: type[Family], plan: Plan, denoiser: Op
     name = args.text_encoder_optimizer or denoiser.name
     peak = denoiser.settings["lr"]
     base = denoiser.settings if name == denoiser.name else {}
-    if "adamw" in name:
+    if name in ADAMW:
         base = family.adamw | base | family.adamw_for_text
     rate = peak * args.text_encoder_lr_scale if args.text_encoder_lr_scale else args.text_encoder_lr
     from_flags = {"lr": rate, "weight_decay": args.adam_weight_decay_text_encoder}
@@ -143,7 +204,7 @@ def check_rate(part: str, spec: OptimizerSpec, args: Args) -> None:
     """An optimizer that finds its own rate learns next to nothing under one that was meant for AdamW."""
     flag = "text_encoder_lr" if part == "text_encoder" and args.text_encoder_lr else "learning_rate"
     rate = getattr(args, flag)
-    if spec.name in ("prodigy", "dadaptation") and rate and rate == spec.settings["lr"] and rate < 0.1:
+    if re.search("prodigy|dadapt", spec.name) and rate and rate == spec.settings["lr"] and rate < 0.1:
         arguments = "text_encoder_optimizer_args" if part == "text_encoder" else "optimizer_args"
         problem = f"{spec.name} finds its own rate, which --{flag} {rate:g} would scale down"
         refuse(args, f"{problem}. Remove that flag, or, if you mean it, write --{arguments} lr={rate:g} in its place.")
@@ -154,7 +215,10 @@ def check_warmup(spec: OptimizerSpec, args: Args, plan: Plan) -> None:
     if schedule.warmup >= max(plan.steps, schedule.length):
         flag = "lr_warmup_steps" if args.lr_warmup_epochs is None else "lr_warmup_epochs"
         problem = f"A warm-up of {schedule.warmup:g} steps never reaches the rate in a run of {plan.steps}"
-        refuse(args, f"{problem}. Lower --{flag}, or give --lr_decay_steps to run the start of a longer schedule.")
+        if args.allow_unfinished_warmup:
+            note("chosen: a warm-up that outlasts the run, so that the rate is never reached")
+        else:
+            refuse(args, f"{problem}. Lower --{flag}, or give --lr_decay_steps to run the start of a longer schedule.")
 
 
 def make_optimizer_specs(args: Args, family: type[Family], plan: Plan) -> dict[str, OptimizerSpec]:

@@ -8,7 +8,7 @@ from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import NO_TEXT_ENCODER, NO_WARMUP, choices_of, unless
-from dreambooth_tools.options.types import AMOUNT, COUNT, POSITIVE
+from dreambooth_tools.options.types import AMOUNT, COUNT, FRACTION, POSITIVE
 
 CURVES: dict[str, Callable[[float], float]] = {  # each climbs from (0, 0) to (1, 1)
     "linear": lambda x: x,
@@ -37,6 +37,15 @@ def add_flags(parser: Parser) -> None:
     no_cycle = unless("lr_scheduler", "one_cycle")
     add("--text_encoder_lr_scheduler", SCHEDULES, None, "Default: the denoiser's.", idle=NO_TEXT_ENCODER)
     add("--lr_warmup_epochs", AMOUNT, None, "The warm-up in epochs.", excludes=["lr_warmup_steps"], idle=NO_WARMUP)
+    add(
+        "--lr_warmup_share",
+        FRACTION,
+        None,
+        "The warm-up as a share of the schedule.",
+        excludes=["lr_warmup_steps", "lr_warmup_epochs"],
+        idle=NO_WARMUP,
+    )
+    add("--allow_unfinished_warmup", bool, False, "Train even if the warm-up outlasts the run.", resume="accept")
     add("--lr_decay_steps", COUNT, None, "Length of the schedule. Default: the run's.", idle=is_constant)
     add(
         "--lr_step_rules",
@@ -94,6 +103,8 @@ class Schedule:
             return 0.3 * self.length
         if self.args.lr_warmup_epochs is not None:
             return round(self.args.lr_warmup_epochs * plan.steps_per_epoch)
+        if self.args.lr_warmup_share is not None:
+            return int(self.args.lr_warmup_share * self.length)
         if self.args.lr_warmup_steps is not None:
             return self.args.lr_warmup_steps
         return default_warmup(self.args, plan)

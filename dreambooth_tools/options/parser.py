@@ -87,7 +87,7 @@ class Parser(argparse.ArgumentParser):
             options = {"action": "extend", "nargs": "+", "metavar": "X"} | options
         elif callable(kind):
             metavars = {str: "TEXT", path_text: "PATH"}
-            options = {"type": kind, "metavar": metavars.get(kind, "N")}
+            options = {"type": kind, "metavar": metavars.get(kind, "N")} | options
         else:
             options = {"type": lower_case, "choices": list(kind)}
         if default is not None and default is not False:

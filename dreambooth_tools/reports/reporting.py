@@ -115,7 +115,7 @@ def say_how_to_use(run: Run) -> None:
         say(f"To generate with it:\n\n    {command}\n")
     with side_job("Writing the model card"):  # whose snippet this is
         say(f"In Python:\n\n{textwrap.indent(usage_snippet(run, str(folder), str), '    ')}\n")
-    if run.args.export_steps:
+    if run.args.export_steps or run.args.export_epochs:
         say(f"The LoRAs of earlier steps: {run.folder / 'steps'}")
     sampled = [record for record in run.progress.validations if record["samples"]]
     content = "Before and after" if len(sampled) > 1 else "The loss curve"

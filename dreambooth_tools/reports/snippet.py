@@ -88,7 +88,7 @@ def loading_the_model(run: Run, location: str, spell: SpellPath) -> list[str]:
         ]
     loading_the_base = loading_a_single_file if is_single_file(args) else loading_a_pipeline
     lines = loading_the_base(run, dtype, spell)
-    if not family.flow_matching and (args.prediction_type or is_single_file(args)):
+    if not family.flow_matching and (args.prediction_type or args.zero_terminal_snr or is_single_file(args)):
         lines.append(setting_the_scheduler(family))
     return lines + run.recipe.loading_the_result(run, location)
 

@@ -34,6 +34,7 @@ def add_flags(parser: Parser) -> None:
         excludes=["full_finetune"],
         idle=no_validation,
     )
+    add("--export_epochs", COUNT, None, "Epochs between those, besides.", excludes=["full_finetune"])
     add(
         "--output_named_copy",
         bool,
@@ -78,12 +79,13 @@ def keep_step(run: Run) -> None:
 
 
 def export_step(run: Run, is_validated: bool) -> None:
-    """Keep this step's LoRA in steps/, if --export_steps says so. The last step always counts."""
+    """Keep this step's LoRA in steps/, if --export_steps or --export_epochs says so. The last step always counts."""
     step = run.progress.step
-    interval = run.args.export_steps
-    if not (step and interval and run.accelerator.is_main_process):
+    epochs = run.args.export_epochs
+    intervals = [each for each in (run.args.export_steps, epochs and epochs * run.plan.steps_per_epoch) if each]
+    if not (step and intervals and run.accelerator.is_main_process):
         return
-    is_due = is_validated if interval == "auto" else step % interval == 0
+    is_due = any(is_validated if interval == "auto" else step % interval == 0 for interval in intervals)
     if is_due or step == run.plan.steps:
         keep_step(run)
 

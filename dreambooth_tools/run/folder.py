@@ -93,7 +93,7 @@ def check_folder(args: Args, results: Sequence[str], checkpoint: Checkpoint | No
     for step, path in states_in(folder):
         if step > start and (step <= plan.steps or manifest.is_ours(path)):
             paths.append(path)
-    if args.export_steps:
+    if args.export_steps or args.export_epochs:
         for path, step in exported_steps(folder).items():
             unnumbered = path.stem.rpartition("-")[0] + path.suffix
             if step > start and unnumbered in file_names(args):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,13 @@ class Weights:
         self.average = {name: value.detach().clone() for name, value in parameters.items() if ema_decay}
         self.best: Tensors = {}
         self.set_aside: Tensors = {}  # the live weights, while the average is in their place
+        self.for_use: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def follow(self, optimizer: JointOptimizer) -> None:
+        """Keep a schedule-free optimizer's own average as the average, or under --ema_decay take the mean of that."""
+        if optimizer.schedule_free:
+            self.for_use = optimizer.weights_for_use
+            self.average = {name: value.detach().clone() for name, value in self.parameters.items()}
 
     def live(self) -> Tensors:
         """What the optimizer works on."""
@@ -88,7 +95,8 @@ class Weights:
         """Move the average. Dividing by 1 - decay^step, as Adam does, keeps the untrained start out of it."""
         if self.average:
             weight = (1 - self.ema_decay) / (1 - self.ema_decay**step)
-            patches.lerp_each(list(self.average.values()), list(self.live().values()), weight)
+            with self.for_use():
+                patches.lerp_each(list(self.average.values()), list(self.live().values()), weight)
 
     def keep_as_best(self) -> None:
         self.best = {name: value.to("cpu", copy=True) for name, value in self.exported().items()}
@@ -153,6 +161,9 @@ class Run:
     may_be_saved: bool = True  # false after a divergence, or a crash in the middle of an update
     is_stopping: bool = False  # then a save has only seconds
     has_stale_best: bool = False  # whether best/ could not be brought up to date
+
+    def __post_init__(self) -> None:
+        self.weights.follow(self.optimizer)
 
     def __repr__(self) -> str:
         prompts = format_first_few([repr(prompt) for prompt in self.model.prompts])

@@ -19,7 +19,7 @@ from dreambooth_tools.data import (
 from dreambooth_tools.families import catalog
 from dreambooth_tools.loading import memory_options, pipeline, quantization, scheduler
 from dreambooth_tools.lora import export, init_lora, layers, model, reading, training_adapter
-from dreambooth_tools.optimisation import joint, optimizers, schedules
+from dreambooth_tools.optimisation import joint, loss_options, optimizers, schedules
 from dreambooth_tools.options import config, hub
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.types import COUNT
@@ -82,6 +82,7 @@ MODULES_WITH_FLAGS = (
     reading,
     model,
     state,
+    loss_options,
     optimizers,
     schedules,
     validator,

@@ -21,6 +21,7 @@ from dreambooth_tools.loading.machine import loads_only_in_int8
 from dreambooth_tools.loading.quantization import multiplies_in_int8, quantization_of
 from dreambooth_tools.lora.layers import adaptable_layers, layers_ending_in
 from dreambooth_tools.optimisation.arguments import parse_optimizer_args
+from dreambooth_tools.optimisation.optimizers import ADAMW
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import has_pairs
@@ -89,7 +90,7 @@ def average_decay(args: Args) -> float:
 
 def training_values(args: Args, family: type[Family], denoiser: Any) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    if "adamw" in args.optimizer and "lr" not in parse_optimizer_args(args.optimizer_args, "--optimizer_args"):
+    if args.optimizer in ADAMW and "lr" not in parse_optimizer_args(args.optimizer_args, "--optimizer_args"):
         values["learning_rate"] = 1e-4
     values["max_train_steps"] = PRESET_STEPS
     values["train_batch_size"] = 1

@@ -180,3 +180,20 @@ def test_a_weight_that_the_loader_drops_is_found_though_it_repeats_others(tiny_m
     save_file(tensors | {f"{layer}.dora_scale": torch.ones(3 * width, 1)}, file)
     with pytest.raises(trainer.UserError, match="leaves out 1 tensor .*qkv.dora_scale"):
         read_lora(file, "--init_lora", args, Flux)
+
+
+def test_residual_blocks_have_a_rank_of_their_own_in_both_files_and_on_the_way_back(tmp_path):
+    flags = "--lora_layers to_q,conv1,conv --rank 8 --lora_alpha 2 --conv_rank 2 --conv_alpha 3 --learning_rate 1e-2"
+    run = train(tmp_path / "a", flags + " --export_epochs 1 --max_train_steps 4")
+    layers = {name: layer for name, layer in run.model.named_modules() if hasattr(layer, "lora_A")}
+    assert {(layer.r["default"], layer.scaling["default"]) for layer in layers.values()} == {(8, 0.25), (2, 1.5)}
+    live = {name: layer.get_delta_weight("default").cpu() for name, layer in layers.items()}
+    torch.testing.assert_close(changes(DATA / "base", tmp_path / "a" / LORA), live)
+    kohya = load_file(tmp_path / "a" / KOHYA)
+    for name, change in live.items():
+        key = "lora_" + name.replace(".", "_")
+        down, up = (kohya[f"{key}.lora_{half}.weight"].flatten(1) for half in ("down", "up"))
+        torch.testing.assert_close(up @ down * kohya[f"{key}.alpha"] / len(down), change.flatten(1))
+    assert sorted(path.stem[-1] for path in (tmp_path / "a" / "steps").glob("*_kohya*")) == ["3", "4"]
+    train(tmp_path / "b", STILL + f"--init_lora {tmp_path / 'a'}")
+    assert_starts_as(tmp_path / "a" / LORA, tmp_path / "b")

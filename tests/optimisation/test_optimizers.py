@@ -3,12 +3,18 @@
 import sys
 
 import bitsandbytes
+import came_pytorch
 import dadaptation
+import diffusers
 import lion_pytorch
+import numpy as np
 import prodigyopt
 import pytest
+import schedulefree
 import torch
-from runs import assert_same, lora, metrics, options, train, trainer
+from PIL import Image
+from runs import DATA, LORA, SAMPLES, assert_same, lora, metrics, options, train, trainer, watch_gradients
+from transformers.optimization import Adafactor, AdafactorSchedule
 
 from dreambooth_tools.families.stable_diffusion import StableDiffusionXL
 from dreambooth_tools.optimisation.joint import JointOptimizer
@@ -46,6 +52,10 @@ def joint(flags, parameter):
             {"use_bias_correction": True, "decouple": False, "d_coef": 2},
         ),
         ("--optimizer dadaptation --adam_weight_decay 0.1", dadaptation.DAdaptAdam, {"weight_decay": 0.1}),
+        ("--optimizer Adafactor", Adafactor, {"lr": 1e-4, "relative_step": False, "scale_parameter": False}),
+        ("--optimizer came --adam_beta2 0.9", came_pytorch.CAME, {"lr": 1e-4, "betas": (0.9, 0.9, 0.9999)}),
+        ("--optimizer came_pytorch.CAME --learning_rate 1e-3", came_pytorch.CAME, {"lr": 1e-3}),
+        ("--optimizer torch.optim.SGD --optimizer_args momentum=0.9", torch.optim.SGD, {"momentum": 0.9}),
     ],
 )
 def test_against_the_package(flags, kind, settings):
@@ -158,3 +168,97 @@ def test_the_encoder_alone(tmp_path, capsys):
     assert {key.split(".")[0] for key in lora(tmp_path)} == {"text_encoder"}
     assert "text_encoder: lion(lr=0.0001" in capsys.readouterr().out
     assert metrics(tmp_path)[0]["text_encoder_lr"] == 1e-4
+
+
+def test_adafactor_may_choose_its_own_rate():
+    mine, theirs = (torch.nn.Parameter(torch.ones(4, 4)) for _ in range(2))
+    ours = joint("--optimizer adafactor --optimizer_args relative_step=true warmup_init=true", mine)
+    direct = Adafactor([theirs], scale_parameter=False, warmup_init=True)
+    for step in range(3):
+        mine.grad = theirs.grad = torch.ones(4, 4)
+        rate = ours.set_rates(step)["denoiser"]
+        ours.step()
+        direct.step()
+        assert [rate] == pytest.approx(AdafactorSchedule(direct).get_lr())
+    assert torch.equal(mine, theirs) and mine.max() < 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--optimizer os.system", "os has no optimizer called system"),
+        ("--optimizer no_such.Adam", "pip install no-such"),
+        ("--optimizer adafactor --learning_rate 1e-4 --optimizer_args relative_step=1", "chooses its own rate"),
+        ("--optimizer torch.optim.LBFGS", "cannot step"),
+    ],
+)
+def test_an_optimizer_that_cannot_work_is_refused_early(flags, message):
+    with pytest.raises(trainer.UserError, match=message):
+        recipes(flags)
+
+
+def replayed(make_optimizer, start, gradients):
+    """The weights after those gradients, under an optimizer that is used directly."""
+    weights = {name: torch.nn.Parameter(value.clone()) for name, value in start.items()}
+    optimizer = make_optimizer(weights)
+    getattr(optimizer, "train", lambda: None)()
+    for gradient in gradients:
+        for weight, part in zip(weights.values(), gradient.split([w.numel() for w in start.values()]), strict=True):
+            weight.grad = part.view_as(weight).clone()
+        optimizer.step()
+    getattr(optimizer, "eval", lambda: None)()
+    return {name: weight.data for name, weight in weights.items()}
+
+
+def watched_run(output, flags, monkeypatch):
+    start = {}
+
+    def note_the_start(run):
+        start.update({name: value.cpu().clone() for name, value in run.weights.live().items()})
+
+    monkeypatch.setattr(trainer, "before_training", note_the_start)
+    gradients = watch_gradients(monkeypatch)
+    run = train(output, f"--max_grad_norm 0 --max_train_steps 4 --learning_rate 1e-2 {flags}")
+    return {name: value.cpu() for name, value in run.weights.exported().items()}, start, gradients
+
+
+def test_a_schedule_free_optimizer_exports_and_samples_its_average(tmp_path, monkeypatch):
+    flags = "--optimizer schedulefree.AdamWScheduleFree " + SAMPLES
+    exported, start, gradients = watched_run(tmp_path, flags, monkeypatch)
+    expected = replayed(lambda weights: schedulefree.AdamWScheduleFree(weights.values(), lr=1e-2), start, gradients)
+    torch.testing.assert_close(exported, expected)
+    pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
+    pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
+    pipe.load_lora_weights(tmp_path, weight_name=LORA)
+    (stock,) = pipe("a photo of sks ball", num_inference_steps=2, generator=torch.manual_seed(0)).images
+    ours = Image.open(tmp_path / "samples" / "step-000004-prompt-0-0.png")
+    assert np.abs(np.asarray(ours, dtype=int) - np.asarray(stock)).max() <= 1
+
+
+@pytest.mark.parametrize("name", ["schedulefree.AdamWScheduleFree", "came", "adafactor --lora_plus_ratio 4"])
+def test_a_resume_under_another_optimizer_is_exact(name, tmp_path):
+    flags = f"--optimizer {name} --learning_rate 1e-2 --max_train_steps 4 --checkpointing_steps 2 "
+    train(tmp_path / "whole", flags)
+    train(tmp_path / "half", flags + "--max_train_steps 2")
+    assert_same(tmp_path / "whole" / "checkpoint-2", tmp_path / "half")
+    train(tmp_path / "half", flags + "--resume_from_checkpoint latest")
+    assert_same(tmp_path / "whole", tmp_path / "half")
+
+
+def test_lora_plus_gives_each_half_its_rate(tmp_path, monkeypatch):
+    flags = "--lora_plus_ratio 4 --train_text_encoder --text_encoder_lora_plus_ratio 2"
+    exported, start, gradients = watched_run(tmp_path, flags, monkeypatch)
+
+    def in_groups(weights):
+        ratios = {name: 1 if "lora_A" in name else 4 if name.startswith("unet") else 2 for name in weights}
+        return torch.optim.AdamW([{"params": [weights[name]], "lr": 1e-2 * ratios[name]} for name in weights])
+
+    torch.testing.assert_close(exported, replayed(in_groups, start, gradients))
+
+
+def test_no_layers_change_outgrows_the_limit(tmp_path):
+    train(tmp_path, "--learning_rate 1e-2 --lora_alpha 2 --max_lora_norm 0.01 --lora_layers to_q,conv1")
+    tensors = lora(tmp_path)
+    ups = {key: value for key, value in tensors.items() if "lora_B" in key}
+    norms = [(up.flatten(1) @ tensors[key.replace("_B", "_A")].flatten(1)).norm() for key, up in ups.items()]
+    assert max(norms) == pytest.approx(0.01, rel=1e-4)

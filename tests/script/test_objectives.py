@@ -11,6 +11,7 @@ from runs import DATA, metrics, options, prior, train, trainer
 
 from dreambooth_tools.families.flux import Flux
 from dreambooth_tools.families.sd3 import StableDiffusion3
+from dreambooth_tools.optimisation.loss_options import noise_offsets, with_coarse_layers
 
 CLEAN, NOISE = torch.randn(2, 4, 4, 3, 3, generator=torch.manual_seed(0))
 
@@ -99,3 +100,51 @@ def test_noise_offset_shifts_whole_channels(batches, tmp_path):
     shift = batches[1].noise - batches[0].noise
     assert shift.std(dim=(2, 3)).max() < 1e-6
     assert shift.std().item() == pytest.approx(0.5, abs=0.1)
+
+
+@pytest.mark.parametrize("kind", [trainer.DDPM, trainer.FlowMatching])
+def test_the_times_fill_their_range(kind):
+    family = family_with(diffusers.DDPMScheduler().config)
+    objective = kind(options("--min_timestep 200 --max_timestep 700", Flux), family)
+    times = np.array([objective.time_for(quantile, 8, 8) for quantile in (0, 0.5, 0.9999)])
+    assert times / (1000 if kind is trainer.DDPM else 1) == pytest.approx([0.2, 0.45, 0.7], abs=2e-3)
+    with pytest.raises(trainer.UserError, match="must be below --max_timestep"):
+        options("--min_timestep 700 --max_timestep 200")
+
+
+@pytest.mark.parametrize(
+    ("flags", "thresholds"),
+    [
+        ("--huber_schedule constant --huber_threshold 0.2 --huber_scale 2", [0.4, 0.4]),
+        ("--huber_schedule exponential --huber_threshold 0.01", [1, 0.1]),
+        ("--huber_threshold 0.2", [0.2 + 0.8 / 1.01**2, 0.2 + 0.8 / 4.4430**2]),  # sigma is 0.01 and 3.443
+    ],
+)
+def test_the_huber_loss_is_square_near_zero_and_linear_beyond_its_threshold(flags, thresholds):
+    args = options(f"--loss_type huber {flags}")
+    objective = trainer.DDPM(args, family_with(diffusers.DDPMScheduler().config))
+    zeros = torch.zeros(2, 1, 1, 1, dtype=torch.float64)
+    batch = SimpleNamespace(args=args, latents=zeros, noise=zeros, time=torch.tensor([0, 500]), mask=1)
+    batch.text = batch.examples = None
+
+    def loss(error):
+        return trainer.compute_loss(lambda *_: zeros + error, objective, batch).tolist()
+
+    assert loss(1e-2) == pytest.approx([1e-4, 1e-4], rel=1e-2)
+    assert loss(-1e5) == pytest.approx([2e5 * threshold for threshold in thresholds], rel=5e-3)
+    args.loss_type = "l1"
+    assert loss(-3) == [3, 3]
+
+
+def test_coarse_noise_keeps_its_deviation_and_has_a_larger_mean():
+    noise = torch.randn(200, 4, 32, 32, generator=torch.manual_seed(0))
+    generators = [torch.Generator().manual_seed(seed + 1) for seed in range(200)]
+    coarse = with_coarse_layers(noise, generators, options("--multires_noise_iterations 6"))
+    assert coarse.std() == pytest.approx(1, abs=0.01)
+    assert coarse.mean(dim=(2, 3)).std() > 1.3 * noise.mean(dim=(2, 3)).std()
+
+
+def test_an_adaptive_offset_follows_each_channels_mean():
+    latents = torch.tensor([-2.0, 0.0]).view(1, 2, 1, 1)
+    offsets = noise_offsets(latents, options("--noise_offset 0.05 --adaptive_noise_scale 0.01"))
+    assert offsets.flatten().tolist() == pytest.approx([0.07, 0.05])
