@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from compare_demo import lay_out_photos, train
-from demo_judge import SECOND_PROMPT, draw, judge, judge_two, subject_share
+from demo_judge import SECOND_PROMPT, STYLE_PROMPT, draw, judge, judge_style, judge_two, subject_share
 from mock_hub import TOKEN, mock_hub, online
 from PIL import Image
 from runs import DATA, KOHYA, LAUNCHER, LORA, PROMPT, PYTHON, ROOT, SAMPLES, SCRIPT, launch, step_of
@@ -177,3 +177,13 @@ def test_the_installed_commands_train_and_compare_which_needs_no_script(tmp_path
 
 def test_the_base_is_small():
     assert sum(path.stat().st_size for path in DATA.rglob("*")) < 15e6
+
+
+@pytest.mark.slow
+def test_a_style_carries_to_an_object_that_its_pictures_lack(tmp_path):
+    flags = f"--preset style --instance_prompt '{STYLE_PROMPT}' --learning_rate 3e-3 --seed 0 "
+    train(
+        "transformer", DATA / "large" / "style", tmp_path, flags + "--subject_score_model none --validation_steps 600"
+    )
+    in_the_style, without_the_trigger = judge_style(tmp_path)
+    assert in_the_style >= 50 and without_the_trigger <= 5

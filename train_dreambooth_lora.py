@@ -67,6 +67,7 @@ from dreambooth_tools.families.base import Family, Sample  # noqa: F401
 from dreambooth_tools.families.catalog import BUILT_IN_FAMILIES
 from dreambooth_tools.families.stable_diffusion import StableDiffusion  # noqa: F401
 from dreambooth_tools.fitting import fit
+from dreambooth_tools.foreign import door
 from dreambooth_tools.loading import machine
 from dreambooth_tools.lora import export, kohya, layers
 from dreambooth_tools.lora.export import serialize
@@ -339,8 +340,8 @@ def after_step(run: Run, metrics: dict[str, float]) -> None:
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """The defaults, overridden by --config, overridden by the command line."""
-    return values.parse_options(build_parser(), argv)
+    """The defaults, overridden by --config, overridden by the command line. Either may be another trainer's."""
+    return door.parse_options(build_parser(), argv, FAMILIES)
 
 
 def build_parser() -> Parser:
@@ -362,9 +363,7 @@ def build_parser() -> Parser:
     add("--revision", str, None, "Branch, tag or commit of a Hub model.", idle=rules.LOCAL_MODEL)
     add("--variant", str, None, "Variant of the weights, such as fp16; '' for the plain ones.", idle=rules.SINGLE_FILE)
     add("--tokenizer_name", path_text, None, "A tokenizer to use in place of the model's first.")
-    add(
-        "--tokenizer_max_length", types.up_to(8192), None, "Prompt length in tokens: 77, or up to 225 for SD and SDXL."
-    )
+    add("--tokenizer_max_length", types.up_to(8192), None, "Prompt length in tokens: 77; up to 225 for SD and SDXL.")
     add("--text_encoder_use_attention_mask", bool, False, "Hide padding from the text encoder (SD; IF always does).")
     add("--class_labels_conditioning", ["timesteps"], None, "What IF stage II gets as labels; always the timesteps.")
 
@@ -573,10 +572,10 @@ class DreamBoothDataset:
 
     def round_of_turns(self, sizes: list[Size], repeats: list[int]) -> list[Turn]:
         """A round of batches, which favours no photo. `repeats` is for each resolution, from the largest down."""
-        groups: dict[tuple[Size, int], Bucket] = {}
+        groups: dict[object, Bucket] = {}
         for index, photo in enumerate(self.photos):
             for size, count in zip(buckets.buckets_for(photo, sizes, self.args), repeats, strict=False):
-                bucket = groups.setdefault((size, count), Bucket(size, [], count))
+                bucket = groups.setdefault((View.at(photo, size).shapes, count), Bucket(size, [], count))
                 bucket.members += [index] * self.args.repeats * photo.subject.repeats
         return [(bucket, turn) for bucket in groups.values() for turn in range(len(bucket.members) * bucket.repeats)]
 
@@ -597,7 +596,8 @@ class DreamBoothDataset:
         flip = args.random_flip and uniform(*key, "flip") < 0.5
         view = View.at(photo, size, 0.5 if args.center_crop else offset, flip)
 
-        prompt = self.prompt(index, is_class, variant=hash_of(*key, "tags") % args.caption_variants)
+        variant = tags.variant_for(photo, position // len(self.photos), hash_of(*key, "tags"), args)
+        prompt = self.prompt(index, is_class, variant)
         if is_class:
             return Example(view, prompt, hash_of(*key), args.prior_loss_weight, is_class=True)
         if uniform(*key, "bare") < args.bare_prompt_share:  # people prompt with that, whatever the captions say
@@ -607,11 +607,11 @@ class DreamBoothDataset:
         return Example(view, prompt, hash_of(*key))
 
     def prompt(self, index: int, is_class: bool, variant: int) -> str:
-        """A photo's caption, in one of the few arrangements of its tags, or else its subject's prompt."""
+        """One of a photo's captions, in one of the few arrangements of its tags, or else its subject's prompt."""
         photo = self.class_photos[index] if is_class else self.photos[index]
         if not photo.caption:
             return photo.subject.prompt
-        return tags.arrange_tags(photo, self.args, key=(self.args.seed, is_class, index, variant))
+        return tags.arrange_tags(photo, variant, self.args, key=(self.args.seed, is_class, index))
 
     def class_prompt(self, photo: Photo, prompt: str) -> str:
         """A photo's prompt with the class in the subject's place, for output preservation."""
@@ -665,7 +665,7 @@ class DreamBoothDataset:
     def all_prompts(self) -> set[str]:
         """Every prompt that the stream can give, however long the run."""
         prompts = {""} if self.args.caption_dropout else set()
-        for variant in range(self.args.caption_variants):
+        for variant in range(tags.count_variants(self.photos + self.class_photos, self.args)):
             for index, photo in enumerate(self.photos):
                 prompt = self.prompt(index, is_class=False, variant=variant)
                 prompts.add(prompt)
@@ -689,7 +689,7 @@ class Batch:
     mask: Tensor  # (batch, 1, height, width), with a mean of 1 in each row
     weight: Tensor
     is_class: Tensor
-    text: Tensors  # from the frozen encoders, unless they all train; in editing, with the reference's latents
+    text: Tensors  # from the frozen encoders, unless they all train; in editing, with the references' latents
     args: Args = field(repr=False)  # the run's options, for a loss that needs them
     metrics: Tensors = field(default_factory=dict)  # the mean of whatever a loss puts here is logged
 

@@ -16,6 +16,7 @@ from dreambooth_tools.basics.files import is_valid_text
 from dreambooth_tools.basics.notes import say_notes
 from dreambooth_tools.basics.process import check_versions, run_command, set_up_libraries
 from dreambooth_tools.data.captioner import DEFAULT_MODEL, QUESTIONS, write_captions
+from dreambooth_tools.data.captions import suffix_text
 from dreambooth_tools.data.doubts import KEEP_FLAG
 from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.subjects import Subject
@@ -30,6 +31,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     add("--instance_prompt", required=True, help="Names the subject, as in training. Each caption begins with it.")
     add("--preset", choices=QUESTIONS, default="subject", help="What is to be learnt. Default: %(default)s.")
     add("--model", default=DEFAULT_MODEL, help="Hub id or folder. Default: %(default)s.")
+    add("--caption_extension", type=suffix_text, help="Suffix of the captions that exist, if not .txt or .caption.")
     add(KEEP_FLAG, action="store_true", help="Caption the pictures that this flag of the trainer keeps, too.")
     add("--cache_dir", type=path_text, help="Where downloaded models are kept.")
     args = parser.parse_args(argv)
@@ -41,7 +43,9 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 def main(args: Args) -> None:
     check_versions()
     set_up_libraries()
-    as_in_training = Args(image_column="image", caption_column=None, concepts_list=None, **vars(args))
+    as_in_training = Args(
+        image_column="image", caption_column=None, concepts_list=None, pair_endings=None, **vars(args)
+    )
     photos = folder_photos(Path(args.instance_data_dir), "--instance_data_dir", as_in_training)
     say_notes()
     photos = [replace(photo, subject=Subject(args.instance_prompt)) for photo in photos]

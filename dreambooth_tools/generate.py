@@ -41,7 +41,14 @@ from dreambooth_tools.options.types import AMOUNT, IMAGE_SIDE, REAL, SAMPLING_ST
 from dreambooth_tools.options.values import with_values
 from dreambooth_tools.sources.addresses import local_file, public_name
 from dreambooth_tools.validation.generation import a1111_parameters, save_png
-from dreambooth_tools.validation.samples import SAMPLERS, check_sides, fill_in_triggers, parse_samples, seeds_of
+from dreambooth_tools.validation.samples import (
+    SAMPLERS,
+    check_sides,
+    fill_in_triggers,
+    parse_samples,
+    reference_settings,
+    seeds_of,
+)
 
 AS_TRAINER_FLAGS = {
     "count": "num_validation_images",
@@ -68,7 +75,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     add("--strength", type=REAL, default=1.0, help="Of the LoRA. Default: 1.")
     add("--second_lora", type=path_text, help="Another run or file for the same base, such as a style.")
     add("--second_strength", type=REAL, help="Default: 1.")
-    add("--reference", type=path_text, help="The picture to edit, or for IF stage II to enlarge.")
+    add("--reference", type=path_text, nargs="+", action="extend", help="Pictures to edit, or for IF II to enlarge.")
     add("--negative_prompt", help="Default: that of the run's samples.")
     add("--steps", type=SAMPLING_STEPS, help="Default: those of the run's samples, or the base's usual ones.")
     add("--guidance", type=AMOUNT, help="The same.")
@@ -86,7 +93,8 @@ def choose_options(options: Args) -> tuple[Args, type[Family]]:
     """The trainer's options that generate as this command is told to."""
     given = {flag: vars(options)[name] for name, flag in AS_TRAINER_FLAGS.items() if vars(options)[name] is not None}
     overrides: dict[str, Any] = {"validation_seed": secrets.randbits(32)} | given | options.overrides
-    overrides["validation_image"] = [options.reference] if options.reference else None
+    overrides["validation_image"] = options.reference
+    overrides["validation_prompt"] = [options.prompt]
     if Path(options.lora).is_dir():
         args, family = sampling_options(Path(options.lora), overrides)
     elif "pretrained_model_name_or_path" in overrides:
@@ -103,7 +111,7 @@ def choose_sample(options: Args, args: Args, family: type[Family]) -> Sample:
         texts = fill_in_triggers(texts, find_subjects(args)) if Path(options.lora).is_dir() else []
     if len(texts) != 1:
         raise UserError("[trigger] can stand only for the one subject of a run. Write the trigger out.")
-    (sample,) = parse_samples(texts, args, family, View)
+    (sample,) = parse_samples([texts[0] + reference_settings(args.validation_image or [])], args, family, View)
     check_sides([sample], family)
     return sample
 

@@ -21,6 +21,7 @@ from dreambooth_tools.basics.notes import notes
 from dreambooth_tools.loading.detection import with_family_defaults
 from dreambooth_tools.loading.pipeline import load_family
 from dreambooth_tools.optimisation.plan import Plan
+from dreambooth_tools.options.parser import ONE_FOLDER, name_of, split_flags
 from dreambooth_tools.run.state import Progress
 from dreambooth_tools.speed.budget import MemoryLog
 
@@ -54,7 +55,14 @@ def words(output, flags="", *more):
     steps = [] if "--num_train_epochs" in flags else ["--max_train_steps", 2]
     base = ["--pretrained_model_name_or_path", DATA / "base", *prompt, "--output_dir", output]
     usual = shlex.split("--resolution 32 --train_batch_size 2 --seed 0 --report_to none")
-    return [str(word) for word in (*base, *photos, *steps, *usual, *shlex.split(flags), *more)]
+    return with_last_folders([*base, *photos, *steps, *usual, *shlex.split(flags), *more])
+
+
+def with_last_folders(line):
+    """A command line with only the last of each flag that names photos, since a second is refused."""
+    groups = split_flags([str(word) for word in line])
+    last = {name_of(group): group for group in groups if name_of(group) in ONE_FOLDER}
+    return [word for group in groups if last.get(name_of(group), group) is group for word in group]
 
 
 def options(flags="", family=trainer.StableDiffusion):

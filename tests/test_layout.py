@@ -12,7 +12,7 @@ import dreambooth_tools
 PACKAGE = ROOT / "dreambooth_tools"
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 BOTTOM_UP = ["basics", "options", "data", "speed", "sources", "families", "loading", "cache", "lora", "optimisation"]
-BOTTOM_UP += ["run", "validation", "reports", "fitting", "setup", "finished", "caption", "generate"]
+BOTTOM_UP += ["run", "validation", "reports", "fitting", "setup", "foreign", "finished", "caption", "generate"]
 BOTTOM_UP += ["compare", "evaluate"]
 
 

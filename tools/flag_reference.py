@@ -1,4 +1,4 @@
-"""Write docs/flags.md from the trainer's parser.
+"""Write docs/flags.md from the trainer's parser, and the tables of docs/sd-scripts.md from those of its door.
 
 python tools/flag_reference.py
 """
@@ -10,6 +10,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 import train_dreambooth_lora as trainer  # noqa: E402
+from dreambooth_tools.foreign import ai_toolkit, sd_scripts  # noqa: E402
+from dreambooth_tools.foreign.translation import Table  # noqa: E402
 from dreambooth_tools.options.parser import Flag  # noqa: E402
 
 HEAD = """# Flags
@@ -17,6 +19,8 @@ HEAD = """# Flags
 `python tools/flag_reference.py` writes this page from the script's parser. A switch `--x` is turned off by `--no_x`.
 The last column says what [a resume](reliability.md#resuming) does if the flag has changed.
 """
+OTHER_TRAINERS = ROOT / "docs" / "sd-scripts.md"
+TABLES = "`python tools/flag_reference.py` writes these tables from the code's.\n"
 ON_RESUME = {
     "report": "Reported",
     "refuse": "Refused",
@@ -36,8 +40,8 @@ def meaning(flag: Flag) -> str:
         sentences.append(f"Only for {', '.join(families)}.")
     needs = f"--no_{flag.name} needs" if flag.default is True else "Needs"
     for words, names in {needs: flag.needs, "Not with": flag.excludes}.items():
-        spelt = [f"--{name}".replace(" or ", " or --") for name in names]
-        sentences += [f"{words} {', '.join(spelt)}."] if names else []
+        flags = [f"--{name}".replace(" or ", " or --") for name in names]
+        sentences += [f"{words} {', '.join(flags)}."] if names else []
     sentences += [f"No effect {', or '.join(flag.idle)}."] if flag.idle else []
     return " ".join(sentences).replace("|", "\\|")
 
@@ -55,5 +59,36 @@ def reference() -> str:
     return "\n".join(lines)
 
 
+def spelt(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def grouped(table: dict[str, str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for key, value in table.items():
+        groups.setdefault(value, []).append(key)
+    return groups
+
+
+def rows_of(table: Table) -> list[str]:
+    same = [key for key, flag in table.renamed.items() if key == flag]
+    renamed = grouped({key: flag for key, flag in table.renamed.items() if key != flag})
+    rows = [(same, "The same")] if same else []
+    rows += [(keys, f"`--{flag}`") for flag, keys in renamed.items()]
+    rows += [(rule.keys, rule.meaning) for rule in table.rules]
+    rows += [(keys, f"Differs: {words}") for words, keys in grouped(table.different).items()]
+    rows += [(keys, f"**Refused.** {advice}") for advice, keys in grouped(table.refused).items()]
+    lines = [f"### {table.trainer}", "", "| There | Here, with the default there |", "| --- | --- |"]
+    lines += [f"| {spelt(keys)} | {words} |" for keys, words in rows]
+    return [*lines, "", f"<details><summary>Not needed here</summary>\n\n{spelt(table.needless)}\n\n</details>", ""]
+
+
+def page_of_other_trainers() -> str:
+    """The page as it is, with its tables written anew."""
+    text, heading, _ = OTHER_TRAINERS.read_text(encoding="utf-8").partition(TABLES)
+    return "\n".join([text + heading, *rows_of(sd_scripts.TABLE), *rows_of(ai_toolkit.TABLE)])
+
+
 if __name__ == "__main__":
+    OTHER_TRAINERS.write_text(page_of_other_trainers(), encoding="utf-8")
     (ROOT / "docs" / "flags.md").write_text(reference(), encoding="utf-8")

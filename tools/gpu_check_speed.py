@@ -50,7 +50,8 @@ def train_at_real_shapes(name: str, flags: str, setting: Setting) -> trainer.Run
             pipe.save_config(base := tempfile.mkdtemp(dir=setting.folder))
             if hasattr(pipe, "transformer"):
                 pipe.transformer.save_config(Path(base, "transformer"))
-            usual = f"--pretrained_model_name_or_path {shlex.quote(base)} --instance_data_dir data/subject"
+            usual = f"--pretrained_model_name_or_path {shlex.quote(base)}"
+            usual += "" if "--instance_data_dir" in flags else " --instance_data_dir data/subject"
             usual += " --instance_prompt sks --mixed_precision bf16 --center_crop --seed 0"
             # Real weights are read from files, as they are in the parts above. A step does not depend on that.
             loading: Any = {"load_pipeline": lambda *_: pipe, "quantizing_to_int8": lambda *_: nullcontext()}

@@ -32,7 +32,9 @@ def error_chain(error: BaseException | None) -> list[BaseException]:
 
 
 def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300]
+    text = " ".join(str(error).split())[:300]
+    is_a_bare_key = isinstance(error, KeyError) and " " not in text
+    return f"it lacks an entry called {text}" if is_a_bare_key else text
 
 
 def broken_package(error: BaseException) -> str | None:

@@ -5,7 +5,7 @@ Each says why no public call will do. tests/basics/test_patches.py fails when a 
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -274,12 +274,13 @@ def clean_caption(pipe: Any, prompt: str) -> list[str]:
     return pipe._text_preprocessing(prompt, clean_caption=can_clean)
 
 
-def with_reference_latents(pipe: Any, latents: Tensor) -> AbstractContextManager[Any]:
-    """Give an editing pipeline a reference's cached latents. It would resize the picture, and need the VAE."""
-    return mock.patch.object(pipe, "_encode_vae_image", lambda **_: latents)
+def with_reference_latents(pipe: Any, latents: Sequence[Tensor]) -> AbstractContextManager[Any]:
+    """Give an editing pipeline the references' cached latents. It would resize the pictures, and need the VAE."""
+    return mock.patch.object(pipe, "_encode_vae_image", side_effect=[each[:1] for each in latents])
 
 
-def with_reference_size(pipeline_module: Any, width: int, height: int) -> AbstractContextManager[Any]:
+def with_reference_sizes(pipeline_module: Any, sizes: Sequence[tuple[int, int]]) -> AbstractContextManager[Any]:
     """Qwen-Image-Edit's pipelines enlarge each reference to about 1024 px, and have no option against that."""
     rest = pipeline_module.calculate_dimensions(1, 1)[2:]  # one of the two pipelines returns a third value
-    return mock.patch.object(pipeline_module, "calculate_dimensions", lambda *_: (width, height, *rest))
+    by_ratio = {width / height: (width, height, *rest) for width, height in sizes}
+    return mock.patch.object(pipeline_module, "calculate_dimensions", lambda _, ratio: by_ratio[ratio])

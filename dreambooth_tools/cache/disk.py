@@ -18,6 +18,7 @@ from dreambooth_tools.cache.edits import edits_of, source_code, tokenizer_names
 from dreambooth_tools.data.images import decode, load_image, to_8_bit_grey, to_mask, to_srgb
 from dreambooth_tools.data.views import Instruction, PromptKey, View
 from dreambooth_tools.families.base import Family
+from dreambooth_tools.loading.encoder_files import encoder_files
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.rules import is_single_file
 from dreambooth_tools.sources.addresses import hub_file, local_file
@@ -89,6 +90,7 @@ class DiskCache:
         self.text_version = hash_of(
             encoder_version(family, text_files, args.tokenizer_name, "tokenizer_config.json"),
             [getattr(args, flag) for flag in TEXT_FLAGS],
+            {name: model_version(file, "", ["*"], args) for name, file in encoder_files(args, type(family)).items()},
             family.live_encoders(),
             edits_of([*family.encoder_names, *tokenizer_names(family)], family),
             source_code(family, encode_prompt, *(getattr(family, method, None) for method in TEXT_METHODS)),
@@ -105,7 +107,7 @@ class DiskCache:
         if isinstance(key, str):
             return self.text_version, key
         if isinstance(key, Instruction):
-            return self.facts(key.prompt), self.facts(key.reference)
+            return self.facts(key.prompt), [self.facts(reference) for reference in key.references]
         view_class = type(key)
         if view_class not in self.view_versions:
             self.view_versions[view_class] = hash_of(

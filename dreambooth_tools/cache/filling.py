@@ -25,14 +25,12 @@ class Workload:
 
     def add(self, example: Example, family: Family) -> bool:
         """Take in an example. False if it brings nothing new."""
-        reference = example.view.reference
-        prompt = family.prompt_key(example.prompt, reference)
+        references = example.view.references
+        prompt = family.prompt_key(example.prompt, references)
         if prompt in self.prompts and example.view in self.views:
             return False
         self.prompts.add(prompt)
-        self.views[example.view] = None
-        if reference:
-            self.views[reference] = None
+        self.views |= dict.fromkeys([example.view, *references])
         return True
 
 
@@ -65,14 +63,18 @@ def count_spare_tokens(workload: Workload, family: Family) -> dict[str, int]:
     return spare
 
 
+def count_pixels(view: View) -> int:
+    return sum(math.prod(size) for size in view.shapes)
+
+
 def largest_examples(workload: Workload, spare_tokens: dict[str, int]) -> list[Example]:
     """For each group of crops of about one area, the largest under the longest prompt."""
-    examples = sorted(workload.examples, key=lambda each: (-math.prod(each.view.size), spare_tokens[each.prompt]))
+    examples = sorted(workload.examples, key=lambda each: (-count_pixels(each.view), spare_tokens[each.prompt]))
     has_instructions = any(isinstance(prompt, Instruction) for prompt in workload.prompts)
     longest = min(spare_tokens, key=lambda prompt: spare_tokens[prompt])
     largest: list[Example] = []
     for example in examples:
-        if not largest or math.prod(example.view.size) < 0.7 * math.prod(largest[0].view.size):
+        if not largest or count_pixels(example.view) < 0.7 * count_pixels(largest[0].view):
             prompt = example.prompt if has_instructions else longest  # then only this pair is cached
             largest.insert(0, Example(example.view, prompt, seed=0))
     return largest
@@ -110,7 +112,7 @@ def fill_latents(cache: Cache, workload: Workload, decodes: bool) -> None:
 
 
 def prompts_of_sample(sample: Sample, family: Family) -> list[PromptKey]:
-    return [family.prompt_key(prompt, sample.reference) for prompt in (sample.prompt, sample.negative_prompt)]
+    return [family.prompt_key(prompt, sample.references) for prompt in (sample.prompt, sample.negative_prompt)]
 
 
 def fill_cache(
@@ -127,8 +129,7 @@ def fill_cache(
         workload.add(example, family)
     for sample in samples:
         workload.prompts.update(prompts_of_sample(sample, family))
-        if sample.reference:
-            workload.views[sample.reference] = None
+        workload.views |= dict.fromkeys(sample.references)
     spare_tokens = count_spare_tokens(workload, family)
     if workload.examples:
         cache.largest_examples = largest_examples(workload, spare_tokens)

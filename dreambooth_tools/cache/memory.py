@@ -1,6 +1,6 @@
 """The cache of one run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from dreambooth_tools.basics.sequences import threaded_map, unique
 from dreambooth_tools.cache.disk import CacheKey, DiskCache
 from dreambooth_tools.data.views import Example, PromptKey, View
 from dreambooth_tools.families.base import Family
+from dreambooth_tools.families.tokens import by_reference
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.types import AMOUNT, path_text
 
@@ -152,15 +153,15 @@ class Cache:
         """The examples, and what main memory lacks of their crops. Loader threads do this."""
         images: LoadedImages = {}
         for example in examples:
-            for view in (example.view, example.view.reference):
-                if view and view not in self.entries and view not in images:
+            for view in (example.view, *example.view.references):
+                if view not in self.entries and view not in images:
                     images[view] = self.get(view) or self.load_view(view)
         return examples, images
 
     def gather(self, examples: list[Example], images: LoadedImages) -> tuple[Tensors, Tensors]:
         """The examples' encoded crops and their text, on the device. What is not cached is encoded now."""
         family = self.family
-        prompts = [family.prompt_key(example.prompt, example.view.reference) for example in examples]
+        prompts = [family.prompt_key(example.prompt, example.view.references) for example in examples]
         unencoded = {view: image for view, image in images.items() if isinstance(image, tuple)}
         vae = family.vae_names if unencoded else []
         encoders = self.encoders_for(prompts)
@@ -173,12 +174,10 @@ class Cache:
         def entry(view: View) -> Tensors:
             return fresh.get(view) or self.entries[view]
 
-        def batched(views: list[View], name: str) -> Tensor:
+        def batched(views: Sequence[View], name: str) -> Tensor:
             return torch.cat([to_device(entry(view)[name], family.device) for view in views])
 
         views = [example.view for example in examples]
-        references = [view.reference for view in views if view.reference]
-        text = family.batch_text([texts[prompt] for prompt in prompts])
-        if references:
-            text = text | {"reference": batched(references, "mean")}
+        references = [batched(column, "mean") for column in zip(*(view.references for view in views), strict=True)]
+        text = family.batch_text([texts[prompt] for prompt in prompts]) | by_reference(references)
         return {name: batched(views, name) for name in entry(views[0])}, text

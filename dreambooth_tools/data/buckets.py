@@ -67,6 +67,19 @@ def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
     return min(buckets, key=lambda bucket: abs(math.log(bucket[0] * size[1] / (bucket[1] * size[0]))))
 
 
+def has_same_shape(size: Size, other: Size) -> bool:
+    return math.isclose(size[0] / size[1], other[0] / other[1], rel_tol=0.02)
+
+
+def size_of_that_area(size: Size, bucket: Size) -> Size:
+    """A picture's own shape at about a bucket's area, in sides that every editing model takes."""
+    if has_same_shape(size, bucket):
+        return bucket
+    scale = math.sqrt(math.prod(bucket) / math.prod(size))
+    height, width = (16 * max(1, round(side * scale / 16)) for side in size)
+    return height, width
+
+
 def covering_size(size: Size, bucket: Size) -> Size:
     """The least size, in a photo's own shape, that covers a bucket."""
     scale = max(bucket[0] / size[0], bucket[1] / size[1])

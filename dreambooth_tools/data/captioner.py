@@ -22,7 +22,7 @@ from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.data.images import Photo, load_image, measure
 from dreambooth_tools.data.subjects import Subject
 from dreambooth_tools.options.parser import Conditions, Parser
-from dreambooth_tools.options.rules import without
+from dreambooth_tools.options.rules import has_pairs, without
 from dreambooth_tools.options.types import path_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-Instruct"
@@ -62,7 +62,7 @@ def add_flags(parser: Parser) -> None:
     add = parser.section("Photos and captions", resume="accept")
     not_for_these: Conditions = {
         "writes files beside a folder's photos, and no instructions. Remove it": lambda args: (
-            args.caption_missing and (args.dataset_name or args.reference_dir)
+            args.caption_missing and (args.dataset_name or has_pairs(args))
         )
     }
     add(

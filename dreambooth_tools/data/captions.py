@@ -15,9 +15,11 @@ from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import is_valid_text, path_key, read_text
 from dreambooth_tools.basics.notes import counted, note
+from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.data.doubts import doubt
 from dreambooth_tools.data.images import IMAGE_SUFFIXES
 from dreambooth_tools.data.listing import images_in
+from dreambooth_tools.data.pair_names import names_of_pair
 from dreambooth_tools.options.parser import Parser
 
 MAX_CAPTION_BYTES = 64 * KIB
@@ -34,6 +36,15 @@ def add_flags(parser: Parser) -> None:
     add = parser.section("Photos and captions")
     add("--image_column", str, "image", "Column of the images, or of their file names.")
     add("--caption_column", str, None, "Column of the captions, in the data set or the metadata file; or none.")
+    add("--caption_extension", suffix_text, None, "Suffix of the captions' files, before .txt and .caption.")
+
+
+def suffix_text(text: str) -> str:
+    return "." + text.strip().lstrip(".").lower()
+
+
+def caption_suffixes(args: Args) -> list[str]:
+    return unique(filter(None, [args.caption_extension, *CAPTION_SUFFIXES]))
 
 
 def column_key(name: str) -> str:
@@ -126,15 +137,10 @@ class FileIndex:
         return path if path in self.exact else self.by_key.get(path_key(path))
 
 
-def read_sidecars(image: Path, index: FileIndex) -> list[str]:
-    """The texts of the caption files beside an image, such as a.txt and a.png.txt."""
-    texts = []
-    for suffix in CAPTION_SUFFIXES:
-        for candidate in (image.with_suffix(suffix), Path(f"{image}{suffix}")):
-            path = index.find(candidate)
-            if path:
-                texts.append(read_text(path, MAX_CAPTION_BYTES))
-    return texts
+def sidecars_of(image: Path, args: Args) -> list[Path]:
+    """The names that an image's caption file may have, such as a.txt and a.png.txt, the first choice first."""
+    stems = [image.stem, image.name, *names_of_pair(image, args)]
+    return [image.with_name(stem + suffix) for suffix in caption_suffixes(args) for stem in stems]
 
 
 def metadata_files(files: Iterable[Path]) -> list[Path]:
@@ -185,17 +191,36 @@ def check_absent_rows(listed: dict[Path, str], captions: dict[Path, str], args: 
 
 
 def read_captions(files: Sequence[Path], listed: dict[Path, str], args: Args) -> dict[Path, str]:
-    """Each image's caption: from the file beside it, or else the one that the metadata has `listed`."""
+    """Each image's text: from the file beside it, with its lines, or else the one that the metadata has `listed`."""
     index = FileIndex(files)
     captions = {}
     disputed = []
     for image in images_in(files):
-        texts = [*read_sidecars(image, index), listed.get(image, "")]
-        texts = [" ".join(text.split()) for text in texts if text.strip()]
+        if follows_earlier_rules(args) and image.suffix.lower() not in IMAGE_SUFFIXES:
+            continue
+        texts = [read_text(path, MAX_CAPTION_BYTES) for path in map(index.find, sidecars_of(image, args)) if path]
+        texts = [text.strip() for text in (*texts, " ".join(listed.get(image, "").split())) if text.strip()]
         captions[image] = texts[0] if texts else ""
-        if len(set(texts)) > 1:
+        if len({tuple(text.split()) for text in texts}) > 1:
             disputed.append(image)
     if disputed:
-        note("assumed: of two captions, that of the .txt (or else the .caption) file is meant", disputed)
+        first, second, *_ = caption_suffixes(args)
+        note(f"assumed: of two captions, that of the {first} (or else the {second}) file is meant", disputed)
     check_absent_rows(listed, captions, args)
+    return captions
+
+
+def read_keyed_captions(path: Path, images: Sequence[Path]) -> dict[Path, str]:
+    """sd-scripts' JSON, whose keys are paths, often of another machine, or bare names."""
+    by_stem: dict[str, list[Path]] = {}
+    for image in images:
+        by_stem.setdefault(image.stem, []).append(image)
+    captions = {}
+    with blame(f"Cannot parse {path}", 'Write it like {"photo": {"caption": "..."}}.'):
+        for key, entry in dict(json.loads(read_text(path, MAX_METADATA_BYTES))).items():
+            name = Path(key.replace("\\", "/"))
+            found = by_stem.get(name.name) or by_stem.get(name.stem, [])
+            found = [image for image in found if image.parent.name == name.parent.name] or found
+            parts = [str(dict(entry).get(field) or "") for field in ("caption", "tags")]
+            captions[found[0] if len(found) == 1 else path.parent / name] = ", ".join(filter(None, parts))
     return captions

@@ -10,6 +10,7 @@ from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import read_png_text
 from dreambooth_tools.basics.sequences import unique
+from dreambooth_tools.data.caption_texts import interpret_captions
 from dreambooth_tools.data.captions import metadata_files, read_captions, read_listed_captions
 from dreambooth_tools.data.images import Photo, measure
 from dreambooth_tools.data.layouts import find_classes
@@ -18,12 +19,19 @@ from dreambooth_tools.data.other_pictures import leave_out, separate_masks
 from dreambooth_tools.data.photos import with_subject
 from dreambooth_tools.data.subjects import Subject
 from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.rules import NO_GENERATED_CLASS_IMAGES, generates_class_images
+from dreambooth_tools.options.rules import NO_GENERATED_CLASS_IMAGES, generates_class_images, together_with, without
 
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Keeping the class", idle=NO_GENERATED_CLASS_IMAGES)
     add("--reuse_class_images", bool, None, "Also use those that were generated for another prompt, base or size.")
+    add(
+        "--generate_class_images",
+        bool,
+        True,
+        "Generate those that are missing. If not, all that are there are used.",
+        idle=without("with_prior_preservation") | together_with("reg_data_dir"),
+    )
 
 
 def class_image_settings(prompt: str, args: Args) -> dict[str, Any]:
@@ -44,7 +52,7 @@ def unfit_pictures(images: Sequence[Path], its_class: Subject, args: Args) -> li
     unfit = []
     for path in filter(is_our_picture, images):
         text = read_png_text(path)
-        if args.reuse_class_images or args.reg_data_dir:
+        if args.reuse_class_images or not generates_class_images(args):
             is_fit = "lora_scale" in text or follows_earlier_rules(args)
         else:
             is_fit = all(text.get(key) == value for key, value in settings.items())
@@ -54,14 +62,14 @@ def unfit_pictures(images: Sequence[Path], its_class: Subject, args: Args) -> li
 
 
 def class_files(its_class: Subject, args: Args) -> list[Path]:
-    """A class's captions and its images: all of --reg_data_dir, otherwise up to the number asked for."""
+    """A class's captions and its images: up to the number asked for, or all where none are generated."""
     folder = Path(its_class.folder)
     if not folder.exists():
         return []
     files, _ = separate_masks(list_files(folder, its_class.flag, folders_in_use(args)), args)
     unfit = unfit_pictures(images_in(files), its_class, args)
     files = leave_out(files, unfit, "generated for another class prompt, base, size or way of sampling")
-    if args.reg_data_dir:
+    if not generates_class_images(args):
         return files
     surplus = set(images_in(files)[args.num_class_images :])
     return [path for path in files if path not in surplus]
@@ -81,11 +89,11 @@ def find_class_photos(args: Args) -> list[Photo]:
     for its_class in find_classes(args):
         files = class_files(its_class, args)
         captions = read_captions(files, read_listed_captions(metadata_files(files), files, args), args)
-        if args.reg_data_dir and not captions:
-            problem = f"{its_class.folder} holds no images, and none are generated into --reg_data_dir"
+        if not (captions or generates_class_images(args)):
+            problem = f"{its_class.folder} holds no images, and none are generated into {its_class.flag}"
             raise UserError(f"{problem}. Add some.")
-        for path, caption in captions.items():
-            photos.append(with_subject(Photo(str(path), caption), its_class))
+        own = interpret_captions([Photo(str(path), caption) for path, caption in captions.items()], args)
+        photos += [with_subject(photo, its_class) for photo in own]
     return measure(photos)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,13 +17,16 @@ from PIL import Image, ImageCms, ImageOps
 from dreambooth_tools.basics.console import progress_bar
 from dreambooth_tools.basics.definitions import Size
 from dreambooth_tools.basics.errors import UserError, blame, require
-from dreambooth_tools.basics.files import sha256
+from dreambooth_tools.basics.files import read_start, sha256
 from dreambooth_tools.basics.sequences import threaded_map, unique
 from dreambooth_tools.data.subjects import Subject
 
 MAX_PIXELS = 250_000_000  # above the 200 million of the largest phone sensors
 HEIC_SUFFIXES = {".heic", ".heif", ".hif"}
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff", ".bmp", ".gif", *HEIC_SUFFIXES}
+NO_PHOTO_SUFFIXES = {".txt", ".caption", ".npz", ".bak", ".orig", ".tmp", ".part", ".crdownload", ".thm", ".lrv"}
+HEIC_START = rb"(?s).{4}ftyp(he[ivx]|m[is]f1)"
+IMAGE_START = rb"(?s)\xff\xd8\xff|\x89PNG|RIFF.{4}WEBP|GIF8[79]a|.{4}ftyp(he[ivx]|m[is]f1|avif)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +40,9 @@ class Photo:
     mask: "Photo | None" = None
     digest: str = ""  # of its bytes
     subject: Subject = Subject("")  # a mask or a reference has the empty one
-    reference: "Photo | None" = None  # the picture that it is an edit of
+    references: tuple["Photo", ...] = ()  # the pictures that it is an edit of
+    lines_up: bool = True  # of a reference: whether it is cropped as its photo is, or else seen whole
+    marked_captions: tuple[str, ...] = ()  # if it has several, or any holds marks; see `tags`
 
     def source(self) -> IO[bytes] | str:
         return self.opener() if self.opener else self.name
@@ -46,12 +52,29 @@ def subjects_of(photos: Iterable[Photo]) -> list[Subject]:
     return unique(photo.subject for photo in photos)
 
 
+def open_image(photo: Photo) -> Image.Image:
+    """By its content. Phones and messengers give a HEIC picture any suffix."""
+    source = photo.source()
+    start = read_start(Path(source), 12) if isinstance(source, str) else source.read(12)
+    if re.match(HEIC_START, start):
+        require("pillow_heif", "pillow-heif", photo.name).register_heif_opener()
+    return Image.open(source)
+
+
+def is_image(path: Path) -> bool:
+    """By its suffix or, if that says nothing, by its first bytes."""
+    suffix = path.suffix.lower()
+    if suffix in IMAGE_SUFFIXES or suffix in NO_PHOTO_SUFFIXES or suffix.endswith("~"):
+        return suffix in IMAGE_SUFFIXES
+    with suppress(OSError):
+        return path.is_file() and bool(re.match(IMAGE_START, read_start(path, 12)))
+    return False
+
+
 def decode(photo: Photo, side: int) -> tuple[Image.Image, Size]:
     """The upright image, shrunk cheaply while its short side stays above `side`, and its full size."""
-    if Path(photo.name).suffix.lower() in HEIC_SUFFIXES:
-        require("pillow_heif", "pillow-heif", photo.name).register_heif_opener()
     Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS takes its place
-    with blame(f"Cannot decode {photo.name}", "Replace the image or remove it."), Image.open(photo.source()) as file:
+    with blame(f"Cannot decode {photo.name}", "Replace the image or remove it."), open_image(photo) as file:
         if file.width * file.height > MAX_PIXELS:
             raise UserError(f"{photo.name} has over {MAX_PIXELS // 10**6} million pixels. Save a smaller copy.")
         short, long = sorted(file.size)

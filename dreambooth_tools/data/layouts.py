@@ -13,12 +13,13 @@ from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import is_valid_text
 from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.data.subjects import Subject, mentions
-from dreambooth_tools.options.config import flag_name, parse_pairs, read_tree
+from dreambooth_tools.options.config import flag_name, parse_json, parse_pairs, read_tree
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import generates_class_images
 from dreambooth_tools.options.types import path_text, up_to
 
 CONCEPT_KEYS = ("instance_prompt", "instance_data_dir", "class_prompt", "class_data_dir", "repeats")
+RARER_KEYS = ("reference_dir", "mask_dir", "metadata_file")
 COUNTED_FOLDER = re.compile(r"(\d{1,4})_(.*\S.*)")  # sd-scripts' "<repeats>_<prompt>"
 
 
@@ -28,7 +29,7 @@ def add_flags(parser: Parser) -> None:
         "--concepts_list",
         path_text,
         None,
-        "JSON or YAML list of subjects, each with its folder, prompt and class.",
+        "JSON or YAML list of subjects, each with its folder, prompt and class; or that JSON itself.",
         excludes=["dataset_name", "train_data_dir"],
     )
     add(
@@ -59,6 +60,9 @@ def concept_parser() -> Parser:
     add("--class_prompt", str, None, "")
     add("--class_data_dir", path_text, None, "")
     add("--repeats", up_to(10_000), 1, "")
+    add("--reference_dir", list, None, "", type=path_text)
+    add("--mask_dir", path_text, None, "")
+    add("--metadata_file", path_text, None, "")
     return parser
 
 
@@ -66,30 +70,51 @@ def parse_concept(entry: Iterable[tuple[Any, Any]], where: str, args: Args) -> S
     """One entry as a subject. The class flags serve one that names no class of its own."""
     pairs = [(flag_name(key), value) for key, value in entry]
     for key, _ in pairs:
-        if key not in CONCEPT_KEYS:
-            raise UserError(f"{where}, has the key {key}. Use only {', '.join(CONCEPT_KEYS)}.")
+        if key not in CONCEPT_KEYS + RARER_KEYS:
+            raise UserError(f"{where}, has the key {key}. Use only {', '.join(CONCEPT_KEYS + RARER_KEYS)}.")
     values = {"class_prompt": args.class_prompt, "class_data_dir": args.class_data_dir, "repeats": 1}
     values |= parse_pairs(concept_parser(), [(key, value) for key, value in pairs if value != ""], where)
 
-    needed = ["instance_prompt", "instance_data_dir"]
+    needed = ["instance_data_dir"]
     if values["class_data_dir"] and generates_class_images(args):
         needed.append("class_prompt")
     for key in needed:
         if not (values.get(key) or "").strip():
             raise UserError(f"{where}, has no {key}. Add it.")
 
-    prompt = " ".join(values["instance_prompt"].split())
+    prompt = " ".join(values.get("instance_prompt", "").split())
     class_prompt = values["class_prompt"] and " ".join(values["class_prompt"].split())
     classes: tuple[Subject, ...] = ()
     if values["class_data_dir"]:
-        classes = (Subject(class_prompt, values["class_data_dir"], "--class_data_dir"),)
-    return Subject(prompt, values["instance_data_dir"], "instance_data_dir", values["repeats"], class_prompt, classes)
+        classes = (Subject(class_prompt or "", values["class_data_dir"], "--class_data_dir"),)
+    return Subject(
+        prompt,
+        values["instance_data_dir"],
+        "instance_data_dir",
+        values["repeats"],
+        class_prompt,
+        classes,
+        reference_dirs=tuple(values.get("reference_dir", ())),
+        mask_dir=values.get("mask_dir"),
+        metadata_file=values.get("metadata_file"),
+    )
+
+
+def is_inline(concepts_list: str) -> bool:
+    """Whether --concepts_list holds the list, and not the name of its file."""
+    return bool(re.match(r"\s*\[\s*{", concepts_list))
 
 
 def read_concepts(args: Args) -> list[Subject]:
     """The subjects of --concepts_list."""
-    path = Path(args.concepts_list)
-    entries = read_tree(path, "--concepts_list", "a JSON list of objects", "a '- instance_prompt: ...' per subject")
+    path = args.concepts_list
+    if is_inline(path):
+        with blame("Cannot parse --concepts_list", "Write a JSON list of objects, or name a file."):
+            entries = parse_json(path)
+        path = "(as given)"
+    else:
+        yaml_form = "a '- instance_prompt: ...' per subject"
+        entries = read_tree(Path(path), "--concepts_list", "a JSON list of objects", yaml_form)
     if isinstance(entries, tuple):  # one subject, without the list around it
         entries = [entries]
     if not entries or not isinstance(entries, list) or not all(isinstance(entry, tuple) for entry in entries):
@@ -102,10 +127,10 @@ def read_concepts(args: Args) -> list[Subject]:
 
 def concept_folders(args: Args) -> list[str]:
     """The folders that --concepts_list names, while it can be read."""
-    folders = []
+    folders: list[str] = []
     with suppress(UserError):
         for subject in read_concepts(args) if args.concepts_list else []:
-            folders.append(subject.folder)
+            folders += filter(None, [subject.folder, *subject.reference_dirs, subject.mask_dir])
             folders += [its_class.folder for its_class in subject.classes]
     return folders
 

@@ -9,7 +9,7 @@ from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.earlier_releases import PICTURE_MARK, SHEET_MARK, is_generated_picture
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import read_png_text
-from dreambooth_tools.data.images import IMAGE_SUFFIXES
+from dreambooth_tools.data.images import is_image
 from dreambooth_tools.data.layouts import concept_folders
 
 FOLDER_FLAGS = (
@@ -27,7 +27,7 @@ FOLDER_FLAGS = (
 
 def images_in(files: Sequence[Path]) -> list[Path]:
     """Those of the files that are images."""
-    return [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
+    return [path for path in files if is_image(path)]
 
 
 def is_our_picture(path: Path) -> bool:
@@ -53,8 +53,11 @@ def is_from_a_run(path: Path, folder: Path, flag: str) -> bool:
 
 def folders_in_use(args: Args) -> list[str]:
     """The folders that the options name. One that lies below another is no part of that one."""
-    named = [getattr(args, flag, None) for flag in FOLDER_FLAGS]
-    return [folder for folder in named if folder] + concept_folders(args)
+    folders = concept_folders(args)
+    for flag in FOLDER_FLAGS:
+        named = getattr(args, flag, None) or []
+        folders += [named] if isinstance(named, str) else named
+    return folders
 
 
 def list_files(folder: Path, flag: str, left_out: Sequence[str]) -> list[Path]:

@@ -1,21 +1,29 @@
-"""Giving each photo its mask, and in editing its reference: the picture from before the edit."""
+"""Giving each photo its mask, and in editing its references: the pictures from before the edit."""
 
-import math
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from typing import NoReturn
 
 from dreambooth_tools.basics.console import format_first_few
-from dreambooth_tools.basics.definitions import Args, Size
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import path_key, sha256
 from dreambooth_tools.basics.notes import counted, note, refuse
+from dreambooth_tools.basics.sequences import unique
+from dreambooth_tools.data.buckets import has_same_shape
 from dreambooth_tools.data.doubts import doubt
 from dreambooth_tools.data.images import Photo, decode, measure, to_mask
 from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
+from dreambooth_tools.data.pair_names import endings_text
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import lists_subjects
 from dreambooth_tools.options.types import path_text
+
+MOST_REFERENCES = 10  # that are looked for under numbered names
 
 
 def add_flags(parser: Parser) -> None:
@@ -26,46 +34,80 @@ def add_flags(parser: Parser) -> None:
     class_images = ["with_prior_preservation", "reg_data_dir"]
     add(
         "--reference_dir",
-        path_text,
+        list,
         None,
-        "Folder of the pictures before the edit, named like the photos.",
+        "Folder of the pictures before the edit, named like the photos. Repeatable, for several references.",
+        type=path_text,
+        metavar="PATH",
         excludes=["cond_image_column", *class_images],
     )
     add(
         "--cond_image_column",
-        str,
+        list,
         None,
-        "Column of those references in a data set.",
-        needs=["dataset_name"],
+        "Column of those references in a data set or a listing. Repeatable.",
+        needs=["dataset_name or instance_data_dir"],
         excludes=class_images,
+    )
+    add(
+        "--pair_endings",
+        endings_text,
+        None,
+        "For pairs in one folder, how the names of references and results end: before,after.",
+        metavar="TEXT",
+        excludes=["reference_dir", "cond_image_column", *class_images],
+    )
+    add(
+        "--paired_concepts",
+        bool,
+        False,
+        "The subjects name their own reference_dir. The run finds that by itself.",
+        needs=["concepts_list"],
+        excludes=["reference_dir", "pair_endings", *class_images],
     )
 
 
-def has_same_shape(size: Size, other: Size) -> bool:
-    return math.isclose(size[0] / size[1], other[0] / other[1], rel_tol=0.02)
+class Namesakes:
+    """The images in a flag's folder, for finding those that are named like a photo. Another suffix will do."""
 
+    def __init__(self, folder: str, flag: str, args: Args) -> None:
+        self.folder = Path(folder)
+        self.flag = flag
+        self.args = args
+        self.has_subjects = lists_subjects(args) and flag in ("--mask_dir", "--reference_dir")  # each in a subfolder
+        self.by_stem: dict[str, list[Path]] = {}
+        self.unused = dict.fromkeys(images_in(list_files(self.folder, flag, folders_in_use(args))))
+        for path in self.unused:
+            self.by_stem.setdefault(path_key(path.with_suffix("")), []).append(path)
 
-def find_namesakes(photos: Sequence[Photo], flag: str, noun: str, args: Args) -> list[Photo]:
-    """For each photo, the image in a flag's folder that has its name. Another suffix will do."""
-    folder = Path(getattr(args, flag))
-    by_stem: dict[str, list[Path]] = {}
-    for path in images_in(list_files(folder, f"--{flag}", folders_in_use(args))):
-        by_stem.setdefault(path_key(path.with_suffix("")), []).append(path)
+    def stem_for(self, photo: Photo, row: int) -> Path:
+        if photo.opener:
+            return self.folder / str(row)
+        path = Path(photo.name).with_suffix("")
+        root = Path(photo.subject.folder).parent if self.has_subjects else Path(photo.subject.folder)
+        return self.folder / (path.relative_to(root) if path.is_relative_to(root) else path.name)
 
-    found = []
-    for index, photo in enumerate(photos):
-        root = Path(photo.subject.folder)
-        if lists_subjects(args) and flag != "validation_reference_dir":  # then each subject has a subfolder
-            root = root.parent
-        name = str(index) if photo.opener else Path(photo.name).relative_to(root).with_suffix("")
-        paths = by_stem.get(path_key(folder / name))
-        if not paths:
-            raise UserError(f"--{flag} has no {noun} for {photo.name}. Add {folder / name}.png.")
+    def find(self, stem: Path, photo: Photo, noun: str) -> Photo | None:
+        paths = self.by_stem.get(path_key(stem), [])
         paths = [path for path in paths if path.suffix == Path(photo.name).suffix] or paths
         if len(paths) > 1:
-            refuse(args, f"Each of {format_first_few(paths)} could be the {noun} of {photo.name}. Keep one.")
-        found.append(Photo(str(paths[-1])))
-    return found
+            refuse(self.args, f"Each of {format_first_few(paths)} could be the {noun} of {photo.name}. Keep one.")
+        if not paths:
+            return None
+        self.unused.pop(paths[-1], None)
+        return Photo(str(paths[-1]))
+
+    def references_of(self, photo: Photo, row: int) -> list[Photo]:
+        """a.png, or else musubi-tuner's a_0.png, a_1.png and so on."""
+        stem = self.stem_for(photo, row)
+        plain = self.find(stem, photo, "reference")
+        if plain:
+            return [plain]
+        names = [f"{stem}_{number:0{digits}}" for number in range(MOST_REFERENCES) for digits in (1, 2, 3, 4)]
+        return list(filter(None, (self.find(Path(name), photo, "reference") for name in names)))
+
+    def refuse_photo(self, photo: Photo, row: int, noun: str) -> NoReturn:
+        raise UserError(f"{self.flag} has no {noun} for {photo.name}. Add {self.stem_for(photo, row)}.png.")
 
 
 def with_mask(photo: Photo, mask: Photo) -> Photo:
@@ -79,38 +121,75 @@ def with_mask(photo: Photo, mask: Photo) -> Photo:
 
 
 def with_masks(photos: Sequence[Photo], args: Args) -> list[Photo]:
-    """The photos with their masks, checked: those in --mask_dir, or else those beside them."""
-    if not args.mask_dir:
-        return [with_mask(photo, photo.mask) if photo.mask else photo for photo in photos]
-    beside = [photo.mask.name for photo in photos if photo.mask]
+    """The photos with their masks, checked: those in --mask_dir or their subject's, or else those beside them."""
+    namesakes = cache(partial(Namesakes, args=args))
+    beside = [photo.mask.name for photo in photos if photo.mask and (args.mask_dir or photo.subject.mask_dir)]
     if beside:
         note(f"left out: {counted(beside, 'mask')} beside the photos, in favour of --mask_dir", beside)
-    masks = find_namesakes(photos, "mask_dir", "mask", args)
-    return [with_mask(photo, mask) for photo, mask in zip(photos, masks, strict=True)]
+    result = []
+    for row, photo in enumerate(photos):
+        mask = photo.mask
+        own = photo.subject.mask_dir
+        if own or args.mask_dir:
+            folder = namesakes(own, "mask_dir") if own else namesakes(args.mask_dir, "--mask_dir")
+            mask = folder.find(folder.stem_for(photo, row), photo, "mask") or folder.refuse_photo(photo, row, "mask")
+        result.append(with_mask(photo, mask) if mask else photo)
+    return result
+
+
+def with_references_by_name(photos: Sequence[Photo], flag: str, args: Args) -> list[Photo]:
+    """Each photo gets those of its name from each folder: the flag's, or its subject's own."""
+    folders: dict[str, Namesakes] = {}
+    result = []
+    for row, photo in enumerate(photos):
+        names = photo.subject.reference_dirs or getattr(args, flag)
+        if not names:
+            raise UserError(f"{photo.subject.folder} has no reference_dir, as other subjects have. Train it apart.")
+        for name in set(names) - folders.keys():
+            folders[name] = Namesakes(name, "reference_dir" if photo.subject.reference_dirs else f"--{flag}", args)
+        found = [folders[name].references_of(photo, row) for name in unique(names)]
+        if not found[0]:
+            folders[names[0]].refuse_photo(photo, row, "reference")
+        result.append(replace(photo, references=tuple(reference for own in found for reference in own)))
+    unused = [path for folder in folders.values() for path in folder.unused]
+    if unused and flag == "reference_dir":
+        note(f"left out: {counted(unused, 'reference')}, which no photo is named like", unused)
+    return result
+
+
+def with_measured_references(photos: Sequence[Photo], args: Args) -> list[Photo]:
+    """A reference of its photo's shape shares the crop, so that the two line up. Any other is seen whole."""
+    measured = iter(measure([reference for photo in photos for reference in photo.references]))
+    result = []
+    for photo in photos:
+        references = []
+        for reference in itertools.islice(measured, len(photo.references)):
+            lines_up = has_same_shape(reference.size, photo.size) or follows_earlier_rules(args)
+            references.append(replace(reference, lines_up=lines_up))
+        result.append(replace(photo, references=tuple(references)))
+    whole = [reference.name for photo in result for reference in photo.references if not reference.lines_up]
+    if whole:
+        note(f"assumed: {counted(whole, 'reference')} of another shape than the photo's, to be seen whole", whole)
+    return result
 
 
 def with_references(photos: Sequence[Photo], flag: str, args: Args) -> list[Photo]:
-    """The photos with their references, checked: those of their data set, or else those in a flag's folder."""
-    references = [photo.reference for photo in photos if photo.reference]
-    references = measure(references or find_namesakes(photos, flag, "reference", args))
-    pairs = list(zip(photos, references, strict=True))
-    if all(photo.digest == reference.digest for photo, reference in pairs):
+    """The photos with their references, checked: those that they came with, or else those in a flag's folders."""
+    if not any(photo.references for photo in photos):
+        photos = with_references_by_name(photos, flag, args)
+    photos = with_measured_references(photos, args)
+    if all({photo.digest} == {reference.digest for reference in photo.references} for photo in photos):
         source = flag if getattr(args, flag) else "cond_image_column"
         raise UserError(f"--{source} gives each photo as its own reference. Give the pictures from before the edit.")
 
-    misshapen = [reference.name for photo, reference in pairs if not has_same_shape(reference.size, photo.size)]
-    if misshapen:
-        problem = "A reference has another shape than its photo, so the two may not line up"
-        doubt(args, problem, misshapen, "Crop each pair alike", "crop such references to match")
-
     without_instruction = [photo.name for photo in photos if not (photo.caption or photo.subject.prompt.strip())]
-    if without_instruction and not lists_subjects(args):
+    if without_instruction and (flag == "reference_dir" or not lists_subjects(args)):
         remedy = "Give --instance_prompt, --caption_column, or a .txt file beside each"
         raise UserError(f"There is no instruction for {format_first_few(without_instruction)}. {remedy}.")
 
-    sidecars = [Path(reference.name).with_suffix(".txt") for reference in references]
+    sidecars = [Path(reference.name).with_suffix(".txt") for photo in photos for reference in photo.references]
     sidecars = [path for path in sidecars if path.is_file()]
     if sidecars and not any(photo.caption for photo in photos):
         remedy = "Move instructions beside the edited photos"
         doubt(args, "Captions lie beside the references", sidecars, remedy, "train without those captions")
-    return [replace(photo, reference=reference) for photo, reference in pairs]
+    return photos

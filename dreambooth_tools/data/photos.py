@@ -1,7 +1,8 @@
 """The photos of a run's subjects, checked before the model loads."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from dreambooth_tools.basics.console import format_first_few, warn
@@ -10,16 +11,21 @@ from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import counted, note, refuse, warn_of_no_effect
 from dreambooth_tools.basics.sequences import unique
+from dreambooth_tools.data.caption_texts import interpret_captions
 from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.images import Photo, measure
 from dreambooth_tools.data.layouts import find_classes, find_subjects, read_concepts
+from dreambooth_tools.data.listed_photos import find_listing, listed_photos
 from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
 from dreambooth_tools.data.pairing import with_masks, with_references
 from dreambooth_tools.data.subjects import Subject, mentions
 from dreambooth_tools.data.tables import dataset_photos
+from dreambooth_tools.data.tags import captions_of, with_captions
 from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.rules import generates_class_images, has_pairs, training_resolutions
+from dreambooth_tools.options.rules import has_pairs, training_resolutions
 from dreambooth_tools.options.values import given_flags
+
+CaptionTest = Callable[[str, Subject], bool]
 
 
 def add_flags(parser: Parser) -> None:
@@ -66,7 +72,7 @@ def check_classes(subjects: list[Subject], args: Args) -> None:
         refuse(args, f"--with_prior_preservation finds no folder of class images for any subject. {remedy}")
     elif wants_class_images and without_class and not args.output_preservation_weight:
         note("assumed: a subject without a folder of class images needs none", without_class)
-    if generates_class_images(args):
+    if args.with_prior_preservation and not args.reg_data_dir:
         return
 
     listed = read_concepts(args) if args.concepts_list else []
@@ -91,27 +97,50 @@ def note_unused_folders(root: Path, used: Collection[Path], args: Args) -> None:
 
 
 def with_subject(photo: Photo, subject: Subject) -> Photo:
-    """The photo with its subject, and with the trigger filled into its caption."""
-    return replace(photo, caption=subject.with_trigger(photo.caption), subject=subject)
+    """The photo with its subject, and with the trigger filled into its captions."""
+    captions = [subject.with_trigger(caption) for caption in captions_of(photo)]
+    return with_captions(replace(photo, subject=subject), captions)
 
 
-def with_trigger_in_front(photo: Photo) -> Photo:
-    return replace(photo, caption=f"{photo.subject.trigger}, {photo.caption}")
+def with_prefix_and_suffix(photo: Photo, subject: Subject, args: Args) -> Photo:
+    if not (args.caption_prefix or args.caption_suffix):
+        return photo
+    parts = [(args.caption_prefix, caption or subject.prompt, args.caption_suffix) for caption in captions_of(photo)]
+    return with_captions(photo, [" ".join(filter(None, each)) for each in parts])
 
 
-def lacks_trigger(photo: Photo, args: Args) -> bool:
+def any_caption(photo: Photo, test: CaptionTest) -> bool:
+    return any(test(caption, photo.subject) for caption in captions_of(photo))
+
+
+def with_trigger_in_front(photo: Photo, needs_it: CaptionTest) -> Photo:
     subject = photo.subject
+    captions = [f"{subject.trigger}, {each}" if needs_it(each, subject) else each for each in captions_of(photo)]
+    return with_captions(photo, captions)
+
+
+def lacks_trigger(caption: str, subject: Subject, args: Args) -> bool:
     words = subject.identifier.split() if follows_earlier_rules(args) else subject.key_words
-    return bool(photo.caption) and not all(mentions(photo.caption, word) for word in words)
+    return bool(caption) and not all(mentions(caption, word) for word in words)
+
+
+def read_photos(subject: Subject, args: Args) -> list[Photo]:
+    listing = find_listing(args)
+    if listing:
+        return listed_photos(listing, args)
+    if args.dataset_name:
+        return dataset_photos(args)
+    return folder_photos(Path(subject.folder), subject.flag, args, subject.metadata_file)
 
 
 def find_photos_of(subject: Subject, args: Args) -> list[Photo]:
-    photos = dataset_photos(args) if args.dataset_name else folder_photos(Path(subject.folder), subject.flag, args)
-    photos = [with_subject(photo, subject) for photo in photos]
-    lacking = [photo.name for photo in photos if lacks_trigger(photo, args)]
+    photos = interpret_captions(read_photos(subject, args), args)
+    photos = [with_subject(with_prefix_and_suffix(photo, subject, args), subject) for photo in photos]
+    lacks_it = partial(lacks_trigger, args=args)
+    lacking = [photo.name for photo in photos if any_caption(photo, lacks_it)]
     if lacking and args.prepend_trigger:
         note(f"added: the trigger {subject.trigger!r}, in front of {counted(lacking, 'caption')} without it", lacking)
-        return [with_trigger_in_front(photo) if lacks_trigger(photo, args) else photo for photo in photos]
+        return [with_trigger_in_front(photo, lacks_it) for photo in photos]
     if lacking and not has_pairs(args):  # an instruction needs no trigger
         note(f"chosen: to leave {counted(lacking, 'caption')} without the trigger {subject.trigger!r}", lacking)
     return photos
@@ -125,6 +154,10 @@ def find_photos(args: Args) -> list[Photo]:
     for flag in ("shuffle_caption", "caption_tag_dropout_rate"):
         if getattr(args, flag) and not any(photo.caption for photo in photos):
             warn_of_no_effect(f"--{flag} has no effect on photos without captions")
+    without_words = [photo.name for photo in photos if not (photo.caption or photo.subject.prompt.strip())]
+    if without_words and not has_pairs(args):
+        remedy = "Write a .txt file beside each, or give --instance_prompt (in a list of subjects, instance_prompt)"
+        raise UserError(f"There is neither a caption nor a prompt for {format_first_few(without_words)}. {remedy}.")
     photos = measure(photos)
     if has_pairs(args):
         photos = with_references(photos, "reference_dir", args)

@@ -28,6 +28,9 @@ class Subject:
     repeats: int = 1
     class_prompt: str | None = None
     classes: tuple["Subject", ...] = ()  # those whose images are trained beside its own
+    reference_dirs: tuple[str, ...] = ()  # these three come from a list of subjects
+    mask_dir: str | None = None
+    metadata_file: str | None = None
 
     @property
     def trigger(self) -> str:

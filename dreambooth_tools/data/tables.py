@@ -53,12 +53,11 @@ def load_train_split(args: Args, files: Sequence[Path]) -> Any:
     return splits[split]
 
 
-def column_photos(rows: Any, flag: str, label: str, args: Args) -> list[Photo]:
+def column_photos(rows: Any, flag: str, column: str, label: str, args: Args) -> list[Photo]:
     """The images in the column that a flag names."""
     import datasets
     from datasets.utils.file_utils import DownloadConfig, xopen
 
-    column = getattr(args, flag)
     with blame(f"--{flag} {column} holds no images", "Name another column."):
         rows = rows.select_columns(column).cast_column(column, datasets.Image(decode=False))
 
@@ -69,7 +68,8 @@ def column_photos(rows: Any, flag: str, label: str, args: Args) -> list[Photo]:
         if cell["bytes"]:
             return io.BytesIO(cell["bytes"])
         if "://" not in cell["path"]:
-            return cell["path"]
+            beside = Path(args.dataset_name, cell["path"])
+            return str(beside) if beside.is_file() else cell["path"]
         with xopen(cell["path"], "rb", download_config=DownloadConfig(token=args.hub_token)) as file:  # as in a zip
             return io.BytesIO(file.read())
 
@@ -88,8 +88,8 @@ def dataset_photos(args: Args) -> list[Photo]:
         return folder_photos(folder, "--dataset_name", args)  # `datasets` would drop some by their names or formats
 
     rows = load_train_split(args, files)
-    for flag in ("image_column", "caption_column", "cond_image_column"):
-        column = getattr(args, flag)
+    columns = [("image_column", args.image_column), ("caption_column", args.caption_column)]
+    for flag, column in columns + [("cond_image_column", name) for name in args.cond_image_column or []]:
         if column not in (None, NO_COLUMN, *rows.column_names):
             raise UserError(f"--{flag} {column} is not in the data set. Choose from {rows.column_names}.")
     unused = [column for column in rows.column_names if column in CAPTION_COLUMNS]
@@ -100,9 +100,11 @@ def dataset_photos(args: Args) -> list[Photo]:
     if not captions or not all(isinstance(caption, str | None) for caption in captions):
         raise UserError("--dataset_name is empty, or its --caption_column is not plain text. Choose another.")
 
-    photos = column_photos(rows, "image_column", "row", args)
-    if args.cond_image_column:
-        references = column_photos(rows, "cond_image_column", "the reference in row", args)
-        photos = [replace(photo, reference=other) for photo, other in zip(photos, references, strict=True)]
+    photos = column_photos(rows, "image_column", args.image_column, "row", args)
+    for column in args.cond_image_column or []:
+        pairs = zip(
+            photos, column_photos(rows, "cond_image_column", column, "the reference in row", args), strict=True
+        )
+        photos = [replace(photo, references=(*photo.references, other)) for photo, other in pairs]
     captions = [" ".join((caption or "").split()) for caption in captions]
     return [replace(photo, caption=caption) for photo, caption in zip(photos, captions, strict=True)]

@@ -1,14 +1,20 @@
-"""Shuffling and dropping the tags of a caption."""
+"""Choosing among a photo's captions, and shuffling and dropping their tags."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.seeds import hash_of, uniform
 from dreambooth_tools.data.images import Photo
-from dreambooth_tools.data.subjects import mentions
+from dreambooth_tools.data.subjects import Subject, mentions
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.types import SHARE, WHOLE, up_to
+
+# What stands for the separators within a caption. No text has these code points.
+KEPT_MARK = "\ufdd0"
+TIED_MARK = "\ufdd1"
 
 
 def add_flags(parser: Parser) -> None:
@@ -30,25 +36,60 @@ def split_tags(caption: str) -> list[str]:
     return [tag.strip() for tag in re.split("[,，、]", caption) if tag.strip()]
 
 
-def count_fixed_tags(photo: Photo, args: Args) -> int:
-    """The tags at the start of a caption that stay where they are."""
-    if args.prepend_trigger and split_tags(photo.caption)[:1] == [photo.subject.trigger]:
-        return max(args.keep_tokens, 1)
-    return args.keep_tokens
+def without_marks(caption: str) -> str:
+    parts = re.split(f"[{KEPT_MARK}{TIED_MARK}]", caption)
+    if len(parts) > 1:
+        caption = ", ".join(filter(None, (part.strip(", ") for part in parts)))
+    return caption
 
 
-def arrange_tags(photo: Photo, args: Args, key: tuple[object, ...]) -> str:
-    """One arrangement of a photo's caption, which depends on the key alone. The trigger is never left out."""
+def captions_of(photo: Photo) -> tuple[str, ...]:
+    """All of them, with their marks."""
+    return photo.marked_captions or (photo.caption,)
+
+
+def with_captions(photo: Photo, captions: Sequence[str]) -> Photo:
+    marked = tuple(" ".join(caption.split()) for caption in captions)
+    first = without_marks(marked[0])
+    return replace(photo, caption=first, marked_captions=() if marked == (first,) else marked)
+
+
+def count_variants(photos: Sequence[Photo], args: Args) -> int:
+    """A variant is one of a photo's captions, in one of the few arrangements of its tags."""
+    return args.caption_variants * max(len(captions_of(photo)) for photo in photos)
+
+
+def variant_for(photo: Photo, epoch: int, draw: int, args: Args) -> int:
+    """The captions take turns by the epoch, and the arrangement is drawn."""
+    return epoch % len(captions_of(photo)) * args.caption_variants + draw % args.caption_variants
+
+
+def split_kept_tags(caption: str, subject: Subject, args: Args) -> tuple[list[str], list[str], list[str]]:
+    """A caption's tags: those that stay first, those that may move, and those that stay last."""
+    if KEPT_MARK in caption:
+        first, free, last, *_ = [*caption.split(KEPT_MARK, 2), ""]
+        return split_tags(first), split_tags(free), split_tags(last)
+    tags = split_tags(caption)
+    opens_with_trigger = args.prepend_trigger and tags[:1] == [subject.trigger]
+    fixed = max(args.keep_tokens, 1 if opens_with_trigger else 0)
+    return tags[:fixed], tags[fixed:], []
+
+
+def arrange_tags(photo: Photo, variant: int, args: Args, key: tuple[object, ...]) -> str:
+    """One variant of a photo's captions, which depends on the key alone. The trigger is never left out."""
+    captions = captions_of(photo)
+    turn, arrangement = divmod(variant, args.caption_variants)
+    caption = captions[turn % len(captions)]
     if not varies_tags(args):
-        return photo.caption
-    tags = split_tags(photo.caption)
-    fixed = count_fixed_tags(photo, args)
+        return without_marks(caption)
+    first, free, last = split_kept_tags(caption, photo.subject, args)
     key_words = photo.subject.key_words if args.prepend_trigger and not follows_earlier_rules(args) else []
-    kept = []
-    for index in range(fixed, len(tags)):
-        has_trigger = any(mentions(tags[index], word) for word in key_words)
-        if has_trigger or uniform(*key, index, "drop") >= args.caption_tag_dropout_rate:
-            kept.append(index)
-    if args.shuffle_caption:
-        kept.sort(key=lambda index: hash_of(*key, index, "order"))
-    return ", ".join(tags[:fixed] + [tags[index] for index in kept])
+    kept = {}
+    for index, tag in enumerate(free, start=len(first)):
+        has_trigger = any(mentions(tag, word) for word in key_words)
+        if has_trigger or uniform(*key, arrangement, index, "drop") >= args.caption_tag_dropout_rate:
+            kept[index] = tag
+    order = (
+        sorted(kept, key=lambda index: hash_of(*key, arrangement, index, "order")) if args.shuffle_caption else kept
+    )
+    return without_marks(", ".join([*first, *(kept[index] for index in order), *last]))

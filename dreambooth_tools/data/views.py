@@ -1,6 +1,6 @@
 """A crop of a photo, and a training example made of one."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from dreambooth_tools.basics.definitions import Size
-from dreambooth_tools.data.buckets import covering_size
+from dreambooth_tools.data.buckets import covering_size, size_of_that_area
 from dreambooth_tools.data.images import Photo, load_image, to_mask
 
 
@@ -22,6 +22,7 @@ class View:
     top: int
     left: int
     flip: bool
+    is_whole: bool = field(default=False, kw_only=True)  # then it is only resized
 
     @classmethod
     def at(cls, photo: Photo, size: Size, share: float = 0.5, flip: bool = False) -> Self:
@@ -31,22 +32,30 @@ class View:
         left = int(share * (spare_width + 1))
         return cls(photo, size, top, left, flip)
 
-    @property
-    def reference(self) -> Self | None:
-        """The same crop and flip of the photo's reference. One of another shape is cropped as far along."""
-        reference = self.photo.reference
-        if not reference:
-            return None
+    def of_reference(self, reference: Photo) -> Self:
+        """The same crop of a reference, or all of it if the two do not line up. It shares the flip."""
+        if not reference.lines_up:
+            size = size_of_that_area(reference.size, self.size)
+            return replace(self, photo=reference, size=size, top=0, left=0, is_whole=True)
         own_height, own_width = spare_room(self.photo, self.size)
         down = self.top / own_height if own_height else 0.5
         across = self.left / own_width if own_width else 0.5
         spare_height, spare_width = spare_room(reference, self.size)
         return replace(self, photo=reference, top=round(down * spare_height), left=round(across * spare_width))
 
+    @property
+    def references(self) -> tuple[Self, ...]:
+        return tuple(self.of_reference(reference) for reference in self.photo.references)
+
+    @property
+    def shapes(self) -> tuple[Size, ...]:
+        """Its size and those of its references. Views can share a batch if these are equal."""
+        return tuple(view.size for view in (self, *self.references))
+
     def crop(self, image: Image.Image, resampling: Image.Resampling) -> Tensor:
         """This view of the photo or its mask, as (channels, height, width) in [0, 1]."""
         height, width = self.size
-        full_height, full_width = covering_size(self.photo.size, self.size)
+        full_height, full_width = self.size if self.is_whole else covering_size(self.photo.size, self.size)
         box = (
             self.left * image.width / full_width,
             self.top * image.height / full_height,
@@ -76,9 +85,9 @@ def spare_room(photo: Photo, size: Size) -> Size:
 
 @dataclass(frozen=True)
 class Instruction:
-    """A prompt for an encoder that looks at the reference too. It takes the prompt's place as a key of the cache."""
+    """A prompt for an encoder that sees the references too. It takes the prompt's place as a key of the cache."""
 
-    reference: View
+    references: tuple[View, ...]
     prompt: str
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,11 +14,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from dreambooth_tools.basics import patches
-from dreambooth_tools.basics.console import say, warn
+from dreambooth_tools.basics.console import format_first_few, say, warn
 from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.basics.errors import UserError, require
+from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.views import PromptKey, View
-from dreambooth_tools.families.tokens import count_tokens, stack_text
+from dreambooth_tools.families.original_names import Rules
+from dreambooth_tools.families.tokens import by_reference, count_tokens, stack_text
 from dreambooth_tools.options.rules import has_pairs, training_resolutions
 from dreambooth_tools.options.values import changed_flags
 from dreambooth_tools.speed.budget import MemoryLog
@@ -46,7 +49,8 @@ FLOW_FLAGS = {
 }
 CFG_FLAGS = {"validation_negative_prompt"}
 SD_FLAGS = {"clip_skip", "pretrained_vae_model_name_or_path", "output_kohya_format", "validation_sampler"}
-EDITING_FLAGS = {"reference_dir", "cond_image_column", "validation_image", "validation_reference_dir"}
+PAIR_FLAGS = {"reference_dir", "cond_image_column", "pair_endings", "paired_concepts"}
+EDITING_FLAGS = PAIR_FLAGS | {"validation_image", "validation_reference_dir"}
 
 
 @dataclass(frozen=True)
@@ -62,14 +66,12 @@ class Sample:
     height: int
     width: int
     seed: int | None = None  # of the first, if it is not the flags'
-    reference: View | None = None  # the picture that it edits
+    references: tuple[View, ...] = ()  # the pictures that it edits
 
     def record(self) -> dict[str, Any]:
         """The settings as JSON would hold them."""
-        settings = {name: value for name, value in vars(self).items() if name != "reference"}
-        if self.reference:
-            settings["reference"] = self.reference.photo.name
-        return settings
+        settings = {name: value for name, value in vars(self).items() if name != "references"}
+        return settings | by_reference([view.photo.name for view in self.references])
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class Family:
 
     A subclass states its facts, and overrides `encode_prompt`, `predict` and, if need be, `encode_image` and
     `sample_kwargs`. Text is a dict of tensors with a batch axis, named as the pipeline's `__call__` names them.
-    In editing, the text that `predict` gets also holds the reference's latents: see `append_reference`.
+    In editing, the text that `predict` gets also holds the references' latents: see `pictures_of`.
     """
 
     # The model
@@ -112,7 +114,9 @@ class Family:
     works_in_fp16: ClassVar[bool] = True
     left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
     references: ClassVar[Literal["none", "optional", "required"]] = "none"  # pictures that it edits
+    takes_several_references: ClassVar[bool] = False
     has_processor: ClassVar[bool] = False  # for pictures; transformers loads none without torchvision
+    encoder_flags: ClassVar[dict[str, str]] = {}  # the flag that names each text encoder's own file
     text_width_key: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
     latents_per_patch: ClassVar[int | None] = None  # latent pixels that the denoiser takes side by side
     is_host_bound: ClassVar[bool] = False  # whether one picture leaves a GPU idle, so that a batch comes cheap
@@ -123,6 +127,7 @@ class Family:
     preset_targets: ClassVar[tuple[str, ...]] = ()  # the rest of the attention and feed-forward layers
     blocks: ClassVar[str] = "transformer_blocks"  # what a number in --lora_blocks counts
     clip_names: ClassVar[tuple[str, ...]] = ()  # the encoders that the stock loader takes a LoRA for
+    original_names: ClassVar[Rules] = ()
     kohya_prefixes: ClassVar[dict[str, str]] = {}
 
     # Options
@@ -136,6 +141,7 @@ class Family:
 
     # Sampling
     guidance: ClassVar[float] = 4.0  # the pipeline's own default
+    no_guidance: ClassVar[float] = 1.0  # what its scale counts from
     guidance_name: ClassVar[str] = "guidance_scale"
     generates_singly: ClassVar[bool] = False  # whether its pipeline refuses a batch
 
@@ -205,6 +211,20 @@ class Family:
             say(f"Note: alpha is the rank, as is usual. {case}, --lora_alpha {cls.fork_alpha} keeps its scale.")
 
     @classmethod
+    def check_references(cls, references: Sequence[Photo]) -> None:
+        names = format_first_few([reference.name for reference in references])
+        if references and cls.references == "none":
+            raise UserError(f"A {cls.pipeline} cannot edit a picture: {names}. Remove it, or choose another base.")
+        if len(references) > 1 and not cls.takes_several_references:
+            remedy = "Keep one, or choose FLUX.2, or Qwen-Image-Edit from 2509 on."
+            raise UserError(f"A {cls.pipeline} takes only one reference for a picture, and not {names}. {remedy}")
+
+    @classmethod
+    def config_in_file(cls, tensors: Tensors) -> dict[str, Any]:
+        """What a denoiser's own file says of its config."""
+        return {}
+
+    @classmethod
     def distillation(cls, args: Args) -> Distillation | None:
         """What is known of the base, if it is known to be distilled."""
         return None
@@ -219,17 +239,24 @@ class Family:
                 raise UserError(f"The {name} has no vocabulary. {remedy}")
         if self.latents_per_patch:
             vae_channels = self.pipe.vae.config.get("z_dim") or self.pipe.vae.config.latent_channels
-            check_channels(self.denoiser.config.in_channels / self.latents_per_patch, vae_channels)
+            wanted_channels = self.denoiser.config.in_channels / self.latents_per_patch
+            if self.args.pretrained_vae_model_name_or_path and wanted_channels != vae_channels:
+                problem = f"The base takes {wanted_channels:g} channels where the VAE gives {vae_channels}"
+                raise UserError(f"{problem}. Give --pretrained_vae_model_name_or_path its own VAE, or remove that.")
+            check_channels(wanted_channels, vae_channels)
         for key, width in self.text_widths().items():
             wanted = self.denoiser.config[key]
             if wanted != width:
                 problem = f"The {self.denoiser_name}'s {key} is {wanted}, but its text encoders give {width}"
-                raise UserError(f"{problem}. Give a base whose parts belong together.")
+                raise UserError(f"{problem}. {self.remedy_for_text_width(wanted)}.")
         encoder = self.pipe.text_encoder.config
         if self.args.clip_skip and self.args.clip_skip >= encoder.num_hidden_layers:
             raise UserError(f"--clip_skip must be below the encoder's {encoder.num_hidden_layers} layers. Lower it.")
         if "guidance_scale" in changed_flags(self.args) and not self.denoiser.config.get("guidance_embeds"):
             warn("--guidance_scale has no effect on a base without a guidance embedding.")
+
+    def remedy_for_text_width(self, wanted: int) -> str:
+        return "Give a base whose parts belong together"
 
     def text_widths(self) -> dict[str, int]:
         """What the encoders give, by the key of the denoiser's config that must equal it."""
@@ -244,7 +271,7 @@ class Family:
         """One prompt, as inference would encode it."""
         raise NotImplementedError
 
-    def prompt_key(self, prompt: str, reference: View | None) -> PromptKey:
+    def prompt_key(self, prompt: str, references: tuple[View, ...]) -> PromptKey:
         """All that the encoding of a prompt depends on."""
         return prompt
 
@@ -347,12 +374,20 @@ class Family:
         return {}
 
     @contextmanager
-    def editing(self, reference: Tensor, sample: Sample) -> Iterator[dict[str, Any]]:
-        """Hand the pipeline a reference's latents as training has them, and yield its further arguments."""
-        with patches.with_reference_latents(self.pipe, reference[:1]):
-            yield {"image": Image.new("RGB", (64, 64))}  # never encoded, and of the least size that FLUX.2 takes
+    def editing(self, latents: list[Tensor], sample: Sample) -> Iterator[dict[str, Any]]:
+        """Hand the pipeline the references' latents as training has them, and yield its further arguments."""
+        blank = Image.new("RGB", (64, 64))  # never encoded, and of the least size that FLUX.2 takes
+        with patches.with_reference_latents(self.pipe, latents):
+            yield {"image": [blank] * len(latents) if self.takes_several_references else blank}
 
     # ---- The file for ComfyUI and A1111
+
+    @classmethod
+    def original_name(cls, layer: str, denoiser: Any) -> str:
+        """A layer's name in the model's original code."""
+        for pattern, replacement in cls.original_names:
+            layer = re.sub(pattern, replacement, layer)
+        return layer
 
     def kohya_name(self, component: str, layer: str) -> str:
         if not self.kohya_prefixes:  # ComfyUI knows these layers as diffusers names them

@@ -19,7 +19,17 @@ from dreambooth_tools.families.base import (
     Family,
     Sample,
 )
-from dreambooth_tools.families.tokens import append_reference, count_tokens, grid_ids, pack, unpack
+from dreambooth_tools.families.original_names import FLUX
+from dreambooth_tools.families.tokens import (
+    count_tokens,
+    grid_ids,
+    joined,
+    pack,
+    patch_grid,
+    picture_ids,
+    pictures_of,
+    unpack,
+)
 from dreambooth_tools.sources.configs import component_config, is_called
 
 
@@ -31,7 +41,9 @@ class Flux(Family):
     clip_names = ("text_encoder",)
     targets: ClassVar[tuple[str, ...]] = (*JOINT_ATTENTION, *JOINT_FEED_FORWARD)
     preset_targets: ClassVar[tuple[str, ...]] = ("proj_mlp", "proj_out")
-    flags = FLOW_FLAGS | {"guidance_scale", "swap_modulation"}
+    flags = FLOW_FLAGS | {"guidance_scale", "swap_modulation", "clip_l", "t5xxl"}
+    encoder_flags = {"text_encoder": "clip_l", "text_encoder_2": "t5xxl"}
+    original_names = FLUX
     modulation = ("norm1.linear", "norm1_context.linear", "norm.linear")
     text_width_key = "joint_attention_dim"
     latents_per_patch = 4
@@ -57,17 +69,16 @@ class Flux(Family):
         return frozen | {"pooled_prompt_embeds": pooled}
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
-        rows = noisy.shape[2] // 2
-        columns = noisy.shape[3] // 2
-        tokens, pictures = append_reference(noisy, text, pack)
+        rows, columns = patch_grid(noisy)
+        pictures = pictures_of(noisy, text)
         output = self.denoiser(
-            hidden_states=tokens,
+            hidden_states=joined([pack(each) for each in pictures]),
             timestep=time,
             guidance=torch.full_like(time, self.args.guidance_scale) if self.denoiser.config.guidance_embeds else None,
             encoder_hidden_states=text["prompt_embeds"],
             pooled_projections=text["pooled_prompt_embeds"],
             txt_ids=time.new_zeros(text["prompt_embeds"].shape[1], 3),
-            img_ids=grid_ids(pictures, rows, columns, device=self.device),
+            img_ids=picture_ids([patch_grid(each) for each in pictures], 1, self.device),
         ).sample
         return unpack(output[:, : rows * columns], noisy)
 
@@ -106,6 +117,9 @@ class Chroma(Family):
     targets = (*Flux.targets, "proj_mlp")
     preset_targets = ("proj_out",)
     preset = {"timestep_shift": 1.0}
+    flags = Family.flags | {"t5xxl"}
+    encoder_flags = {"text_encoder": "t5xxl"}
+    original_names = FLUX
     text_width_key = "joint_attention_dim"
     latents_per_patch = 4
 

@@ -12,7 +12,14 @@ from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import CFG_FLAGS, QKVO, TEXT_STREAM, Distillation, Family, Sample
-from dreambooth_tools.families.tokens import append_reference, count_chat_tokens, grid_ids
+from dreambooth_tools.families.original_names import FLUX
+from dreambooth_tools.families.tokens import (
+    count_chat_tokens,
+    grid_ids,
+    joined,
+    picture_ids,
+    pictures_of,
+)
 from dreambooth_tools.sources.configs import read_index
 
 
@@ -26,6 +33,8 @@ class Flux2Klein(Family):
     defaults = {"text_encoder_out_layers": [9, 18, 27]}
     preset = {"timestep_shift": 2.3}
     references = "optional"
+    takes_several_references = True
+    original_names = FLUX
     text_width_key = "joint_attention_dim"
     latents_per_patch = 4
 
@@ -38,6 +47,10 @@ class Flux2Klein(Family):
     def text_widths(self) -> dict[str, int]:
         layers = len(self.args.text_encoder_out_layers)
         return {key: width * layers for key, width in super().text_widths().items()}
+
+    def remedy_for_text_width(self, wanted: int) -> str:
+        count, rest = divmod(wanted, self.pipe.text_encoder.config.get_text_config().hidden_size)
+        return super().remedy_for_text_width(wanted) if rest else f"Give --text_encoder_out_layers {count} layers"
 
     def check_base(self) -> None:
         super().check_base()
@@ -69,16 +82,14 @@ class Flux2Klein(Family):
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
         rows, columns = noisy.shape[2:]
-        tokens, pictures = append_reference(noisy, text, lambda latents: latents.flatten(2).transpose(1, 2))
-        ids = grid_ids(pictures, rows, columns, 1, device=self.device)
-        ids[:, 0] *= 10  # the reference's mark
+        pictures = pictures_of(noisy, text)
         output = self.denoiser(
-            hidden_states=tokens,
+            hidden_states=joined([each.flatten(2).transpose(1, 2) for each in pictures]),
             timestep=time,
             guidance=torch.full_like(time, self.args.guidance_scale) if self.denoiser.config.guidance_embeds else None,
             encoder_hidden_states=text["prompt_embeds"],
             txt_ids=grid_ids(1, 1, 1, text["prompt_embeds"].shape[1], device=self.device),
-            img_ids=ids,
+            img_ids=picture_ids([(*each.shape[2:], 1) for each in pictures], 10, self.device),
         ).sample
         return output[:, : rows * columns].transpose(1, 2).reshape(noisy.shape)
 

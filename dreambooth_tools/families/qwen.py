@@ -11,11 +11,23 @@ from torch import Tensor
 
 from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.definitions import Args, Tensors
+from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import note
 from dreambooth_tools.data.views import Instruction, PromptKey, View
 from dreambooth_tools.families.base import FEED_FORWARD, QKVO, TEXT_STREAM, Distillation, Family, Sample
-from dreambooth_tools.families.tokens import append_reference, count_tokens, grid_ids, pack, stack_text, unpack
+from dreambooth_tools.families.original_names import KREA2
+from dreambooth_tools.families.tokens import (
+    count_tokens,
+    grid_ids,
+    joined,
+    pack,
+    patch_grid,
+    pictures_of,
+    stack_text,
+    unpack,
+)
 from dreambooth_tools.sources.configs import read_index
+from dreambooth_tools.sources.weight_files import MARK_OF_2511
 
 
 def with_full_mask(embeds: Tensor) -> Tensors:
@@ -33,6 +45,16 @@ class QwenImage(Family):
     modulation: ClassVar[tuple[str, ...]] = ("img_mod.1", "txt_mod.1")
     text_width_key = "joint_attention_dim"
     latents_per_patch = 4
+
+    @classmethod
+    def config_in_file(cls, tensors: Tensors) -> dict[str, Any]:
+        if not any(key.endswith(MARK_OF_2511) for key in tensors):
+            return {}
+        if not cls.takes_several_references:
+            raise UserError(
+                "The base's file is Qwen-Image-Edit-2511. Give --single_file_config that model's pipeline."
+            )
+        return {"zero_cond_t": True}
 
     def encode_prompt(self, prompt: str) -> Tensors:
         embeds, _ = self.pipe.encode_prompt(prompt, self.device, max_sequence_length=self.args.max_sequence_length)
@@ -52,15 +74,14 @@ class QwenImage(Family):
         return (posterior.mean.squeeze(2) - shift) / spread, posterior.std.squeeze(2) / spread
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
-        rows = noisy.shape[2] // 2
-        columns = noisy.shape[3] // 2
-        tokens, pictures = append_reference(noisy, text, pack)
+        rows, columns = patch_grid(noisy)
+        pictures = pictures_of(noisy, text)
         output = self.denoiser(
-            hidden_states=tokens,
+            hidden_states=joined([pack(each) for each in pictures]),
             timestep=time,
             encoder_hidden_states=text["prompt_embeds"],
             encoder_hidden_states_mask=text.get("prompt_embeds_mask"),
-            img_shapes=[[(1, rows, columns)] * pictures] * len(noisy),
+            img_shapes=[[(1, *patch_grid(each)) for each in pictures]] * len(noisy),
         ).sample
         return unpack(output[:, : rows * columns], noisy)
 
@@ -93,32 +114,38 @@ class QwenImageEdit(QwenImage):
         if self.args.resolution != 1024:
             note(f"chosen: {self.args.resolution} px, although the pipeline enlarges a reference to about 1024 px")
 
-    def prompt_key(self, prompt: str, reference: View | None) -> PromptKey:
-        return Instruction(reference, prompt) if reference else prompt
+    def prompt_key(self, prompt: str, references: tuple[View, ...]) -> PromptKey:
+        return Instruction(references, prompt) if references else prompt
 
     def encode_key(self, key: Instruction) -> Tensors:
-        pixels, _ = key.reference.load(self.args.image_interpolation_mode)
-        pixels = ((pixels + 1) * 127.5).round().byte()
-        return self.encode_prompt(key.prompt, Image.fromarray(pixels.permute(1, 2, 0).numpy()))
+        images = []
+        for reference in key.references:
+            pixels, _ = reference.load(self.args.image_interpolation_mode)
+            pixels = ((pixels + 1) * 127.5).round().byte()
+            images.append(Image.fromarray(pixels.permute(1, 2, 0).numpy()))
+        return self.encode_prompt(key.prompt, *images)
 
-    def encode_prompt(self, prompt: str, reference: Image.Image | None = None) -> Tensors:
-        if reference:
-            ratio = reference.width / reference.height
-            width, height, *_ = self.pipeline_module().calculate_dimensions(self.encoder_area, ratio)
-            reference = self.pipe.image_processor.resize(reference, height, width)
-        embeds, _ = self.pipe.encode_prompt(prompt, image=reference, device=self.device)
+    def encode_prompt(self, prompt: str, *references: Image.Image) -> Tensors:
+        images = []
+        for image in references:
+            width, height, *_ = self.pipeline_module().calculate_dimensions(
+                self.encoder_area, image.width / image.height
+            )
+            images.append(self.pipe.image_processor.resize(image, height, width))
+        embeds, _ = self.pipe.encode_prompt(prompt, image=images or None, device=self.device)
         return with_full_mask(embeds)
 
     def call_options(self, sample: Sample) -> dict[str, Any]:
         return super().call_options(sample) | {"height": None, "width": None}  # the size that it gives the reference
 
     @contextmanager
-    def editing(self, reference: Tensor, sample: Sample) -> Iterator[dict[str, Any]]:
+    def editing(self, latents: list[Tensor], sample: Sample) -> Iterator[dict[str, Any]]:
+        blanks = [Image.new("RGB", view.size[::-1]) for view in sample.references]
         with (
-            patches.with_reference_size(self.pipeline_module(), sample.width, sample.height),
-            super().editing(reference.unsqueeze(2), sample) as settings,
+            patches.with_reference_sizes(self.pipeline_module(), [blank.size for blank in blanks]),
+            patches.with_reference_latents(self.pipe, [each.unsqueeze(2) for each in latents]),
         ):
-            yield settings
+            yield {"image": blanks if self.takes_several_references else blanks[0]}
 
     def spare_tokens(self, prompt: str) -> int:
         return self.pipe.tokenizer.model_max_length - count_tokens(self.pipe.tokenizer, prompt)
@@ -130,6 +157,7 @@ class QwenImageEditPlus(QwenImageEdit):
     pipeline = "QwenImageEditPlusPipeline"
     encoder_area = 384**2
     generates_singly = True
+    takes_several_references = True
 
 
 class Krea2(QwenImage):
@@ -137,6 +165,7 @@ class Krea2(QwenImage):
 
     pipeline = "Krea2Pipeline"
     guidance = 4.5
+    no_guidance = 0.0
     guidance_name = "guidance_scale"
     default_rank = 32
     fork_alpha = 32
@@ -146,6 +175,7 @@ class Krea2(QwenImage):
     preset_targets = ("ff.gate",)
     flags = Family.flags
     modulation = ()
+    original_names = KREA2
     text_width_key = "text_hidden_dim"
 
     @classmethod

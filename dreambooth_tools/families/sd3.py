@@ -12,6 +12,7 @@ from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.data.buckets import make_buckets
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import FEED_FORWARD, JOINT_ATTENTION, QKVO, Family
+from dreambooth_tools.families.original_names import SD3
 from dreambooth_tools.families.tokens import count_tokens
 
 
@@ -24,7 +25,9 @@ class StableDiffusion3(Family):
     clip_names = ("text_encoder", "text_encoder_2")
     targets = JOINT_ATTENTION
     preset_targets = (*(f"attn2.{name}" for name in QKVO), *FEED_FORWARD)
-    flags = Family.flags | {"clip_skip", "swap_modulation"}
+    flags = Family.flags | {"clip_skip", "swap_modulation", "clip_l", "clip_g", "t5xxl"}
+    encoder_flags = {"text_encoder": "clip_l", "text_encoder_2": "clip_g", "text_encoder_3": "t5xxl"}
+    original_names = SD3
     modulation = ("norm1.linear", "norm1_context.linear")
     defaults = {"weighting_scheme": "logit_normal", "precondition_outputs": True, "max_sequence_length": 256}
     text_width_key = "joint_attention_dim"

@@ -14,6 +14,19 @@ from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import CFG_FLAGS, DDPM_FLAGS, FEED_FORWARD, SD_FLAGS, Family, Sample
 
+ORIGINAL_NAMES = {  # of the layers of diffusers' UNet
+    "conv_in": "input_blocks.0.0",
+    "conv_out": "out.2",
+    "time_embedding.linear_1": "time_embed.0",
+    "time_embedding.linear_2": "time_embed.2",
+    "add_embedding.linear_1": "label_emb.0.0",
+    "add_embedding.linear_2": "label_emb.0.2",
+    "conv1": "in_layers.2",
+    "conv2": "out_layers.3",
+    "time_emb_proj": "emb_layers.1",
+    "conv_shortcut": "skip_connection",
+}
+
 
 class ClipUNetFamily(Family):
     """A UNet under CLIP, which takes a long prompt in windows of 75 tokens between two marks."""
@@ -68,6 +81,28 @@ class ClipUNetFamily(Family):
     def spare_tokens(self, prompt: str) -> int:
         room = self.window_count() * (self.pipe.tokenizer.model_max_length - 2)
         return room - len(self.pipe.tokenizer(prompt, add_special_tokens=False, verbose=False).input_ids)
+
+    @classmethod
+    def original_name(cls, layer: str, denoiser: Any) -> str:
+        """A layer's name in the original UNet, which is the only one that sd-scripts knows for SDXL."""
+        match = re.fullmatch(r"(down|mid|up)_blocks?\.?(\d*)\.(\w+)\.(\d+)\.(.+)", layer)
+        if not match:
+            return ORIGINAL_NAMES.get(layer, layer)
+        side, level, kind, index, rest = match.groups()
+        rest = ORIGINAL_NAMES.get(rest, rest)
+        stride = denoiser.config.layers_per_block + 1  # original blocks to one of diffusers'
+        first = int(level or 0) * stride
+        if kind == "downsamplers":
+            return f"input_blocks.{first + stride}.0.op"
+        if kind == "upsamplers":
+            slot = 2 if hasattr(denoiser.up_blocks[int(level)], "attentions") else 1
+            return f"output_blocks.{first + stride - 1}.{slot}.conv"
+        slot = 1 if kind == "attentions" else 0  # its place in the original's block, which a resnet opens
+        if side == "down":
+            return f"input_blocks.{first + int(index) + 1}.{slot}.{rest}"
+        if side == "up":
+            return f"output_blocks.{first + int(index)}.{slot}.{rest}"
+        return f"middle_block.{slot or 2 * int(index)}.{rest}"
 
 
 class StableDiffusion(ClipUNetFamily):
@@ -128,20 +163,6 @@ class StableDiffusion(ClipUNetFamily):
         }
 
 
-ORIGINAL_SDXL_NAMES = {  # of the layers of diffusers' UNet
-    "conv_in": "input_blocks.0.0",
-    "conv_out": "out.2",
-    "time_embedding.linear_1": "time_embed.0",
-    "time_embedding.linear_2": "time_embed.2",
-    "add_embedding.linear_1": "label_emb.0.0",
-    "add_embedding.linear_2": "label_emb.0.2",
-    "conv1": "in_layers.2",
-    "conv2": "out_layers.3",
-    "time_emb_proj": "emb_layers.1",
-    "conv_shortcut": "skip_connection",
-}
-
-
 class StableDiffusionXL(ClipUNetFamily):
     """SDXL, which is also told each photo's size and where it was cropped."""
 
@@ -200,29 +221,8 @@ class StableDiffusionXL(ClipUNetFamily):
             return {"latents": tensors["latents"].to(pipe.vae.dtype)}
         return tensors
 
-    def original_name(self, layer: str) -> str:
-        """A layer's name in the original UNet, which is the only one that sd-scripts knows for SDXL."""
-        match = re.fullmatch(r"(down|mid|up)_blocks?\.?(\d*)\.(\w+)\.(\d+)\.(.+)", layer)
-        if not match:
-            return ORIGINAL_SDXL_NAMES.get(layer, layer)
-        side, level, kind, index, rest = match.groups()
-        rest = ORIGINAL_SDXL_NAMES.get(rest, rest)
-        stride = self.denoiser.config.layers_per_block + 1  # original blocks to one of diffusers'
-        first = int(level or 0) * stride
-        if kind == "downsamplers":
-            return f"input_blocks.{first + stride}.0.op"
-        if kind == "upsamplers":
-            slot = 2 if hasattr(self.denoiser.up_blocks[int(level)], "attentions") else 1
-            return f"output_blocks.{first + stride - 1}.{slot}.conv"
-        slot = 1 if kind == "attentions" else 0  # its place in the original's block, which a resnet opens
-        if side == "down":
-            return f"input_blocks.{first + int(index) + 1}.{slot}.{rest}"
-        if side == "up":
-            return f"output_blocks.{first + int(index)}.{slot}.{rest}"
-        return f"middle_block.{slot or 2 * int(index)}.{rest}"
-
     def kohya_name(self, component: str, layer: str) -> str:
-        return super().kohya_name(component, self.original_name(layer))
+        return super().kohya_name(component, self.original_name(layer, self.denoiser))
 
     def kohya_header(self) -> dict[str, str]:
         return {

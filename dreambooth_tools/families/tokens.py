@@ -1,13 +1,13 @@
 """Text and latents as sequences of tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreambooth_tools.basics.definitions import Tensors
+from dreambooth_tools.basics.definitions import T, Tensors
 
 
 def count_tokens(tokenizer: Any, text: str) -> int:
@@ -41,12 +41,29 @@ def unpack(patches: Tensor, like: Tensor) -> Tensor:
     return F.pixel_shuffle(patches.transpose(1, 2).unflatten(2, (rows, -1)), 2)
 
 
-def append_reference(noisy: Tensor, text: Tensors, tokenize: Callable[[Tensor], Tensor]) -> tuple[Tensor, int]:
-    """The picture's tokens, then those of its reference, which is as large and has no noise; and how many pictures."""
-    if "reference" not in text:
-        return tokenize(noisy), 1
-    reference = text["reference"].to(noisy.dtype)
-    return torch.cat([tokenize(noisy), tokenize(reference)], dim=1), 2
+def by_reference(values: Sequence[T]) -> dict[str, T]:
+    """A value for each reference, under the names reference, reference_2 and so on."""
+    return {f"reference_{number}" if number > 1 else "reference": each for number, each in enumerate(values, start=1)}
+
+
+def pictures_of(noisy: Tensor, text: Tensors) -> list[Tensor]:
+    """The latents whose tokens the denoiser gets in a row: the picture's, then its references', without noise."""
+    return [noisy, *(value.to(noisy.dtype) for name, value in text.items() if name.startswith("reference"))]
+
+
+def joined(tokens: list[Tensor]) -> Tensor:
+    """As one sequence. A single one is not copied."""
+    return torch.cat(tokens, dim=1) if len(tokens) > 1 else tokens[0]
+
+
+def picture_ids(sizes: Sequence[Sequence[int]], spacing: int, device: torch.device) -> Tensor:
+    """The coordinates of each token of some pictures: its picture's number times `spacing`, and its place there."""
+    grids = [F.pad(grid_ids(*size, device=device), (1, 0), value=spacing * index) for index, size in enumerate(sizes)]
+    return torch.cat(grids)
+
+
+def patch_grid(latents: Tensor) -> tuple[int, int]:
+    return latents.shape[2] // 2, latents.shape[3] // 2
 
 
 def grid_ids(*sides: int, device: torch.device) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import DE_DISTILLED, Distillation, Family, Sample
+from dreambooth_tools.families.original_names import Z_IMAGE
 from dreambooth_tools.families.tokens import count_chat_tokens
 from dreambooth_tools.sources.configs import is_called
 
@@ -18,7 +19,9 @@ class ZImage(Family):
 
     pipeline = "ZImagePipeline"
     blocks = "layers"
+    original_names = Z_IMAGE
     guidance = 5.0
+    no_guidance = 0.0
     works_in_fp16 = False
     preset_targets = ("w1", "w2", "w3")
     preset = {"timestep_shift": 2.0}

@@ -28,6 +28,7 @@ from dreambooth_tools.options.rules import has_pairs
 from dreambooth_tools.options.types import BATCH_SIZE, path_text, up_to
 from dreambooth_tools.options.values import make_options, with_values
 from dreambooth_tools.setup.flags import add_library_flags
+from dreambooth_tools.validation.samples import has_pictures_to_edit
 from dreambooth_tools.validation.scores import DEFAULT_SUBJECT_MODEL, subject_model
 
 # The trainer's flags that may be given anew.
@@ -37,7 +38,11 @@ LOADING_FLAGS = (
     "variant",
     "single_file_config",
     "pretrained_vae_model_name_or_path",
+    "clip_l",
+    "clip_g",
+    "t5xxl",
     "prediction_type",
+    "zero_terminal_snr",
     "clip_skip",
     "cache_dir",
     "mixed_precision",
@@ -171,7 +176,7 @@ def with_picture_checked(args: Args, family: type[Family]) -> Args:
             raise UserError(f"A {family.pipeline} enlarges a picture. Give one with {flags}.")
     if args.validation_image and family.references == "none":
         raise UserError(f"A {family.pipeline} cannot edit a picture. Remove {flags}, or choose another base.")
-    if (has_pairs(args) or family.references == "required") and not args.validation_image:
+    if (has_pairs(args) or family.references == "required") and not has_pictures_to_edit(args):
         raise UserError(f"An edit is sampled on a picture. Give one with {flags}.")
     if has_pairs(args) and (subject_model(args) or args.prompt_score_model):
         raise UserError("The scores mean nothing for an edit. Remove the flag that names their model.")

@@ -102,7 +102,7 @@ class LoraSampler:
             with self.family.placement.using(self.family.encoder_names):
                 for prompt in prompts:
                     self.cache.keep(prompt, encode_frozen(self.family, prompt))
-        self.cache.encode_views(unique(sample.reference for sample in samples if sample.reference))
+        self.cache.encode_views(unique(view for sample in samples for view in sample.references))
 
     def probe(self, sample: Sample) -> None:
         with self.family.placement.using(self.components), patches.repeating_first_output(self.family.denoiser):

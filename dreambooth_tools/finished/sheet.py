@@ -41,7 +41,7 @@ def mosaic(images: list[Image.Image]) -> np.ndarray:
 
 def count_columns(cells: list[Cell]) -> int:
     """One for each step, after one for the reference of an edit."""
-    return len({cell.step for cell in cells}) + bool(cells[0].sample.reference)
+    return len({cell.step for cell in cells}) + bool(cells[0].sample.references)
 
 
 def title_of(cells: list[Cell]) -> tuple[list[str], dict[str, Any]]:
@@ -63,8 +63,7 @@ def plot_prompt(figure: Any, cells: list[Cell], strengths: list[float]) -> None:
     grid = figure.subplots(len(strengths), count_columns(cells), squeeze=False)
     lines, options = title_of(cells)
     figure.suptitle("\n".join(lines), **options)
-    reference = cells[0].sample.reference
-    if reference:
+    for reference in cells[0].sample.references[:1]:
         pixels, _ = reference.load("lanczos")
         grid[0, 0].set_title("reference", fontsize=10)
         for axes in grid[:, 0]:

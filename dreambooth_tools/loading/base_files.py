@@ -8,7 +8,9 @@ import huggingface_hub
 import torch
 
 from dreambooth_tools.basics.definitions import DTYPES, Args, Tensors
+from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.families.base import Family
+from dreambooth_tools.loading.encoder_files import encoder_files, encoder_tensors
 from dreambooth_tools.loading.single_file import components_in_file
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.rules import is_single_file
@@ -46,6 +48,11 @@ def weight_file_names(names: list[str], component: str, variant: str | None) -> 
     return safe or [name for name in names if re.fullmatch(rf"{stem}\.bin", name)]
 
 
+def variants_of(names: list[str], component: str) -> list[str]:
+    matches = (re.fullmatch(rf"{component}/[^.]+\.(\w+)(-\d+-of-\d+)?\.(safetensors|bin)", name) for name in names)
+    return sorted({match[1] for match in matches if match})
+
+
 class BaseFiles:
     """A base's files of weights, in a variant or in none, and each component's tensors."""
 
@@ -54,6 +61,10 @@ class BaseFiles:
         self.files: list[WeightFile] = []
         self.components: dict[str, Tensors] = {}
         self.has_variant = True  # whether every component has it
+        self.variants: set[str] = set()  # that any has
+        self.absent: dict[str, list[str]] = {}  # the components that have no weights, with the variants that they have
+        for name in encoder_files(args, family):
+            self.components[name] = encoder_tensors(name, args, family)
         if is_single_file(args):
             self.add_single_file(inspect_single_file(args))
         self.add_pipeline_files(args, None if is_single_file(args) else variant)
@@ -85,6 +96,9 @@ class BaseFiles:
                 if not own:
                     self.has_variant = False
                     own = weight_file_names(names, component, None)
+                self.variants.update(variants_of(names, component))
+                if not own:
+                    self.absent[component] = variants_of(names, component)
                 for name in own:
                     if Path(source).is_dir():
                         file = inspect_local(Path(source, name), args)
@@ -92,6 +106,21 @@ class BaseFiles:
                         file = inspect_remote(args, source, name, revision)
                     self.files.append(file)
                     self.components.setdefault(component, {}).update(file.tensors)
+
+    def explain_failure(self, args: Args) -> None:
+        """Name the flag that would let a base load, if its files show one."""
+        source, _ = pipeline_source(args)
+        if args.variant and args.variant not in self.variants and not is_single_file(args):
+            others = f", or give it {' or '.join(sorted(self.variants))}" if self.variants else ""
+            raise UserError(f"{source} has no files of --variant {args.variant}. Remove that flag{others}.")
+        flags = self.family.encoder_flags | {"vae": "pretrained_vae_model_name_or_path"}
+        for component, variants in self.absent.items():
+            if variants and not is_single_file(args):
+                raise UserError(f"{source} has its {component} only as a variant. Add --variant {variants[0]}.")
+            if component in flags:
+                raise UserError(
+                    f"{source} has no weights of its {component}. Give their file to --{flags[component]}."
+                )
 
     def bytes_to_download(self) -> int:
         return sum(file.size for file in self.files if not file.is_downloaded)

@@ -16,7 +16,13 @@ from dreambooth_tools.families.stable_diffusion import StableDiffusion, StableDi
 from dreambooth_tools.options.rules import has_pairs, is_single_file, training_resolutions
 from dreambooth_tools.options.values import flags_of, with_values
 from dreambooth_tools.sources.configs import component_config, pipeline_source, read_index
-from dreambooth_tools.sources.weight_files import DENOISER_PREFIX, USE_UNQUANTIZED, has_component, inspect_single_file
+from dreambooth_tools.sources.weight_files import (
+    DENOISER_PREFIX,
+    SCALED_FP8,
+    USE_UNQUANTIZED,
+    has_component,
+    inspect_single_file,
+)
 
 USUAL_STEPS = 25
 SAMPLING_FLAGS = (
@@ -26,7 +32,7 @@ SAMPLING_FLAGS = (
     "class_guidance_scale",
 )
 MISREAD_FILES = {  # a tensor's name that gives away a kind of file, and what to say of that
-    r"(scaled_fp8|\.scale_weight|\.weight_scale|\.comfy_quant)$": f"is scaled FP8 or the like. {USE_UNQUANTIZED}",
+    SCALED_FP8: f"is scaled FP8 or the like. {USE_UNQUANTIZED}",
     r"\.(absmax|qweight)$|\.quant_state\.": f"is quantized already (NF4 or SVDQuant). {USE_UNQUANTIZED}",
     r"^edm_": "is an EDM model, which is not supported. Choose another base",
     r"^conditioner\.embedders\.0\.model\.": "is an SDXL refiner. Train on the SDXL base",

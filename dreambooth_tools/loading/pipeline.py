@@ -11,9 +11,10 @@ from torch import nn
 from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.console import say
 from dreambooth_tools.basics.definitions import DTYPES, Args
-from dreambooth_tools.basics.errors import blame, require
+from dreambooth_tools.basics.errors import UserError, blame, require
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.base_files import BaseFiles
+from dreambooth_tools.loading.encoder_files import encoder_files, encoder_tensors, load_encoder
 from dreambooth_tools.loading.int8_weights import quantizing_to_int8
 from dreambooth_tools.loading.memory_options import check_blocks_to_swap, set_swapping
 from dreambooth_tools.loading.prediction import settle_prediction
@@ -25,7 +26,7 @@ from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import is_single_file, names_a_file
 from dreambooth_tools.options.types import path_text
 from dreambooth_tools.sources.configs import blame_model, pipeline_source, placeholder_model, read_index
-from dreambooth_tools.sources.weight_files import BASE_FLAG, open_weights
+from dreambooth_tools.sources.weight_files import BASE_FLAG, inspect_single_file, open_weights
 from dreambooth_tools.speed.budget import MemoryLog
 
 VAE_FLAG = "--pretrained_vae_model_name_or_path"
@@ -43,6 +44,10 @@ def check_loading(args: Args, family: type[Family], device: torch.device) -> Non
     check_quantization(args, family, device)
     if names_a_file(args.pretrained_vae_model_name_or_path or ""):
         open_weights(args.pretrained_vae_model_name_or_path, VAE_FLAG, args)
+    for name in encoder_files(args, family):
+        encoder_tensors(name, args, family)
+    if is_single_file(args):
+        family.config_in_file(inspect_single_file(args).tensors)
     if args.enable_xformers_memory_efficient_attention:
         require("xformers", "xformers", XFORMERS_FLAG)
 
@@ -85,6 +90,8 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype, ready: d
             )
     if args.pretrained_vae_model_name_or_path and "vae" not in ready:
         components["vae"] = load_other_vae(args, vae_dtype)
+    for name in encoder_files(args, family).keys() - ready.keys():
+        components[name] = load_encoder(name, args, family, dtypes.get(name, dtype))
 
     quantization = quantization_config(args, dtype)
     if quantization and quantization.load_in_4bit:
@@ -98,6 +105,8 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype, ready: d
             settings: dict[str, Any] = {"torch_dtype": dtypes.get(name, dtype)}
             if quantization and name == family.denoiser_name:
                 settings["quantization_config"] = quantization
+            if name == family.denoiser_name:
+                settings |= family.config_in_file(tensors)
             if name not in components:
                 with patches.quantizing_in_main_memory():
                     components[name] = load_from_file(name, tensors, file, args, **settings)
@@ -112,9 +121,13 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype, ready: d
             options["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=mapping)
 
     options |= family.left_out | components
-    with blame_model(args), patches.refusing_missing_tensors(), patches.quantizing_in_main_memory():
-        # `torch_dtype` is the older name, but diffusers 0.39 takes `dtype` and loads fp32.
-        return getattr(diffusers, family.pipeline).from_pretrained(source, torch_dtype=dtypes, **options)
+    try:
+        with blame_model(args), patches.refusing_missing_tensors(), patches.quantizing_in_main_memory():
+            # `torch_dtype` is the older name, but diffusers 0.39 takes `dtype` and loads fp32.
+            return getattr(diffusers, family.pipeline).from_pretrained(source, torch_dtype=dtypes, **options)
+    except UserError:
+        BaseFiles(args, family, args.variant).explain_failure(args)
+        raise
 
 
 def load_on_demand(family: Family, names: set[str]) -> None:

@@ -96,12 +96,12 @@ def adaptable_layers(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)]
 
 
-def check_layer_endings(layers: Sequence[str], endings: Sequence[str]) -> None:
-    """Refuse a name in --lora_layers that matches nothing."""
+def check_layer_endings(layers: Sequence[str], endings: Sequence[str], flag: str = "--lora_layers") -> None:
+    """Refuse a name in that flag that matches nothing."""
     unmatched = [ending for ending in endings if not layers_ending_in(layers, ending)]
     if unmatched:
         known = sorted({name_ending(layer, 1) for layer in layers})
-        problem = f"--lora_layers {', '.join(unmatched)} matches no linear or convolution layer"
+        problem = f"{flag} {', '.join(unmatched)} matches no linear or convolution layer"
         raise UserError(f"{problem}. Try {', '.join(known)}.")
 
 

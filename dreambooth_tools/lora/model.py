@@ -61,7 +61,7 @@ class TrainedModel(nn.Module):
         self.exported_names: list[str] = []  # of the files that the trial export gave
 
     def forward(self, noisy: Tensor, time: Tensor, text: Tensors, examples: list[Example]) -> Tensor:
-        prompts = [self.family.prompt_key(example.prompt, example.view.reference) for example in examples]
+        prompts = [self.family.prompt_key(example.prompt, example.view.references) for example in examples]
         views = [example.view for example in examples]
         text = self.encode(prompts, text)
         return self.family.predict(noisy.to(self.family.dtype), time, text, views).float()

@@ -1,11 +1,13 @@
-"""Reading a LoRA in any form that diffusers takes."""
+"""Reading a LoRA, whoever wrote it."""
 
 import inspect
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import nn
 
@@ -18,6 +20,7 @@ from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.lora.export import export_key
 from dreambooth_tools.lora.layers import is_lora
+from dreambooth_tools.lora.layouts import match_layers
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.sources.configs import placeholder_model
 
@@ -25,15 +28,20 @@ PARTIAL_FLAG = "--allow_partial_lora"
 DOWN_ENDINGS = ("lora_down.weight", "lora_A.weight", "lora.down.weight")
 
 
+def placeholder_components(args: Args, family: type[Family]) -> nn.ModuleDict:
+    """Those that take a LoRA, without their weights."""
+    return nn.ModuleDict({name: placeholder_model(args, name) for name in (family.denoiser_name, *family.clip_names)})
+
+
 def placeholder_pipeline(args: Args, family: type[Family]) -> tuple[Any, nn.ModuleDict]:
-    """A pipeline that has only the components that take a LoRA, without their weights; and those components."""
+    """A pipeline that has only those components; and the components."""
     import diffusers
 
-    components = {name: placeholder_model(args, name) for name in (family.denoiser_name, *family.clip_names)}
+    components = placeholder_components(args, family)
     pipeline_class = getattr(diffusers, family.pipeline)
     parameters = inspect.signature(pipeline_class).parameters.values()
     absent = {parameter.name: None for parameter in parameters if parameter.default is parameter.empty}
-    return pipeline_class(**absent | family.left_out | components), nn.ModuleDict(components)
+    return pipeline_class(**absent | family.left_out | dict(components.items())), components
 
 
 def add_flags(parser: Parser) -> None:
@@ -97,20 +105,50 @@ def dropped_keys(stored: Tensors, args: Args, family: type[Family]) -> list[str]
     return [key for key, number in numbers.items() if number not in arrived]
 
 
+def read_with_diffusers(file: Path, stored: Tensors, args: Args, family: type[Family]) -> tuple[Tensors, list[str]]:
+    """The tensors that its loader takes, each at its strength, and the keys of those that it leaves out."""
+    tensors, scales = load_with_diffusers(file, args, family)
+    scaled = {key: value * scales.get(key, 1) for key, value in tensors.items()}
+    return scaled, dropped_keys(stored, args, family)
+
+
+def has_diffusers_header(file: Path) -> bool:
+    """Such a header holds the strengths."""
+    with suppress(safetensors.SafetensorError), safetensors.safe_open(file, "pt") as opened:
+        return "lora_adapter_metadata" in (opened.metadata() or {})
+    return False
+
+
+def read_any_layout(file: Path, stored: Tensors, args: Args, family: type[Family]) -> tuple[Tensors, list[str]]:
+    """By the base's layers, unless diffusers takes more: it knows DoRA, and XLabs' layout among others."""
+    tensors, left_out = match_layers(stored, placeholder_components(args, family), family)
+    if tensors and has_diffusers_header(file):
+        return read_with_diffusers(file, stored, args, family)
+    if left_out:
+        with suppress(Exception):  # its converters raise many kinds over a layout that they do not know
+            theirs, dropped = read_with_diffusers(file, stored, args, family)
+            if theirs and len(dropped) < len(left_out):
+                return theirs, dropped
+    return tensors, left_out
+
+
 def read_lora(file: Path, flag: str, args: Args, family: type[Family]) -> Tensors:
-    """Those tensors, once the LoRA is known to fit the base."""
+    """A LoRA's tensors under the keys of our own files, with their strengths multiplied in."""
     from diffusers.models.model_loading_utils import load_state_dict
 
-    with blame(f"Cannot read {flag} {file}", f"Give the file of a LoRA for this base, a {family.pipeline}."):
+    remedy = "Check the path. If the file is cut short, a web page or a Git LFS pointer, download it again."
+    with blame(f"Cannot read {flag} {file}", remedy):
         stored = load_state_dict(str(file))  # it runs no pickled code
-        other_kind = re.search(r"lokr|hada|oft_|lora_B\.bias", " ".join(stored))
+    with blame(f"Cannot read {flag} {file}", f"Give the file of a LoRA for this base, a {family.pipeline}."):
+        other_kind = re.search(r"lokr|hada|oft_|lora_mid|lora_B\.bias", " ".join(stored))
         if other_kind:
             raise UserError(f"{flag} {file} has {other_kind[0]} tensors, which a LoRA cannot hold. Give a plain LoRA.")
-        tensors, scales = load_with_diffusers(file, args, family)
+        tensors, left_out = read_any_layout(file, stored, args, family)
         if not tensors:
-            raise ValueError("diffusers finds none of the base's layers in it")
-        dropped = dropped_keys(stored, args, family)
-    if dropped:
-        problem = f"diffusers' loader leaves out {counted(dropped, 'tensor')} of {flag} {file}"
-        leave_out_weights(dropped, problem, "Give a file in diffusers' own format", args)
-    return {key: value * scales.get(key, 1) for key, value in tensors.items()}
+            raise ValueError(
+                f"none of its tensors is a LoRA of one of the base's layers: {format_first_few([*stored])}"
+            )
+    if left_out:
+        problem = f"The base has no place for {counted(left_out, 'tensor')} of {flag} {file}"
+        leave_out_weights(left_out, problem, "Give a plain LoRA of its denoiser and CLIP encoders", args)
+    return tensors

@@ -18,17 +18,23 @@ MAX_CONFIG_BYTES = MIB
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Model", resume="unrecorded")
-    add("--config", path_text, None, "YAML or JSON file keyed by flag name. The command line overrides it.")
+    add(
+        "--config", path_text, None, "YAML or JSON keyed by flag name, or another trainer's config. Flags override it."
+    )
 
 
 def unwrap_yaml(node: yaml.Node | None, depth: int) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
     if isinstance(node, yaml.MappingNode) and depth < 2:
-        return tuple((unwrap_yaml(key, 2), unwrap_yaml(value, depth + 1)) for key, value in node.value)
-    if isinstance(node, yaml.SequenceNode) and depth < 2:
+        return tuple((unwrap_yaml(key, 3), unwrap_yaml(value, depth + 1)) for key, value in node.value)
+    if isinstance(node, yaml.SequenceNode) and depth < 3:
         return [unwrap_yaml(item, depth + 1) for item in node.value]
     return {}  # nested too deeply, which `parse_pairs` refuses
+
+
+def parse_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=tuple, parse_float=str, parse_int=str)
 
 
 def read_tree(path: Path, flag: str, json_form: str, yaml_form: str) -> Any:
@@ -37,7 +43,7 @@ def read_tree(path: Path, flag: str, json_form: str, yaml_form: str) -> Any:
     if path.suffix.lower() == ".json":
         remedy = f"Write {json_form}, with no comments or trailing commas, and with each backslash doubled."
         with blame(f"Cannot parse {flag} {path}", remedy):
-            return json.loads(text, object_pairs_hook=tuple, parse_float=str, parse_int=str)
+            return parse_json(text)
     with blame(f"Cannot parse {flag} {path}", f"Write {yaml_form}; quote text that has a colon."):
         return unwrap_yaml(yaml.compose(text, yaml.SafeLoader), depth=0)
 

@@ -2,20 +2,56 @@
 
 import argparse
 import difflib
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from dreambooth_tools import __version__
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import is_valid_text
-from dreambooth_tools.options.other_trainers import EQUIVALENTS, NEEDLESS
+from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.options.types import lower_case, path_text
 
 Conditions = dict[str, Callable[[Args], object]]  # the words for a case, and the test for it
 RULES = ("needs", "excludes", "refused", "idle", "resume")
+ONE_FOLDER = {  # the flags of which a second value would drop the first one's pictures, and what to do instead
+    "instance_data_dir": "List the folders in --concepts_list, or put them in one",
+    "train_data_dir": "Put the subjects' folders in one",
+    "concepts_list": "Make one list of the two",
+    "dataset_name": "Make one data set of the two",
+    "class_data_dir": "Give each subject its own in --concepts_list, or put them in one",
+    "reg_data_dir": "Put the classes' folders in one",
+    "validation_data_dir": "Put the two in one",
+    "mask_dir": "Put the two in one",
+}
+
+
+def split_flags(words: Sequence[str]) -> list[list[str]]:
+    """A command line, cut before each flag."""
+    groups: list[list[str]] = []
+    for word in words:
+        if not groups or re.match(r"--?[A-Za-z][\w-]*(=|$)", word):
+            groups.append([])
+        groups[-1].append(word)
+    return groups
+
+
+def name_of(group: Sequence[str]) -> str:
+    return group[0].lstrip("-").partition("=")[0]
+
+
+def refuse_all(problems: Sequence[str]) -> None:
+    """One line for everything that is wrong, so that a long command takes one more try."""
+    problems = unique(problems)
+    if len(problems) > 1:
+        listed = " ".join(f"({number}) {problem}" for number, problem in enumerate(problems, start=1))
+        raise UserError(f"{len(problems)} things need mending. {listed}")
+    if problems:
+        raise UserError(problems[0])
 
 
 @dataclass(frozen=True)
@@ -62,6 +98,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--version", action="version", version=f"train-dreambooth-lora {__version__}")
         self.flags: dict[str, Flag] = {}
         self.sections: dict[str, Any] = {}
+        self.advice: dict[str, str] = {}  # for names that are no flags here
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -101,28 +138,42 @@ class Parser(argparse.ArgumentParser):
 
     def advice_for(self, name: str) -> str:
         """For an unknown flag: its equivalent, or a spelling that is off by a letter or two, but never a guess."""
-        if name in EQUIVALENTS:
-            return f"Did you mean {EQUIVALENTS[name]}?"
-        if name in NEEDLESS:
-            return "It is not needed here. Remove it."
-        for known in difflib.get_close_matches(name, self.flags, cutoff=0.75):
+        if name in self.advice:
+            return self.advice[name]
+        for known in difflib.get_close_matches(name, [*self.flags, *self.advice], cutoff=0.75):
             edits = [change for change in difflib.ndiff(name, known) if change[0] != " "]
             if len(edits) <= 2:
                 return f"Did you mean --{known}?"
         return "Remove it, or see --help."
 
-    def parse_given(self, words: Sequence[str] | None) -> dict[str, Any]:
-        """The options that these words set. An unknown flag is refused."""
-        given, unknown = self.parse_known_args(words)
+    def parse_flag(self, group: list[str], given: Args) -> None:
+        """Add one flag and its values to those that are given."""
+        name = name_of(group)
+        earlier = vars(given).get(name)
+        _, unknown = self.parse_known_args(group, given)
         if unknown and unknown[0].startswith("-"):
-            name = unknown[0].lstrip("-").partition("=")[0]
-            advice = self.advice_for(name.lower().replace("-", "_"))
-            raise UserError(f"Unknown option --{name}. {advice}")
+            name = name_of(unknown)
+            raise UserError(f"Unknown option --{name}. {self.advice_for(name.lower().replace('-', '_'))}")
         if unknown:
             raise UserError(f"The word {unknown[0]!r} belongs to no flag. Put quotes around a value with spaces.")
-        for name, value in vars(given).items():
-            flag = self.flags[name]
-            items = value if flag.is_list else [value]
-            if not flag.is_path and not all(is_valid_text(str(item)) for item in items):
-                raise UserError(f"--{name} is not valid text. Check the encoding of the terminal or the script.")
-        return vars(given)
+        if name in ONE_FOLDER and earlier and Path(earlier) != Path(vars(given)[name]):
+            raise UserError(f"--{name} is given twice, and {earlier} would be dropped. {ONE_FOLDER[name]}.")
+        if name in self.flags and not self.flags[name].is_path and not all(map(is_valid_text, group)):
+            raise UserError(f"--{name} is not valid text. Check the encoding of the terminal or the script.")
+
+    def read_flags(self, groups: Iterable[list[str]]) -> tuple[dict[str, Any], list[str]]:
+        """The options that these flags set, and what is wrong with the others."""
+        given = Args()
+        problems = []
+        for group in groups:
+            try:
+                self.parse_flag(group, given)
+            except UserError as error:
+                problems.append(str(error))
+        return vars(given), problems
+
+    def parse_given(self, words: Sequence[str]) -> dict[str, Any]:
+        """The options that these words set. An unknown flag is refused."""
+        given, problems = self.read_flags(split_flags(words))
+        refuse_all(problems)
+        return given

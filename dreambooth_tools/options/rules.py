@@ -29,7 +29,15 @@ def lists_subjects(args: Args) -> bool:
 
 def has_pairs(args: Args) -> bool:
     """Whether each photo is the result of editing a reference."""
-    return bool(args.reference_dir or args.cond_image_column)
+    return bool(args.reference_dir or args.cond_image_column or args.pair_endings or args.paired_concepts)
+
+
+def needs_no_prompt(args: Args) -> bool:
+    """Pairs have instructions of their own, and photos may turn out to be pairs once their files are looked at."""
+    source = args.instance_data_dir or args.dataset_name
+    if not source or has_pairs(args) or os.path.isfile(source):
+        return True
+    return any(any(Path(source).glob(pattern)) for pattern in ("*[-_]start.*", "*-condlabel.*", "metadata.*"))
 
 
 def training_resolutions(args: Args) -> list[int]:
@@ -46,7 +54,7 @@ def uses_cuda_graphs(args: Args) -> bool:
 
 def generates_class_images(args: Args) -> bool:
     """Whether the class images that are missing are generated."""
-    return args.with_prior_preservation and not args.reg_data_dir
+    return args.with_prior_preservation and args.generate_class_images and not args.reg_data_dir
 
 
 def generates_samples(args: Args) -> bool:
@@ -91,7 +99,7 @@ PHOTOS_ARE_MISSING: Conditions = {
         not (args.instance_data_dir or args.dataset_name or lists_subjects(args))
     )
 }
-PROMPT_IS_MISSING = required("instance_prompt", unless=lambda args: lists_subjects(args) or has_pairs(args))
+PROMPT_IS_MISSING = required("instance_prompt", unless=needs_no_prompt)
 NEEDS_CLASS_PROMPT = "class_prompt or concepts_list or reg_data_dir"
 NEEDS_CLASS_FOLDER = "class_data_dir or concepts_list or reg_data_dir"
 
@@ -106,6 +114,7 @@ NO_NVIDIA_GPU: Conditions = {"without an NVIDIA GPU": lambda args: not torch.cud
 NO_SAMPLES: Conditions = {"without --validation_prompt": lambda args: not generates_samples(args)}
 NO_VALIDATION: Conditions = {"with nothing to validate": lambda args: not validates(args)}
 NO_GENERATED_CLASS_IMAGES = without("with_prior_preservation") | together_with("reg_data_dir")
+NO_GENERATED_CLASS_IMAGES["with --no_generate_class_images"] = lambda args: not args.generate_class_images
 NO_CLASS_IMAGES: Conditions = {
     "without --with_prior_preservation or --reg_data_dir": lambda args: (
         not (args.with_prior_preservation or args.reg_data_dir)

@@ -1,15 +1,13 @@
 """A run's options as a whole: layering them, and checking them against their flags' rules."""
 
 import difflib
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import warn_of_no_effect
-from dreambooth_tools.options.config import parse_pairs, read_config
-from dreambooth_tools.options.parser import Flag, Parser
+from dreambooth_tools.options.parser import Flag, Parser, refuse_all
 
 
 class Options(Args):
@@ -63,17 +61,6 @@ def settle(args: Args, name: str, value: Any) -> None:
     args.settled_values = getattr(args, "settled_values", {}) | {name: value}
 
 
-def parse_options(parser: Parser, argv: Sequence[str] | None) -> Args:
-    """The defaults, overridden by --config, overridden by the command line."""
-    given = parser.parse_given(argv)
-    if "config" in given:
-        path = Path(given["config"])
-        given = parse_pairs(parser, read_config(path), f"--config {path}") | given
-    args = make_options(parser.defaults | given, parser, given)
-    check_args(args)
-    return args
-
-
 def reparse_options(parser: Parser, namespace: Args) -> Args:
     """Options that a program has built or changed, with each value read and checked as its flag's would be."""
     values = parser.defaults
@@ -92,23 +79,27 @@ def reparse_options(parser: Parser, namespace: Args) -> Args:
     return args
 
 
-def check_args(args: Args) -> None:
-    """Refuse what cannot work with any model."""
+def problems_of(args: Args, names: Iterable[str]) -> list[str]:
+    """What some flags' rules have against the options."""
     changed = changed_flags(args)
-    for name, flag in flags_of(args).items():
-        for words, applies in flag.refused.items():
-            if applies(args):
-                raise UserError(f"--{name} {words}.")
+    problems = []
+    for name in names:
+        flag = flags_of(args)[name]
+        problems += [f"--{name} {words}." for words, applies in flag.refused.items() if applies(args)]
         if name not in changed:
             continue
-        for need in flag.needs:
-            alternatives = need.split(" or ")
-            if changed.isdisjoint(alternatives):
-                spelling = f"--no_{name}" if flag.default is True else f"--{name}"
-                raise UserError(f"{spelling} needs --{alternatives[0]}. Add it.")
-        for other in flag.excludes:
-            if other in changed:
-                raise UserError(f"--{name} and --{other} cannot be used together. Remove one.")
+        spelling = f"--no_{name}" if flag.default is True else f"--{name}"
+        unmet = [need.split(" or ")[0] for need in flag.needs if changed.isdisjoint(need.split(" or "))]
+        problems += [f"{spelling} needs --{need}. Add it." for need in unmet]
+        clashing = [other for other in flag.excludes if other in changed]
+        problems += [f"--{name} and --{other} cannot be used together. Remove one." for other in clashing]
+    return problems
+
+
+def check_args(args: Args) -> None:
+    """Refuse what cannot work with any model."""
+    refuse_all(problems_of(args, ["pretrained_model_name_or_path"]))  # other rules look at it
+    refuse_all(problems_of(args, flags_of(args)))
 
 
 def warn_of_idle_flags(changed: set[str], args: Args) -> None:

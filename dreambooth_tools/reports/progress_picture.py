@@ -52,13 +52,13 @@ def plot_photos(figure: Any, run: Run) -> None:
     photos = pick_evenly(run.dataset.photos, 6)
     is_edit = has_pairs(run.args)
     if is_edit:
-        photos = [each for photo in pick_evenly(photos, 4) for each in (photo.reference, photo)]
+        photos = [each for photo in pick_evenly(photos, 4) for each in (*photo.references, photo)]
     cells = figure.subplots(1, len(photos), squeeze=False)[0]
     cells[0].set_ylabel("photos", rotation=0, ha="right", va="center")
     for axes, photo in zip(cells, photos, strict=True):
         show_picture(axes, load_if_readable(photo))
         if is_edit:
-            axes.set_title("after" if photo.reference else "before", fontsize=9)
+            axes.set_title("after" if photo.references else "before", fontsize=9)
 
 
 def plot_validation(column: Any, rows: list[int], record: dict[str, Any], run: Run) -> None:
@@ -100,7 +100,7 @@ def plot_samples(figure: Any, records: list[dict[str, Any]], run: Run) -> None:
             lines, options = lettering(label, round(20 * growth))
             options["fontsize"] = 10 / growth
         axes.set_ylabel("\n".join(lines), rotation=0, ha="right", va="center", **options)
-        if reference_columns:
+        if reference_columns and "reference" in sample:
             image = load_if_readable(Photo(sample["reference"]))
             show_picture(axes, image and ImageOps.fit(image, (sample["width"], sample["height"])))
             grid[0, 0].set_title("reference", fontsize=9)

@@ -26,6 +26,7 @@ from dreambooth_tools.run.metrics import write_metrics
 from dreambooth_tools.run.paths import folder_to_use, model_card_path, named_copy, result_names
 from dreambooth_tools.run.state import Run
 from dreambooth_tools.run.trackers import log_images, log_values
+from dreambooth_tools.validation.samples import first_references
 from dreambooth_tools.validation.validator import Picture, Validation
 
 
@@ -93,9 +94,9 @@ def generating_command(run: Run) -> str | None:
     if not shutil.which(words[0]):  # in a clone, where the package is not installed
         words = [sys.executable, "-m", "dreambooth_tools.generate"]
     words += [str(run.folder), run.model.prompts[0]]
-    pictures = args.validation_image or args.validation_images
+    pictures = first_references(args) or (args.validation_images or ["before.png"])[:1]
     if has_pairs(args) or "validation_images" in run.family.flags:
-        words += ["--reference", pictures[0] if pictures else "before.png"]
+        words += ["--reference", *pictures]
     return subprocess.list2cmdline(words) if platform.system() == "Windows" else shlex.join(words)
 
 

@@ -13,7 +13,7 @@ from dreambooth_tools.run.state import Run
 from dreambooth_tools.sources.addresses import hub_file
 from dreambooth_tools.sources.configs import pipeline_source
 from dreambooth_tools.sources.weight_files import inspect_single_file
-from dreambooth_tools.validation.samples import parse_samples
+from dreambooth_tools.validation.samples import first_references, parse_samples, reference_settings
 
 SpellPath = Callable[[str], str]  # how the path of an input is written: as it is, or for other people to read
 
@@ -62,7 +62,9 @@ def loading_a_single_file(run: Run, dtype: torch.dtype, spell: SpellPath) -> lis
         lines.append("pipe = " + diffusers_call(f"{family.pipeline}.from_single_file", file, options))
         return lines
     name = family.denoiser_name
-    options |= {"subfolder": repr(name), "torch_dtype": dtype}
+    options |= {"subfolder": repr(name), "torch_dtype": dtype} | family.config_in_file(
+        inspect_single_file(args).tensors
+    )
     lines.append(f"{name} = " + diffusers_call(f"{type(family.denoiser).__name__}.from_single_file", file, options))
     options = {name: name, "torch_dtype": dtype}
     lines.append("pipe = " + diffusers_call(f"{family.pipeline}.from_pretrained", source, options))
@@ -96,7 +98,7 @@ def loading_the_model(run: Run, location: str, spell: SpellPath) -> list[str]:
 def generating(run: Run, spell: SpellPath) -> list[str]:
     args = run.args
     family = run.family
-    sample = parse_samples([""], args, type(family), run.recipe.view_class)[0]
+    sample = parse_samples([reference_settings(first_references(args))], args, type(family), run.recipe.view_class)[0]
     options = {
         "height": sample.height,
         "width": sample.width,
@@ -111,11 +113,10 @@ def generating(run: Run, spell: SpellPath) -> list[str]:
         small = spell(args.validation_images[0]) if args.validation_images else "small.png"
         arguments.append(f"image=diffusers.utils.load_image({small!r})")
     if has_pairs(args):
-        before = spell(sample.reference.photo.name) if sample.reference else "before.png"
-        lines.append("import PIL.ImageOps")
-        lines.append(
-            f"before = PIL.ImageOps.fit(diffusers.utils.load_image({before!r}), {sample.width, sample.height})"
-        )
+        sizes = {spell(view.photo.name): view.size for view in sample.references}
+        sizes = sizes or {"before.png": (sample.height, sample.width)}
+        pictures = [f"diffusers.utils.load_image({name!r}).resize({size[::-1]})" for name, size in sizes.items()]
+        lines.append(f"before = {pictures[0]}" if len(pictures) == 1 else f"before = [{', '.join(pictures)}]")
         arguments.append("image=before")
     lines.append(f"picture = pipe({', '.join(arguments)}).images[0]")
     lines.append("picture.save('subject.png')")

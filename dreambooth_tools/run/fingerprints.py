@@ -20,7 +20,8 @@ DIFFERENCES = {  # the fingerprints that a checkpoint holds, and what it means i
 
 def photo_fingerprints(photos: Sequence[Photo], args: Args) -> dict[str, int]:
     contents: list[object] = [photo.digest for photo in photos]
-    contents += [photo.reference.digest for photo in photos if photo.reference]
+    contents += [reference.digest for photo in photos for reference in photo.references]
+    contents += [photo.marked_captions for photo in photos if photo.marked_captions]
     if lists_subjects(args):
         contents += [(photo.subject.prompt, photo.subject.repeats) for photo in photos]
     return {"photos": hash_of([(photo.size, photo.caption) for photo in photos]), "contents": hash_of(contents)}

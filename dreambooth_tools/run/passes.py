@@ -1,13 +1,13 @@
 """From batches to forward and backward passes, each under the memory options for its size."""
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.sequences import threaded_map
+from dreambooth_tools.cache.filling import count_pixels
 from dreambooth_tools.cache.memory import LoadedImages
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.views import Example
@@ -55,9 +55,9 @@ def smallest_batch(photos: Sequence[Photo], args: Args) -> int:
 
 
 def kind_of(batch: list[Example], run: Run) -> StepKind:
-    area = math.prod(batch[0].view.size)
+    area = count_pixels(batch[0].view)
     sizes = run.cache.largest_examples or batch[:1]
-    largest = next((each for each in sizes if math.prod(each.view.size) >= area), sizes[-1])
+    largest = next((each for each in sizes if count_pixels(each.view) >= area), sizes[-1])
     return StepKind(largest, batch[-1].preserves_class)
 
 

@@ -8,7 +8,7 @@ from dreambooth_tools.basics import manifest
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.earlier_releases import CONFIG_NAMES
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.data.layouts import concept_folders
+from dreambooth_tools.data.layouts import concept_folders, is_inline
 from dreambooth_tools.lora.export import EXTRA_PARAMETERS, file_names
 from dreambooth_tools.lora.init_lora import init_lora_file
 from dreambooth_tools.options.values import flags_of
@@ -60,7 +60,7 @@ def input_paths(args: Args, resumes: bool = False) -> dict[Path, str]:
     inputs = {Path(folder).resolve(): "concepts_list" for folder in concept_folders(args)}
     for name, flag in flags_of(args).items():
         value = getattr(args, name)
-        if not (value and flag.is_path) or name in left_out:
+        if not (value and flag.is_path) or name in left_out or (name == "concepts_list" and is_inline(value)):
             continue
         if name == "training_adapter":
             value = "/".join(value)

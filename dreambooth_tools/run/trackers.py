@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import secrets
 import signal
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from PIL import Image
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame, side_job
 from dreambooth_tools.basics.sequences import split_commas
+from dreambooth_tools.data.layouts import is_inline, read_concepts
 from dreambooth_tools.options.values import flags_of, recorded_options
 from dreambooth_tools.run.checkpoints import Checkpoint
 from dreambooth_tools.run.paths import states_in
@@ -41,7 +43,11 @@ def hyperparameters(args: Args) -> dict[str, Any]:
     flags = flags_of(args)
     values = {}
     for name, value in recorded_options(args).items():
-        if value and name in flags and flags[name].is_path:
+        if name == "concepts_list" and value and is_inline(value):
+            value = [subject.prompt for subject in read_concepts(args)]
+        elif name == "validation_prompt" and value:
+            value = [re.sub(r"(?i)\s--ci\s.*?(?=\s--[a-z]+\s|$)", "", prompt) for prompt in value]
+        elif value and name in flags and flags[name].is_path:
             value = [public_name(path) for path in value] if isinstance(value, list) else public_name(value)
         values[name] = value if isinstance(value, int | float | str) else str(value)
     return values

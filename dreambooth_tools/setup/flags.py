@@ -6,6 +6,7 @@ from typing import Any
 from dreambooth_tools.cache import memory
 from dreambooth_tools.data import (
     buckets,
+    caption_texts,
     captioner,
     captions,
     class_images,
@@ -17,7 +18,7 @@ from dreambooth_tools.data import (
     tags,
 )
 from dreambooth_tools.families import catalog
-from dreambooth_tools.loading import memory_options, pipeline, quantization, scheduler
+from dreambooth_tools.loading import encoder_files, memory_options, pipeline, quantization, scheduler
 from dreambooth_tools.lora import export, init_lora, layers, model, reading, training_adapter
 from dreambooth_tools.optimisation import joint, loss_options, optimizers, schedules
 from dreambooth_tools.options import config, hub
@@ -63,12 +64,14 @@ MODULES_WITH_FLAGS = (
     hub,
     configs,
     pipeline,
+    encoder_files,
     training_adapter,
     scheduler,
     catalog,
     layouts,
     tables,
     captions,
+    caption_texts,
     captioner,
     photos,
     doubts,

@@ -11,11 +11,14 @@ import torch
 from dreambooth_tools import __version__
 from dreambooth_tools.basics.console import say, warn
 from dreambooth_tools.basics.definitions import Args, Size, Tensors
+from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import note
 from dreambooth_tools.basics.seeds import hash_of
+from dreambooth_tools.basics.sequences import split_commas
 from dreambooth_tools.data.buckets import make_buckets
 from dreambooth_tools.data.images import Photo
+from dreambooth_tools.data.pair_signs import find_pairs
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.detection import (
     SAMPLING_FLAGS,
@@ -27,12 +30,14 @@ from dreambooth_tools.loading.detection import (
 )
 from dreambooth_tools.loading.pipeline import check_loading
 from dreambooth_tools.lora.init_lora import with_init_lora
+from dreambooth_tools.lora.layers import adaptable_layers, check_layer_endings
 from dreambooth_tools.lora.training_adapter import choose_training_adapter, read_training_adapter
 from dreambooth_tools.optimisation.optimizers import OptimizerSpec, make_optimizer_specs
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.optimisation.schedules import default_warmup
 from dreambooth_tools.options.values import (
     changed_flags,
+    check_args,
     flags_of,
     given_flags,
     make_options,
@@ -94,6 +99,15 @@ def under_its_rules(args: Args, checkpoint: Checkpoint | None) -> Args:
     return with_values(args, {"earlier_rules": bool(checkpoint and checkpoint.options["earlier_rules"])})
 
 
+def with_found_pairs(args: Args, family: type[Family]) -> Args:
+    """The options, which say so if the photos are pairs."""
+    if follows_earlier_rules(args):
+        return args
+    args = with_given(args, find_pairs(args, can_edit=family.references != "none"))
+    check_args(args)
+    return args
+
+
 def with_family_rank(args: Args, family: type[Family]) -> Args:
     if not family.default_rank or args.init_lora or args.full_finetune or "rank" in given_flags(args):
         return args
@@ -116,6 +130,9 @@ def check_options_for(family: type[Family], given: Args, recipe: Recipe, device:
     family.check_options(given)
     if (given.lora_layers or given.lora_blocks) and given.train_unet and not given.full_finetune:
         recipe.find_targets(placeholder_model(given, family.denoiser_name), given, family)
+    if given.text_encoder_lora_layers and given.train_text_encoder and not given.init_lora:
+        known = [layer for name in family.clip_names for layer in adaptable_layers(placeholder_model(given, name))]
+        check_layer_endings(known, split_commas(given.text_encoder_lora_layers), "--text_encoder_lora_layers")
     check_loading(given, family, device)
     warn_of_foreign_flags(changed_flags(given), family, recipe.families, given)
     args = with_family_defaults(given, family, recipe.families)
@@ -136,7 +153,9 @@ def earlier_options(checkpoint: Checkpoint, args: Args, family: type[Family], re
     """A checkpoint's options. A flag that is newer than the checkpoint was at its default."""
     parser = parser_of(args)
     earlier = make_options(parser.defaults | checkpoint.options, parser)
-    return vars(with_family_defaults(earlier, family, recipe.families)) | checkpoint.options
+    options = vars(with_family_defaults(earlier, family, recipe.families)) | checkpoint.options
+    lists = [name for name, flag in parser.flags.items() if flag.is_list]  # some took one value in an earlier release
+    return options | {name: [options[name]] for name in lists if isinstance(options[name], str)}
 
 
 def check_job(given: Args, recipe: Recipe) -> Job:
@@ -146,6 +165,7 @@ def check_job(given: Args, recipe: Recipe) -> Job:
     checkpoint = find_checkpoint(given, recipe.read_checkpoint)
     family = find_family(given, recipe.families)
     given = in_working_precision(under_its_rules(given, checkpoint), family, accelerator.device)
+    given = with_found_pairs(given, family)
     if given.preset:
         given = with_preset(given, family, checkpoint, accelerator.device)
     given = with_family_rank(given, family)
@@ -175,6 +195,8 @@ def check_job(given: Args, recipe: Recipe) -> Job:
     if args.caption_missing:
         caption_missing(args, checkpoint, accelerator)
     photos, class_photos = check_data(args, checkpoint)
+    for photo in photos:
+        family.check_references(photo.references)
     fingerprints = job_fingerprints(base, photos, class_photos, args)
     plan = Plan.of(args, sum(photo.subject.repeats for photo in photos), accelerator.num_processes)
     if args.lr_warmup_steps is None:  # so that it stays as it is when the run is made longer

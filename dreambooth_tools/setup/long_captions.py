@@ -1,14 +1,20 @@
 """Captions that are longer than the text encoder reads. Only the loaded tokenizer can tell."""
 
 import re
+from functools import partial
 
 from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.data.images import Photo
-from dreambooth_tools.data.photos import with_trigger_in_front
+from dreambooth_tools.data.photos import any_caption, with_trigger_in_front
 from dreambooth_tools.data.subjects import Subject, whole_word_pattern
-from dreambooth_tools.data.tags import count_fixed_tags, split_tags, varies_tags
+from dreambooth_tools.data.tags import (
+    captions_of,
+    split_kept_tags,
+    varies_tags,
+    without_marks,
+)
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.options.values import settle
 
@@ -24,14 +30,14 @@ def reaches_encoder(text: str, subject: Subject, family: Family) -> bool:
     return family.spare_tokens(text[: max(ends)]) >= 0
 
 
-def may_lose_trigger(photo: Photo, family: Family) -> bool:
-    """Whether the trigger can fall beyond the limit, in any arrangement of the photo's caption."""
-    text = photo.caption or photo.subject.prompt
-    if family.spare_tokens(text) >= 0:
+def may_lose_trigger(caption: str, subject: Subject, family: Family) -> bool:
+    """Whether the trigger can fall beyond the limit, in any arrangement of a caption."""
+    text = caption or subject.prompt
+    if family.spare_tokens(without_marks(text)) >= 0:
         return False
-    if photo.caption and varies_tags(family.args):
-        text = ", ".join(split_tags(text)[: count_fixed_tags(photo, family.args)])
-    return not reaches_encoder(text, photo.subject, family)
+    if caption and varies_tags(family.args):
+        text = ", ".join(split_kept_tags(text, subject, family.args)[0])
+    return not reaches_encoder(without_marks(text), subject, family)
 
 
 def fit_captions(photos: list[Photo], family: Family) -> list[Photo]:
@@ -39,16 +45,18 @@ def fit_captions(photos: list[Photo], family: Family) -> list[Photo]:
     args = family.args
     if follows_earlier_rules(args):
         return photos
-    is_too_long = any(family.spare_tokens(photo.caption or photo.subject.prompt) < 0 for photo in photos)
+    texts = [without_marks(caption) or photo.subject.prompt for photo in photos for caption in captions_of(photo)]
+    is_too_long = any(family.spare_tokens(text) < 0 for text in texts)
     if is_too_long and not args.tokenizer_max_length and family.longest_prompt():
         settle(args, "tokenizer_max_length", family.longest_prompt())
         note(f"added: --tokenizer_max_length {args.tokenizer_max_length}, since some captions are long")
     if not (is_too_long and args.prepend_trigger):
         return photos
 
-    moved = {photo: with_trigger_in_front(photo) for photo in photos if may_lose_trigger(photo, family)}
+    is_at_risk = partial(may_lose_trigger, family=family)
+    moved = {photo: with_trigger_in_front(photo, is_at_risk) for photo in photos if any_caption(photo, is_at_risk)}
     for photo, with_trigger in moved.items():
-        if not photo.caption or may_lose_trigger(with_trigger, family):
+        if not photo.caption or any_caption(with_trigger, is_at_risk):
             problem = f"The text encoder's limit cuts the trigger off {photo.subject.prompt!r}"
             raise UserError(
                 f"{problem}. Shorten that prompt, or raise --tokenizer_max_length or --max_sequence_length."

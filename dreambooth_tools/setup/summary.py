@@ -72,6 +72,8 @@ def describe_job(job: Job) -> None:
         settings = ", ".join(f"{key}={value}" for key, value in spec.settings.items())
         warmup = f", {spec.schedule.warmup:g} steps of warm-up" if spec.schedule.warmup else ""
         say(f"  {part}: {spec.name}({settings}), {spec.schedule.name} schedule{warmup}")
+    if args.clip_skip:
+        say(f"  --clip_skip {args.clip_skip} is diffusers' count: it is {args.clip_skip + 1} in sd-scripts and A1111")
     say_notes()
 
 

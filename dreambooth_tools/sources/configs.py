@@ -39,6 +39,8 @@ def blame_model(args: Args) -> AbstractContextManager[None]:
         remedy = f"{source} has been withdrawn. Give its copy, {still_published(source)}."
     elif is_single_file(args):
         remedy = "Give --single_file_config a folder or Hub id of the same family, with the parts that the file lacks."
+        if args.single_file_config:
+            remedy += f" If {source} is gated, accept its terms and set HF_TOKEN."
     else:
         remedy = (
             "Check the path or Hub id, --revision and --variant. If it is gated, accept its terms and set HF_TOKEN."

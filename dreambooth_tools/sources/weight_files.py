@@ -23,6 +23,8 @@ COMPONENT_PREFIXES = {
     "text_encoder": ("cond_stage_model.", "conditioner.embedders.0."),
     "text_encoder_2": ("conditioner.embedders.1.",),
 }
+MARK_OF_2511 = "__index_timestep_zero__"  # an empty tensor, by which ComfyUI tells that Qwen-Image-Edit from the last
+SCALED_FP8 = r"(scaled_fp8|\.scale_weight|\.weight_scale|\.comfy_quant)$"
 USE_UNQUANTIZED = "Give the model's bf16 or fp16 file, with --quantize if memory is short"
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
 
@@ -102,6 +104,7 @@ def denoiser_tensors(tensors: Tensors) -> Tensors:
         own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
         if own:
             break
+    own.pop(MARK_OF_2511, None)
     is_original_unet = "input_blocks.0.0.weight" in own
     if is_original_unet:
         return {DENOISER_PREFIX + key: value for key, value in own.items()}

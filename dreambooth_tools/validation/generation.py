@@ -16,7 +16,7 @@ from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.cache.filling import prompts_of_sample
 from dreambooth_tools.cache.memory import Cache
 from dreambooth_tools.families.base import Family, Sample
-from dreambooth_tools.families.tokens import stack_text
+from dreambooth_tools.families.tokens import by_reference, stack_text
 from dreambooth_tools.lora.layers import lora_strength
 from dreambooth_tools.lora.model import TrainedModel
 from dreambooth_tools.validation.samples import SAMPLERS
@@ -63,7 +63,8 @@ def generate_batch(
     family: Family, sample: Sample, texts: Sequence[Tensors], seeds: list[int], numbers: range
 ) -> list[Image.Image]:
     text, negative = (repeat_text(each, len(numbers), family) for each in family.equalize_lengths(texts))
-    editing: Any = family.editing(text.pop("reference"), sample) if sample.reference else nullcontext({})
+    latents = [text.pop(name) for name in by_reference(sample.references)]
+    editing: Any = family.editing(latents, sample) if latents else nullcontext({})
     settings = family.sample_kwargs(text, negative, sample, numbers)
     settings["height"] = sample.height
     settings["width"] = sample.width
@@ -102,11 +103,11 @@ def generate_with_lora(model: TrainedModel, cache: Cache, sample: Sample, seeds:
     # A pipeline takes a model's precision from its first weight, which may be one that trains in fp32.
     is_mixed = family.dtype != torch.float32 and model.trains_base_weights()
     autocast = torch.autocast(family.device.type, family.dtype) if is_mixed else nullcontext()
-    reference = {"reference": cache.latents(sample.reference)} if sample.reference else {}
+    references = by_reference([cache.latents(view) for view in sample.references])
     with autocast, lora_strength(model, sample.lora_scale):
         with family.placement.using(cache.encoders_for(prompts)):
             text, negative = (model.encode([prompt], cache.text(prompt)) for prompt in prompts)
-        yield from generate(family, sample, [text | reference, negative], seeds)
+        yield from generate(family, sample, [text | references, negative], seeds)
 
 
 def a1111_parameters(sample: Sample, seed: int, strengths: dict[str, float], model: str) -> str:
@@ -130,8 +131,7 @@ def a1111_parameters(sample: Sample, seed: int, strengths: dict[str, float], mod
 def save_png(path: Path, image: Image.Image, sample: Sample, seed: int, **more: Any) -> None:
     """Write a picture with its prompt and settings as text."""
     settings = sample.record() | {"seed": seed} | more
-    if sample.reference:
-        settings["reference"] = Path(sample.reference.photo.name).name  # a shared picture shows no path
+    settings |= by_reference([Path(view.photo.name).name for view in sample.references])  # no path is shared
     info = PngImagePlugin.PngInfo()
     for key, value in settings.items():
         info.add_text(key, str(value))

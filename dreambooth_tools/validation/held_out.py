@@ -1,6 +1,7 @@
 """Photos that are never trained on, for the validation loss."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from dreambooth_tools.basics.console import format_first_few
@@ -9,11 +10,12 @@ from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import refuse
 from dreambooth_tools.data.buckets import buckets_for
+from dreambooth_tools.data.caption_texts import interpret_captions
 from dreambooth_tools.data.copies import exact_copies, near_copies
 from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.images import Photo, measure, subjects_of
 from dreambooth_tools.data.pairing import with_references
-from dreambooth_tools.data.photos import lacks_trigger, with_subject, with_trigger_in_front
+from dreambooth_tools.data.photos import lacks_trigger, with_prefix_and_suffix, with_subject, with_trigger_in_front
 from dreambooth_tools.data.subjects import Subject
 from dreambooth_tools.data.views import Example, View
 from dreambooth_tools.options.parser import Conditions, Parser
@@ -28,14 +30,16 @@ def add_flags(parser: Parser) -> None:
     add = parser.section("Editing", resume="rescore")
     is_missing: Conditions = {
         "is required for held-out pairs. Give it their references, named like them": lambda args: (
-            has_pairs(args) and args.validation_data_dir and not args.validation_reference_dir
+            has_pairs(args) and args.validation_data_dir and not (args.validation_reference_dir or args.pair_endings)
         )
     }
     add(
         "--validation_reference_dir",
-        path_text,
+        list,
         None,
-        "Folder of the references of --validation_data_dir.",
+        "Folders of the references of --validation_data_dir.",
+        type=path_text,
+        metavar="PATH",
         needs=["validation_data_dir"],
         refused=is_missing,
     )
@@ -47,9 +51,9 @@ def held_out_prompt(photo: Photo, subjects: list[Subject], args: Args) -> str:
     owners = [subject for subject in owners if subject.is_named_in(photo.caption)] or owners
     prompts = set()
     for subject in owners:
-        own = with_subject(photo, subject)
-        if args.prepend_trigger and lacks_trigger(own, args) and not follows_earlier_rules(args):
-            own = with_trigger_in_front(own)
+        own = with_subject(with_prefix_and_suffix(photo, subject, args), subject)
+        if args.prepend_trigger and not follows_earlier_rules(args):
+            own = with_trigger_in_front(own, partial(lacks_trigger, args=args))
         prompts.add(own.caption or subject.prompt)
     if len(prompts) > 1:
         folder = Path(subjects[0].folder).name
@@ -74,10 +78,10 @@ def held_out_examples(
     if not args.validation_data_dir:
         return []
     subject = Subject(args.instance_prompt or "", args.validation_data_dir, "--validation_data_dir")
-    photos = measure(folder_photos(Path(subject.folder), subject.flag, args))
+    photos = measure(interpret_captions(folder_photos(Path(subject.folder), subject.flag, args), args))
     photos = [replace(photo, subject=subject, mask=None) for photo in photos]
     check_held_out(photos, trained_on, args)
-    if args.validation_reference_dir:
+    if args.validation_reference_dir or args.pair_endings:
         photos = with_references(photos, "validation_reference_dir", args)
     subjects = subjects_of(trained_on)
     examples = []

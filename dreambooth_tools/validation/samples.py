@@ -1,5 +1,6 @@
 """From validation prompts and flags to the settings of each sample."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,8 +8,9 @@ from typing import Any
 
 from dreambooth_tools.basics.definitions import Args, Size
 from dreambooth_tools.basics.errors import UserError, blame
+from dreambooth_tools.basics.notes import warn_of_no_effect
 from dreambooth_tools.basics.sequences import unique
-from dreambooth_tools.data.buckets import buckets_for, make_buckets
+from dreambooth_tools.data.buckets import buckets_for, make_buckets, size_of_that_area
 from dreambooth_tools.data.images import Photo, measure
 from dreambooth_tools.data.subjects import Subject
 from dreambooth_tools.data.views import View
@@ -34,6 +36,7 @@ PROMPT_SETTINGS: dict[str, Callable[[str], Any]] = {
     "h": IMAGE_SIDE,
     "d": SEED,
     "l": AMOUNT,
+    "g": AMOUNT,
     "s": SAMPLING_STEPS,
 }
 
@@ -53,7 +56,7 @@ def add_flags(parser: Parser) -> None:
     add = parser.section("Editing", resume="rescore")
     is_missing: Conditions = {
         "is required to sample an edit. Give it a picture to edit": lambda args: (
-            has_pairs(args) and generates_samples(args) and not args.validation_image
+            has_pairs(args) and generates_samples(args) and not has_pictures_to_edit(args)
         )
     }
     add(
@@ -69,29 +72,57 @@ def add_flags(parser: Parser) -> None:
 
 
 def split_prompt(text: str) -> tuple[str, dict[str, Any]]:
-    """A validation prompt's text, and the settings that it ends in."""
+    """A validation prompt's text, and the settings that it ends in. Only --ci may be repeated."""
     prompt, *rest = re.split(r"(?:^|\s)--([A-Za-z]+)(?=\s|$)", text)
-    remedy = "It may end in --n negative text, --m strength, --w width, --h height, --d seed, --l guidance, --s steps."
-    settings = {}
+    remedy = "It may end in --n negative text, --m strength, --w width, --h height, --d seed, --s steps, "
+    remedy += "--l or --g guidance, --ci a picture to edit."
+    settings: dict[str, Any] = {"ci": []}
     with blame(f"Cannot read --validation_prompt {text!r}", remedy):
         for key, value in zip(rest[::2], rest[1::2], strict=True):
             key = key.lower()
-            if key not in PROMPT_SETTINGS or key in settings:
+            if key == "ci":
+                settings[key].append(path_text(value.strip()))
+            elif key in PROMPT_SETTINGS and key not in settings:
+                settings[key] = PROMPT_SETTINGS[key](value.strip())
+            else:
                 raise ValueError(f"--{key} is unknown or repeated")
-            settings[key] = PROMPT_SETTINGS[key](value.strip())
     return prompt.strip(), settings
 
 
-def parse_sample(text: str, args: Args, default_size: Size) -> Sample:
+def reference_settings(names: Sequence[str]) -> str:
+    return "".join(f" --ci {name}" for name in names)
+
+
+def has_pictures_to_edit(args: Args) -> bool:
+    return bool(args.validation_image) or all(split_prompt(text)[1]["ci"] for text in args.validation_prompt or [""])
+
+
+def first_references(args: Args) -> list[str]:
+    """The pictures that the first sample edits."""
+    _, own = split_prompt((args.validation_prompt or [""])[0])
+    return own["ci"] or (args.validation_image or [])[:1]
+
+
+def own_guidance(own: dict[str, Any], args: Args, family: type[Family]) -> float:
+    """A model that takes no negative prompt is told of its guidance, which is --g. The others' is --l."""
+    keys = [key for key in ("lg" if "validation_negative_prompt" in family.flags else "gl") if key in own]
+    if len(keys) > 1 and own[keys[1]] not in (1, own[keys[0]]):
+        warn_of_no_effect(f"' --{keys[1]}' beside ' --{keys[0]}' has no effect on a {family.pipeline}")
+    return own[keys[0]] if keys else args.validation_guidance_scale
+
+
+def parse_sample(text: str, args: Args, family: type[Family], default_size: Size) -> Sample:
     """A validation prompt, with its own settings and the flags' for the rest."""
     prompt, own = split_prompt(text)
+    if prompt.lower().endswith((".txt", ".toml", ".json")) and os.path.isfile(prompt):
+        raise UserError(f"The prompt {prompt!r} is the name of a file. Give a file of prompts to --sample_prompts.")
     sample = Sample(
         prompt=prompt,
         negative_prompt=own.get("n", args.validation_negative_prompt),
         lora_scale=own.get("m", args.validation_lora_scale),
         sampler=args.validation_sampler,
         steps=own.get("s", args.validation_inference_steps),
-        guidance_scale=own.get("l", args.validation_guidance_scale),
+        guidance_scale=own_guidance(own, args, family),
         height=own.get("h", args.validation_height or default_size[0]),
         width=own.get("w", args.validation_width or default_size[1]),
         seed=own.get("d"),
@@ -101,17 +132,27 @@ def parse_sample(text: str, args: Args, default_size: Size) -> Sample:
     return sample
 
 
+def parse_edit(text: str, names: Sequence[str], args: Args, family: type[Family], view_class: type[View]) -> Sample:
+    """As in the pipelines, the references are seen whole, and by default the sample has the first one's shape."""
+    photos = measure([Photo(local_file(name, "--validation_image", args)) for name in names])
+    family.check_references(photos)
+    bucket = buckets_for(photos[0], make_buckets(args, family.multiple), args)[0]
+    sample = parse_sample(text, args, family, size_of_that_area(photos[0].size, bucket))
+    sizes = [size_of_that_area(photo.size, (sample.height, sample.width)) for photo in photos]
+    views = [view_class(photo, size, 0, 0, False, is_whole=True) for photo, size in zip(photos, sizes, strict=True)]
+    return replace(sample, references=tuple(views))
+
+
 def parse_samples(texts: Sequence[str], args: Args, family: type[Family], view_class: type[View]) -> list[Sample]:
-    """The samples of these prompts. In editing, each is for each --validation_image, in the bucket nearest to that."""
-    if not (args.validation_image and texts):
-        return [parse_sample(text, args, (args.resolution, args.resolution)) for text in texts]
-    photos = measure([Photo(local_file(name, "--validation_image", args)) for name in args.validation_image])
+    """The samples of these prompts. One that names no pictures to edit is applied to each --validation_image."""
     samples = []
-    for photo in photos:
-        bucket = buckets_for(photo, make_buckets(args, family.multiple), args)[0]
+    for index, image in enumerate(args.validation_image or [None]):
         for text in texts:
-            sample = parse_sample(text, args, bucket)
-            samples.append(replace(sample, reference=view_class.at(photo, (sample.height, sample.width))))
+            own = split_prompt(text)[1]["ci"]
+            if not (own or image):
+                samples.append(parse_sample(text, args, family, (args.resolution, args.resolution)))
+            elif not (own and index):
+                samples.append(parse_edit(text, own or [image], args, family, view_class))
     return samples
 
 

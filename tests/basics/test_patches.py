@@ -193,8 +193,8 @@ def test_each_editing_pipeline_encodes_its_reference_by_the_patched_method(name)
     """test_editing.py checks the pictures that come of it."""
     pipeline = getattr(diffusers, f"{name}Pipeline")
     assert "self._encode_vae_image(image=" in inspect.getsource(pipeline)
-    with patches.with_reference_latents(pipeline, "latents"):
-        assert pipeline._encode_vae_image(image=None, generator=None) == "latents"
+    with patches.with_reference_latents(pipeline, [["first"], ["second"]]):
+        assert [pipeline._encode_vae_image(image=None, generator=None) for _ in range(2)] == [["first"], ["second"]]
 
 
 @pytest.mark.parametrize("name", ["QwenImageEditPipeline", "QwenImageEditPlusPipeline"])
@@ -203,5 +203,5 @@ def test_qwen_takes_a_references_size_from_the_patched_function(name):
     module = sys.modules[pipeline.__module__]
     usual = module.calculate_dimensions(1024, 1)
     assert "calculate_dimensions(" in inspect.getsource(pipeline.__call__)
-    with patches.with_reference_size(module, 48, 16):
-        assert module.calculate_dimensions(1024, 1) == (48, 16, *usual[2:])
+    with patches.with_reference_sizes(module, [(16, 32), (48, 16)]):
+        assert module.calculate_dimensions(1024, 3) == (48, 16, *usual[2:])

@@ -132,7 +132,7 @@ def huge_bmp():
         ("cut.png", (DATA / "subject" / "0.png").read_bytes()[:-150], "Cannot decode .*cut.png"),
         ("empty.jpg", b"", "Cannot decode .*empty.jpg"),
         ("huge.bmp", huge_bmp(), "huge.bmp has over 250 million pixels"),
-        ("phone.HEIC", b"", "phone.HEIC .* pip install pillow-heif"),
+        ("phone.HEIC", b"\0\0\0\x18ftypheic", "phone.HEIC .* pip install pillow-heif"),
     ],
     ids=range(4),
 )

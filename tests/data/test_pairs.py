@@ -43,7 +43,7 @@ def test_a_pair_shares_its_crop_and_flip(scale, tmp_path):
     views = {example.view for position in range(0, 40, 2) for example in dataset.batch(position)}
     assert len({view.left for view in views}) > 4 and {view.flip for view in views} == {False, True}
     for view in views:
-        assert (view.load("box")[0] + view.reference.load("box")[0]).abs().max() < 1e-6
+        assert (view.load("box")[0] + view.references[0].load("box")[0]).abs().max() < 1e-6
 
 
 def test_pairs_that_may_be_wrong_are_refused_unless_they_are_kept(base, photos, tmp_path):
@@ -51,11 +51,7 @@ def test_pairs_that_may_be_wrong_are_refused_unless_they_are_kept(base, photos, 
     flags = base + f"--instance_data_dir {photos} --reference_dir {before} "
     with pytest.raises(trainer.UserError, match="Captions lie beside the references: .*0.txt"):
         train(tmp_path / "out", flags)
-    Image.open(before / "0.png").resize((90, 32)).save(before / "0.png")
-    with pytest.raises(trainer.UserError, match="may not line up: .*0.png. Crop each pair alike, or add --keep"):
-        train(tmp_path / "out", flags)
-    run = train(tmp_path / "out", flags + "--keep_doubtful_pictures")
-    assert trainer.View.at(run.dataset.photos[0], (32, 32)).reference.left == (90 - 32) // 2
+    assert len(train(tmp_path / "out", flags + "--keep_doubtful_pictures").dataset.photos) == 5
     (before / "1.png").rename(before / "1.webp")
     shutil.copy(before / "2.png", before / "1.bmp")
     with pytest.raises(trainer.UserError, match="1.bmp, .*1.webp could be the reference of"):
@@ -109,7 +105,7 @@ def test_a_row_without_a_reference_is_named(base, tmp_path, no_model):
         (pairs() + "--prompt_score_model a --class_prompt a", "--prompt_score_model means nothing for an edit"),
         (pairs() + "--with_prior_preservation --class_prompt a --class_data_dir a", "cannot be used together"),
         (pairs() + f"--pretrained_model_name_or_path {DATA / 'base'}", "--reference_dir is for editing"),
-        ("--cond_image_column old", "needs --dataset_name"),
+        ("--cond_image_column old", "--cond_image_column finds no listing"),
     ],
 )
 def test_a_mistake_is_found_before_the_base_loads(flags, message, base, tmp_path, no_model):

@@ -176,7 +176,7 @@ def test_samples_held_out_photos_and_masks_know_their_subject(project, tmp_path)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"instance_prompt": " "}, "subject 2, has no instance_prompt"),
+        ({"instance_prompt": " "}, "neither a caption nor a prompt for .*zwx toy/0.png"),
         ({"instance_dir": "x"}, "subject 2, has the key instance_dir"),
         ({"repeats": 0}, "subject 2: .*--repeats: expected a whole number"),
         ({"repeats": [1]}, "subject 2: the value of repeats is nested"),

@@ -2,6 +2,7 @@
 
 import importlib
 import shlex
+from dataclasses import replace
 
 import diffusers
 import numpy as np
@@ -27,7 +28,7 @@ from runs import (
 from safetensors.torch import load_file
 from test_families import load, stock
 
-from dreambooth_tools import compare
+from dreambooth_tools import compare, generate
 from dreambooth_tools.cache.memory import Cache
 from dreambooth_tools.data.images import Photo, measure
 from dreambooth_tools.data.views import Example
@@ -58,11 +59,17 @@ def small_references(monkeypatch):
         monkeypatch.setattr(module, "calculate_dimensions", dimensions)
 
 
+def as_latents(tokens, name):
+    if name in ("klein", "flux2"):
+        return tokens.transpose(1, 2).reshape(1, -1, HEIGHT // 8, WIDTH // 8)
+    return diffusers.FluxPipeline._unpack_latents(tokens, HEIGHT, WIDTH, 4)
+
+
 def stock_edit(pipe, name, path, **more):
     settings = {"height": HEIGHT, "width": WIDTH, "num_inference_steps": 2, "generator": torch.manual_seed(0)}
     settings |= {"max_area": HEIGHT * WIDTH, "_auto_resize": False} if name == "kontext" else {}
     settings |= {"negative_prompt": ""} if "qwen" in name else {}
-    return np.asarray(pipe(image=Image.open(path), prompt=PROMPT, **settings | more).images[0], dtype=float)
+    return np.asarray(pipe(prompt=PROMPT, **settings | {"image": Image.open(path)} | more).images[0], dtype=float)
 
 
 @pytest.mark.quick_cases(2)
@@ -74,14 +81,11 @@ def test_predict_equals_the_stock_pipelines_with_a_reference(name, tiny_model, b
     unguided = {"true_cfg_scale": 1} if "qwen" in name else {"guidance_scale": 0 if name == "klein" else 3.5}
     stock_edit(pipe, name, before, **unguided)
     expected, time, noisy = seen[-1]
-    if name in ("klein", "flux2"):
-        expected, noisy = (x.transpose(1, 2).reshape(1, -1, HEIGHT // 8, WIDTH // 8) for x in (expected, noisy))
-    else:
-        expected, noisy = (diffusers.FluxPipeline._unpack_latents(x, HEIGHT, WIDTH, 4) for x in (expected, noisy))
+    expected, noisy = as_latents(expected, name), as_latents(noisy, name)
     size, examples = (HEIGHT, WIDTH), []
     for reference, prompt in ((before, PROMPT), (before, PROMPT + " at night"), (DATA / "subject/1.png", PROMPT)):
         (reference,) = measure([Photo(str(reference))])
-        photo = Photo(str(DATA / "subject/0.png"), size=(32, 32), reference=reference)
+        photo = Photo(str(DATA / "subject/0.png"), size=(32, 32), references=(reference,))
         examples.append(Example(trainer.View.at(photo, size), prompt, seed=0))
     cache, objective = Cache(family, trainer.encode_prompt), trainer.FlowMatching(family.args, family)
     batch = trainer.collate_fn(*cache.load_missing(examples), cache, objective)
@@ -90,6 +94,35 @@ def test_predict_equals_the_stock_pipelines_with_a_reference(name, tiny_model, b
     )
     torch.testing.assert_close(actual[:1], expected, atol=2e-5, rtol=1e-5)
     assert min((actual[0] - other).abs().max() for other in actual[1:]) > 2e-4
+
+
+@each(tiny.EDITORS, quick=["klein"])
+def test_references_of_their_own_shapes_enter_as_in_the_stock_pipeline(
+    name, tiny_model, before, small_references, tmp_path, no_plot
+):
+    """A tall reference for a wide picture, and then a second one where the pipeline takes it."""
+    Image.open(DATA / "subject" / "1.png").resize((HEIGHT, WIDTH)).save(tall := tmp_path / "tall.png")
+    paths = [tall] if name in ("kontext", "qwen_edit") else [tall, before]
+    pipe, family, seen = stock(tiny_model(name)), load(tiny_model(name)), []
+    step = pipe.scheduler.step
+    pipe.scheduler.step = lambda *given, **more: seen.append(given) or step(*given, **more)
+    images = [Image.open(path) for path in paths]
+    unguided = {"true_cfg_scale": 1} if "qwen" in name else {"guidance_scale": 0 if name == "klein" else 3.5}
+    picture = stock_edit(pipe, name, tall, image=images if paths[1:] else images[0], **unguided)
+    expected, time, noisy = seen[-1]
+    references = tuple(replace(photo, lines_up=False) for photo in measure([Photo(str(path)) for path in paths]))
+    photo = Photo(str(DATA / "subject/0.png"), size=(32, 32), references=references)
+    examples = [Example(trainer.View.at(photo, (HEIGHT, WIDTH)), PROMPT, seed=0)]
+    cache, objective = Cache(family, trainer.encode_prompt), trainer.FlowMatching(family.args, family)
+    text = trainer.collate_fn(*cache.load_missing(examples), cache, objective).text
+    actual = trainer.TrainedModel(family.args, family, [])(as_latents(noisy, name), time[None] / 1000, text, examples)
+    torch.testing.assert_close(actual, as_latents(expected, name), atol=2e-5, rtol=1e-5)
+
+    run = train(tmp_path / "run", f"--pretrained_model_name_or_path {tiny_model(name)} {pairs()} --max_train_steps 1")
+    flags = f"--strength 0 --seed 0 --steps 2 --height {HEIGHT} --width {WIDTH} --output_dir {tmp_path} "
+    flags += f"--guidance {max(unguided.values())} --reference {shlex.join(map(str, paths))}"
+    (path,) = generate.main(generate.parse_args([str(run.folder), PROMPT, *shlex.split(flags)]))
+    assert np.abs(np.asarray(Image.open(path)) - picture).max() <= 1
 
 
 @each(tiny.EDITORS, quick=["kontext"])

@@ -47,8 +47,6 @@ def random_lora(model, layers, rank, alpha):
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", [LORA, KOHYA])
 def test_our_own_files_bring_their_rank_and_their_encoder(name, baseline, tmp_path):
-    if name == KOHYA and diffusers.__version__.startswith("0.39"):
-        pytest.skip("this diffusers cannot load a text encoder's LoRA in that form")
     run = train(tmp_path, STILL + f"--init_lora {baseline(TRAINED) / name} --lora_alpha 1 --mixed_precision bf16")
     assert (run.args.rank, run.args.train_text_encoder, run.args.lora_layers) == (8, True, None)
     assert_same(baseline(TRAINED), tmp_path, 1e-9)
@@ -100,7 +98,7 @@ def test_a_kohya_file_with_its_own_layers_and_ranks_and_a_resume_without_it(tmp_
     assert (run.args.rank, len(run.args.lora_layers), run.args.text_encoder_lora_layers) == (8, 3, ["fc1", "out_proj"])
     assert_starts_as(file, tmp_path / "out")
     save_file(tensors | {f"{block}_attn1_to_q.dora_scale": torch.ones(48, 1)}, file)
-    with pytest.raises(trainer.UserError, match="leaves out 1 tensor of --init_lora .*to_q.dora_scale. Give"):
+    with pytest.raises(trainer.UserError, match="no place for 1 tensor of --init_lora .*to_q.dora_scale. Give"):
         train(tmp_path / "other", flags)
     train(tmp_path / "other", flags + "--allow_partial_lora")
     assert "left out: 1 tensor of a LoRA" in capsys.readouterr().out
@@ -178,7 +176,7 @@ def test_a_weight_that_the_loader_drops_is_found_though_it_repeats_others(tiny_m
     save_file(tensors, file := tmp_path / "theirs.safetensors")
     assert len(read_lora(file, "--init_lora", args, Flux)) == 6
     save_file(tensors | {f"{layer}.dora_scale": torch.ones(3 * width, 1)}, file)
-    with pytest.raises(trainer.UserError, match="leaves out 1 tensor .*qkv.dora_scale"):
+    with pytest.raises(trainer.UserError, match="no place for 1 tensor .*qkv.dora_scale"):
         read_lora(file, "--init_lora", args, Flux)
 
 

@@ -15,9 +15,10 @@ from dreambooth_tools.basics.files import to_yaml
 from dreambooth_tools.families.flux import Flux
 from dreambooth_tools.families.sd3 import StableDiffusion3
 from dreambooth_tools.families.stable_diffusion import StableDiffusionXL
+from dreambooth_tools.foreign.door import ADVICE
+from dreambooth_tools.foreign.sd_scripts import TABLE
 from dreambooth_tools.loading.detection import warn_of_foreign_flags, with_family_defaults
 from dreambooth_tools.optimisation.plan import Plan
-from dreambooth_tools.options.other_trainers import EQUIVALENTS, NEEDLESS
 from dreambooth_tools.options.values import changed_flags, recorded_options, warn_of_idle_flags
 from dreambooth_tools.setup.flags import UNSUPPORTED
 
@@ -55,14 +56,18 @@ def test_the_docs_name_only_flags_that_exist():
         "index",  # pip's --index-url
         "huber_c",
         *"nmwhdlsx",
-        *EQUIVALENTS,
-        *(name.removeprefix("no_") for name in NEEDLESS),
+        "g",
+        *ADVICE,
+        "ci",
+        "config_file",
+        *(name.removeprefix("no_") for name in TABLE.keys),
     }
     assert {name.removeprefix("no_") for name in re.findall(r"--([a-z]\w*)", text)} - known == set()
 
 
 def test_the_reference_of_flags_is_current():
     assert (ROOT / "docs" / "flags.md").read_text() == flag_reference.reference(), "run tools/flag_reference.py"
+    assert flag_reference.OTHER_TRAINERS.read_text() == flag_reference.page_of_other_trainers()
 
 
 def test_each_rule_names_flags_that_exist():

@@ -1,18 +1,15 @@
 """Commands as people paste them from other trainers' pages."""
 
-import re
-
 import diffusers
 import pytest
 import tiny
 import torch
 from PIL import Image
-from runs import DATA, ROOT, assert_same, options, train, trainer, words
+from runs import DATA, assert_same, options, train, trainer, words
 
 from dreambooth_tools.basics.errors import failed_side_jobs
 from dreambooth_tools.optimisation.optimizers import denoiser_spec
 from dreambooth_tools.optimisation.plan import Plan
-from dreambooth_tools.options.other_trainers import EQUIVALENTS
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -62,28 +59,19 @@ def test_a_value_of_the_wrong_type_is_never_passed_on(optimizer, given, message)
 @pytest.mark.parametrize(
     ("flag", "advice"),
     [
-        ("--network_dim 16", "Did you mean --rank?"),
-        ("--network-alpha=8", "Did you mean --lora_alpha?"),
+        ("--lora_rank 16", "Did you mean --rank?"),
+        ("--flip-aug", "Did you mean --random_flip?"),
+        ("--max_train_epoch 8", "Did you mean --max_train_epochs?"),
         ("--train-batch-size 1", "Did you mean --train_batch_size?"),
         ("--gradient_checkpoiting", "Did you mean --gradient_checkpointing?"),
         ("--use_lora", "It is not needed here. Remove it."),
         ("--train_text_encoder_ti", "Remove it, or see --help."),
-        ("--lr_scheduler_type x", "Remove it, or see --help."),
-        ("--huber_c 0.1", "Remove it, or see --help."),
     ],
 )
 def test_did_you_mean_never_guesses(flag, advice):
     with pytest.raises(trainer.UserError) as error:
         options(flag)
     assert str(error.value).endswith(advice)
-
-
-def test_each_equivalent_exists_and_is_on_the_page_for_sd_scripts_users():
-    page, known = (ROOT / "docs" / "sd-scripts.md").read_text(), trainer.build_parser().defaults
-    for theirs, ours in EQUIVALENTS.items():
-        flags = re.findall(r"--\w+", ours)
-        assert theirs not in known and {flag[2:].removeprefix("no_") for flag in flags} <= known.keys()
-        assert re.search(rf"^\|[^|]*`--{theirs}`[^|]*\|[^|]*{flags[0]}\b", page, re.M), theirs
 
 
 def test_a_sample_takes_sd_scripts_settings(tmp_path):

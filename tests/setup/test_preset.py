@@ -9,7 +9,18 @@ import pytest
 import tiny
 import torch
 import yaml
-from runs import DATA, PROMPT, assert_same, batches_of, checked_job, prior, replace_everywhere, run_words, trainer
+from runs import (
+    DATA,
+    PROMPT,
+    assert_same,
+    batches_of,
+    checked_job,
+    prior,
+    replace_everywhere,
+    run_words,
+    trainer,
+    with_last_folders,
+)
 
 from dreambooth_tools.basics.devices import best_precision
 from dreambooth_tools.families.flux import Flux
@@ -25,11 +36,8 @@ QUICK = "--max_train_steps 4 --validation_inference_steps 1 --num_validation_ima
 
 def line(output, flags=""):
     given = f"--pretrained_model_name_or_path {DATA / 'base'} --instance_data_dir {DATA / 'subject'} --report_to none"
-    return [
-        *shlex.split(f"--preset subject {given} --instance_prompt '{PROMPT}' {flags}"),
-        "--output_dir",
-        str(output),
-    ]
+    given = shlex.split(f"--preset subject {given} --instance_prompt '{PROMPT}' {flags}")
+    return with_last_folders([*given, "--output_dir", output])
 
 
 def settled(output, flags=""):

@@ -1,0 +1,201 @@
+"""From a command line and its config, whoever's they are, to this trainer's options."""
+
+import re
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dreambooth_tools.basics.console import say
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.files import to_yaml
+from dreambooth_tools.basics.sequences import unique
+from dreambooth_tools.families.base import Family
+from dreambooth_tools.foreign import ai_toolkit, sd_scripts
+from dreambooth_tools.foreign.sd_scripts_data import read_toml, without_sections
+from dreambooth_tools.foreign.sd_scripts_keys import AMBIGUOUS, OVERRULED_BY, THEIR_FORMS
+from dreambooth_tools.foreign.translation import BASE, Translation, by_name
+from dreambooth_tools.loading.detection import foreign_flags
+from dreambooth_tools.options.config import parse_pairs, read_config
+from dreambooth_tools.options.parser import Parser, name_of, refuse_all, split_flags
+from dreambooth_tools.options.values import check_args, make_options, problems_of
+
+ADVICE = {  # for the flags of yet other trainers
+    "lr": "Did you mean --learning_rate?",
+    "lora_rank": "Did you mean --rank?",
+    "assistant_lora_path": "Did you mean --training_adapter?",
+    "use_lora": "It is not needed here. Remove it.",
+    "lora_type": "This file holds the state of kohya_ss's interface. Give the TOML that it writes for a run.",
+}
+REPLACES = by_name(  # a flag on the command line, and the further options of a job that it stands in for
+    {
+        "resolution resolutions": ["resolution", "resolutions", "aspect_ratio_buckets"],
+        "max_train_steps num_train_epochs": ["max_train_steps", "num_train_epochs"],
+        "validation_steps validation_epochs": ["validation_steps", "validation_epochs"],
+        "lora_layers": ["lora_blocks"],
+    }
+)
+
+
+def values_of(group: list[str]) -> list[str]:
+    _, equals, value = group[0].partition("=")
+    return [value, *group[1:]] if equals else group[1:]
+
+
+def sort_flags(parser: Parser, groups: list[list[str]]) -> tuple[list[list[str]], dict[str, Any], list[str]]:
+    """Our flags; sd-scripts' as its keys; and what is ambiguous among those."""
+    only_theirs = sd_scripts.TABLE.keys - parser.flags.keys() - {"datasets"}
+    names = {name_of(group) for group in groups}
+    ours = []
+    theirs: dict[str, Any] = {}
+    problems = []
+    for group in groups:
+        name = name_of(group)
+        values = values_of(group)
+        has_their_form = name in THEIR_FORMS and re.fullmatch(THEIR_FORMS[name], " ".join(values))
+        if group[0].startswith("--") and (name in only_theirs or has_their_form or OVERRULED_BY.get(name) in names):
+            theirs[name] = values[0] if len(values) == 1 else values or True
+        elif name in AMBIGUOUS and names & only_theirs - {"sample_prompts"}:
+            problems.append(f"--{name} is ambiguous among sd-scripts' flags. {AMBIGUOUS[name]}.")
+        else:
+            ours.append([group[0].replace("--config_file", "--config"), *group[1:]])
+    return ours, theirs, problems
+
+
+def is_replaced(name: str, job: Translation) -> list[str]:
+    """The flags on the command line that take the place of an option of the job."""
+    flags = job.parser.flags
+    found = []
+    for own, value in job.own.items():
+        clashes = value and job.options[name] and (own in flags[name].excludes or name in flags[own].excludes)
+        if own == name or name in REPLACES.get(own, ()) or clashes:
+            found.append(own)
+    return found
+
+
+def drop_replaced(job: Translation) -> None:
+    """Our flags override a file and the defaults. Against one of their flags, nothing tells which is meant."""
+    meant = {*job.table.renamed.values(), "rank", "lora_alpha", "optimizer", "concepts_list", "instance_data_dir"}
+    for name, value in list(job.options.items()):
+        key = job.sources[name]
+        others = is_replaced(name, job)
+        if others and key in job.typed and name in meant and job.own[others[0]] != value:
+            job.problems.append(f"--{key} contradicts --{others[0]}. Remove one.")
+        if others:
+            job.overridden.append(name)
+            del job.options[name]
+
+
+def drop_idle(job: Translation) -> None:
+    """A job's files hold the settings of features that are off, and of other families."""
+    args = job.args
+    if not job.found_family:
+        return
+    foreign = foreign_flags(job.family, job.families, args)
+    given = {name for name, value in vars(args).items() if value}
+    for name in list(job.options):
+        flag = job.parser.flags[name]
+        is_unmet = name in ("adaptive_noise_scale", "conv_rank") and not given.issuperset(flag.needs)
+        if name in foreign or flag.idle_cases(args) or is_unmet:
+            job.idle += [job.sources[name]] if job.sources[name] in job.table.renamed else []
+            del job.options[name]
+
+
+def report(job: Translation, origin: str) -> None:
+    flags = job.parser.flags
+    shown = {name: value for name, value in job.options.items() if value != flags[name].default}
+    shown.pop("hub_token", None)
+    lines = [f"{origin} {job.table.trainer}'s, and here means:", textwrap.indent(to_yaml(shown), "  ").rstrip()]
+    lines += [f"  {', '.join(unique(keys))}: {words}" for words, keys in job.differences.items()]
+    for title, keys in (
+        ("not needed here", [key for key in job.keys if key in job.table.needless]),
+        ("overridden by the command line", job.overridden),
+        ("without effect in this job", [key for key in unique(job.idle) if key in job.keys]),
+        (
+            f"ignored, as {job.table.trainer} does not know them",
+            [key for key in job.keys if key not in job.table.keys],
+        ),
+    ):
+        lines += [f"  {title}: {', '.join(keys)}"] if keys else []
+    say("\n".join(lines).replace("sd-scripts's", "sd-scripts'"))
+
+
+def read_our_config(path: Path, parser: Parser) -> dict[str, Any]:
+    pairs = list(without_sections(read_toml(path)).items()) if is_toml(path) else read_config(path)
+    return parse_pairs(parser, [(key, as_text(value)) for key, value in pairs], f"--config {path}")
+
+
+def as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return [as_text(item) for item in value]
+    return str(value) if isinstance(value, int | float) else value
+
+
+def is_toml(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
+
+
+def read_their_toml(path: Path | None, parser: Parser) -> dict[str, Any]:
+    """The keys of sd-scripts' file. Nothing for another file, or for a TOML that has our flags and none of its."""
+    if not (path and is_toml(path)):
+        return {}
+    keys = without_sections(read_toml(path))
+    known = sd_scripts.TABLE.keys
+    is_ours = keys.keys() & (parser.flags.keys() - known) and not keys.keys() & (known - parser.flags.keys())
+    return {} if is_ours else keys
+
+
+def read_given(
+    parser: Parser, words: Sequence[str], families: Sequence[type[Family]]
+) -> tuple[dict[str, Any], list[str]]:
+    """The options that the command line and its config set, and all that is wrong with those."""
+    groups, theirs, problems = sort_flags(parser, split_flags(words))
+    own, unknown = parser.read_flags(groups)
+    problems += unknown
+    path = Path(own["config"]) if "config" in own else None
+    if path and not path.exists() and Path(f"{path}.toml").exists():  # as sd-scripts lets one leave the suffix out
+        path = Path(f"{path}.toml")
+    keys = read_their_toml(path, parser)
+    process = ai_toolkit.read_job(path) if path and not is_toml(path) else None
+    below: dict[str, Any] = {}
+    if process:
+        job = Translation(ai_toolkit.TABLE, parser, families, own, is_whole=True)
+        ai_toolkit.translate(job, process)
+        below = finish(job, f"--config {path} is", problems)
+    elif path and not keys:
+        below = read_our_config(path, parser)
+    if keys or theirs:
+        job = Translation(sd_scripts.TABLE, parser, families, own, is_whole=bool(keys or "network_module" in theirs))
+        job.typed = set(theirs)
+        job.options = dict(below)
+        job.sources = dict.fromkeys(below, "config")
+        sd_scripts.translate(job, keys | theirs)
+        below = finish(job, f"--config {path} is" if keys else "This command is in part", problems)
+    return below | own, problems
+
+
+def finish(job: Translation, origin: str, problems: list[str]) -> dict[str, Any]:
+    """A job's options, which are printed unless there are problems. Its own are added to those."""
+    drop_replaced(job)
+    if job.is_whole:
+        drop_idle(job)
+    problems += job.problems
+    if not problems:
+        report(job, origin)
+    return job.options
+
+
+def parse_options(parser: Parser, argv: Sequence[str] | None, families: Sequence[type[Family]]) -> Args:
+    """The defaults, overridden by --config, overridden by the command line."""
+    table = sd_scripts.TABLE
+    parser.advice = ADVICE | {key: f"Did you mean --{flag}?" for key, flag in table.renamed.items()}
+    for key in table.keys - parser.advice.keys() - parser.flags.keys():
+        parser.advice[key] = f"That is sd-scripts' name. Give --{key} on the command line, or use that trainer's TOML."
+    given, problems = read_given(parser, sys.argv[1:] if argv is None else argv, families)
+    args = make_options(parser.defaults | given, parser, given)
+    if problems and given.get(BASE):
+        problems += problems_of(args, [name for name in given if parser.flags[name].refused])
+    refuse_all(problems)
+    check_args(args)
+    return args

@@ -1,0 +1,203 @@
+"""The table of another trainer's keys, and one translation by it."""
+
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.errors import UserError, one_line
+from dreambooth_tools.families.base import Family
+from dreambooth_tools.families.stable_diffusion import StableDiffusion
+from dreambooth_tools.loading.detection import find_family
+from dreambooth_tools.options.parser import Parser
+from dreambooth_tools.options.rules import is_single_file
+from dreambooth_tools.options.types import REAL
+from dreambooth_tools.options.values import make_options
+from dreambooth_tools.sources.configs import pipeline_source
+from dreambooth_tools.sources.weight_files import has_component, inspect_single_file
+
+RuleFunction = Callable[["Translation"], None]
+OFF = (0, "false", "none", "null", "off")
+BASE = "pretrained_model_name_or_path"
+
+
+class Rule(NamedTuple):
+    keys: list[str]
+    meaning: str  # for the docs
+    apply: RuleFunction
+
+
+def by_name(groups: dict[str, Any]) -> dict[str, Any]:
+    """A table whose rows each have several names, with spaces between."""
+    return {name: value for names, value in groups.items() for name in names.split()}
+
+
+@dataclass
+class Table:
+    """What each key of a trainer is here."""
+
+    trainer: str
+    renamed: dict[str, str]  # to the flag that means the same
+    needless: list[str]  # these do not bear on the LoRA, or ask for what happens anyway
+    different: dict[str, str]  # these are honoured roughly, as the words say
+    refused: dict[str, str]  # to the advice
+    neutral: dict[str, Any]  # the value, besides an empty one, at which a key does nothing
+    literal: list[str]  # in these, 0, false and "none" mean something
+    rules: list[Rule] = field(default_factory=list)
+
+    def rule(self, keys: str, meaning: str) -> Callable[[RuleFunction], RuleFunction]:
+        """Add a function for keys that need more than another name. For a whole job it also gives their defaults."""
+
+        def add(function: RuleFunction) -> RuleFunction:
+            self.rules.append(Rule(keys.split(), meaning, function))
+            return function
+
+        return add
+
+    @property
+    def keys(self) -> set[str]:
+        of_rules = [key for rule in self.rules for key in rule.keys]
+        return {*self.renamed, *self.needless, *self.different, *self.refused, *of_rules}
+
+    def does_nothing(self, key: str, value: Any) -> bool:
+        if value is None or value in ("", [], {}):
+            return True
+        return key not in self.literal and any(is_alike(value, other) for other in (*OFF, self.neutral.get(key)))
+
+
+def is_alike(value: Any, other: Any) -> bool:
+    """Whether two values are equal as numbers or as words, since files have both as text too."""
+    try:
+        return float(value) == float(other)
+    except (TypeError, ValueError):
+        return str(value).strip().lower() == str(other).lower()
+
+
+def is_on(value: Any) -> bool:
+    return not any(is_alike(value, other) for other in (*OFF, "no", ""))
+
+
+def as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+class Translation:
+    """Their keys on the way to our options. A whole job also gets their defaults for the keys that it lacks."""
+
+    def __init__(
+        self, table: Table, parser: Parser, families: Sequence[type[Family]], own: dict[str, Any], is_whole: bool
+    ) -> None:
+        self.table = table
+        self.parser = parser
+        self.families = families
+        self.own = own  # our flags on the command line
+        self.is_whole = is_whole
+        self.typed: set[str] = set()  # their keys on the command line
+        self.keys: dict[str, Any] = {}
+        self.options: dict[str, Any] = {}
+        self.sources: dict[str, str] = {}  # the key behind each option
+        self.differences: dict[str, list[str]] = {}  # the keys that are honoured roughly, by the words for how
+        self.idle: list[str] = []  # keys
+        self.overridden: list[str] = []  # options
+        self.problems: list[str] = []
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.keys.get(key, default if self.is_whole else None)
+
+    def number(self, key: str, default: float | None = None) -> Any:
+        value = self.get(key, default)
+        return None if value is None else REAL(str(value))
+
+    def word(self, key: str, default: str = "") -> str:
+        return str(self.get(key, default) or "").strip().lower()
+
+    def is_on(self, key: str, default: bool = False) -> bool:
+        return is_on(self.get(key, default))
+
+    def chosen(self, flag: str) -> Any:
+        """One of our options, as it stands so far."""
+        return self.own.get(flag, self.options.get(flag))
+
+    def spell(self, key: str) -> str:
+        return f"--{key}" if key in self.typed else key
+
+    def set(self, flag: str, value: Any, key: str) -> None:
+        """Give our flag a value, which its own type checks."""
+        if value is None or value == []:
+            return
+        values, problems = self.parser.read_flags([f"--{flag}={item}"] for item in as_list(value))
+        if isinstance(value, dict) or (len(as_list(value)) > 1 and not self.parser.flags[flag].is_list):
+            problems = ["Give it one plain value."]
+        if problems:
+            self.problems.append(f"{self.spell(key)} cannot be taken. {problems[0]}")
+        else:
+            self.options[flag] = values[flag]
+            self.sources[flag] = key
+
+    def take(self, key: str, flag: str, default: Any = None) -> None:
+        self.set(flag, self.get(key, default), key)
+
+    def differ(self, key: str, words: str) -> None:
+        self.differences.setdefault(words, []).append(key)
+
+    def refuse(self, key: str, advice: str, value: object = "") -> None:
+        self.problems.append(f"{self.spell(key)} {value}".strip() + f" cannot be honoured. {advice}.")
+
+    @property
+    def args(self) -> Args:
+        return make_options(self.parser.defaults | self.options | self.own, self.parser)
+
+    def find_pipeline_of_file(self) -> None:
+        """Those trainers take a transformer's file alone. diffusers knows the published models by their tensors."""
+        args = self.args
+        if not is_single_file(args) or args.single_file_config:
+            return
+        tensors = inspect_single_file(args).tensors
+        source, _ = pipeline_source(args)
+        is_a_guess = "stable-diffusion-v1-5" in source  # that is its answer for any file that it does not know
+        if not (is_a_guess or has_component(tensors, "text_encoder")):
+            self.set("single_file_config", source, BASE)
+
+    @cached_property
+    def found_family(self) -> type[Family] | None:
+        """None if the base cannot be read, which is then one problem among the others."""
+        if not self.chosen(BASE):
+            self.problems.append(f"No base is named. Add --{BASE}.")
+            return None
+        try:
+            self.find_pipeline_of_file()
+            return find_family(self.args, self.families)
+        except UserError as error:
+            self.problems.append(str(error))
+            return None
+
+    @property
+    def family(self) -> type[Family]:
+        return self.found_family or StableDiffusion
+
+    def apply_rule(self, rule: Rule) -> None:
+        present = [self.spell(key) for key in rule.keys if key in self.keys]
+        try:
+            if present or self.is_whole:
+                rule.apply(self)
+        except UserError as error:
+            self.problems.append(str(error))
+        except (ArgumentTypeError, ValueError, TypeError) as error:
+            self.problems.append(f"A value among {', '.join(present)} cannot be read ({one_line(error)}). Mend it.")
+
+    def translate(self, keys: dict[str, Any]) -> None:
+        table = self.table
+        self.keys = {key: value for key, value in keys.items() if not table.does_nothing(key, value)}
+        for key in self.keys:
+            if key in table.renamed:
+                self.take(key, table.renamed[key])
+            elif key in table.different:
+                self.differ(key, table.different[key])
+            elif key in table.refused:
+                self.refuse(key, table.refused[key])
+        for rule in table.rules:
+            self.apply_rule(rule)

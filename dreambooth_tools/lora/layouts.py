@@ -1,0 +1,108 @@
+"""LoRAs as other trainers name their tensors: a prefix, the path of a layer, and an ending.
+
+diffusers has converters for some of these, but they drop layers, split fused ones only at the real widths, and give
+some layers another's alpha. So a file is first matched against the base's own layers.
+"""
+
+import re
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dreambooth_tools.basics.definitions import Tensors
+from dreambooth_tools.families.base import Family
+from dreambooth_tools.lora.export import export_key
+from dreambooth_tools.lora.layers import adaptable_layers
+
+ENDING = re.compile(r"\.(?:lora[._](?P<half>down|up|A|B)(?:\.default(?:_\d+)?)?\.weight|alpha)$")
+PARTS = {"down": "down", "A": "down", "up": "up", "B": "up", None: "alpha"}
+WRAPPERS = "(?:base_model_model_|model_|pipe_)?"
+PREFIXES = {  # of each component, with _ for .
+    "denoiser": "(?:lora_unet_|lora_transformer_|unet_|transformer_|diffusion_model_|dit_)",
+    "text_encoder": "(?:lora_te1?_|text_encoder_|(?:text_encoders_)?clip_l_(?:transformer_)?)(?:text_model_)?",
+    "text_encoder_2": "(?:lora_te2_|text_encoder_2_|(?:text_encoders_)?clip_g_(?:transformer_)?)(?:text_model_)?",
+}
+
+
+class Target(NamedTuple):
+    """A layer of the base that gets rows of a LoRA's layer."""
+
+    key: str
+    shape: torch.Size  # of its weight
+    swaps_halves: bool = False  # diffusers has the scale before the shift, where the original has them the other way
+
+
+def fused_order(layer: str) -> int:
+    """Query, key, value, and then the feed-forward layer."""
+    match = re.search(r"_([qkv])(_proj)?$", layer)
+    return "qkv".index(match[1]) if match else 3
+
+
+def index_of(name: str, model: Any, family: type[Family]) -> dict[str, list[Target]]:
+    """A component's layers by each path that a file may have for them."""
+    from diffusers.models.normalization import AdaLayerNormContinuous
+
+    own = {}
+    original = defaultdict(list)
+    for layer in sorted(adaptable_layers(model), key=fused_order):
+        target = Target(f"{name}.{layer}", model.get_submodule(layer).weight.shape)
+        own[layer.removeprefix("text_model.").replace(".", "_")] = [target]
+        if name == family.denoiser_name:
+            swaps = isinstance(model.get_submodule(layer.rpartition(".")[0]), AdaLayerNormContinuous)
+            path = family.original_name(layer, model).replace(".", "_")
+            original[path].append(Target(target.key, target.shape, swaps))
+    return original | own
+
+
+def find_targets(path: str, indices: dict[str, dict[str, list[Target]]]) -> list[Target]:
+    for component, index in indices.items():
+        for prefix in (PREFIXES[component], "") if component == "denoiser" else (PREFIXES[component],):
+            match = re.match(WRAPPERS + prefix, path)
+            if match and path[match.end() :] in index:
+                return index[path[match.end() :]]
+    return []
+
+
+def split_layer(path: str, parts: dict[str, Tensor], targets: list[Target]) -> Tensors:
+    """A layer of the file as those of the base, with its strength multiplied in."""
+    down = parts["down"].float()
+    rank = len(down)
+    up = parts["up"].float().flatten(1) * (float(parts.get("alpha", rank)) or rank) / rank
+    rows = [target.shape[0] for target in targets]
+    inputs = targets[0].shape[1:]
+    if up.shape != (sum(rows), rank) or down[0].numel() != inputs.numel():
+        sizes = f"{down[0].numel()} inputs and {len(up)} outputs, and the base's has {inputs.numel()} and {sum(rows)}"
+        raise ValueError(f"its layer {path} has {sizes}")
+    tensors = {}
+    for target, own_up in zip(targets, up.split(rows), strict=True):
+        if target.swaps_halves:
+            own_up = own_up.roll(len(own_up) // 2, dims=0)
+        tensors[export_key(f"{target.key}.lora_A.weight")] = down.reshape(rank, *inputs)
+        tensors[export_key(f"{target.key}.lora_B.weight")] = own_up.reshape(-1, rank, *[1] * (len(inputs) - 1))
+    return tensors
+
+
+def match_layers(stored: Tensors, components: nn.ModuleDict, family: type[Family]) -> tuple[Tensors, list[str]]:
+    """A file's tensors under the keys of our own files, and the keys of those that have no place in the base."""
+    indices = {
+        "denoiser" if name == family.denoiser_name else name: index_of(name, model, family)
+        for name, model in components.items()
+    }
+    layers: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in stored:
+        ending = ENDING.search(key)
+        if ending:
+            layers[key[: ending.start()].replace(".", "_")][PARTS[ending["half"]]] = key
+    tensors: Tensors = {}
+    taken = set()
+    for path, keys in layers.items():
+        targets = find_targets(path, indices)
+        if targets and {"down", "up"} <= keys.keys():
+            own = split_layer(path, {part: stored[key] for part, key in keys.items()}, targets)
+            if own.keys().isdisjoint(tensors):
+                tensors |= own
+                taken |= set(keys.values())
+    left = [key for key in stored if key not in taken and not key.endswith(".alpha")]
+    return tensors, [key for key in left if stored[key].float().any()]
