@@ -53,10 +53,14 @@ def sort_flags(parser: Parser, groups: list[list[str]]) -> tuple[list[list[str]]
     for group in groups:
         name = name_of(group)
         values = values_of(group)
+        if name == "concepts_list" and is_toml(Path(" ".join(values))):
+            name = "dataset_config"
         has_their_form = name in THEIR_FORMS and re.fullmatch(THEIR_FORMS[name], " ".join(values))
         if group[0].startswith("--") and (name in only_theirs or has_their_form or OVERRULED_BY.get(name) in names):
+            if name == "dataset_config" and name in theirs:
+                problems.append(f"--{name} is given twice, and {theirs[name]} would be dropped. Make one of the two.")
             theirs[name] = values[0] if len(values) == 1 else values or True
-        elif name in AMBIGUOUS and names & only_theirs - {"sample_prompts"}:
+        elif name in AMBIGUOUS and names & (only_theirs - {"sample_prompts"} | {"config_file"}):
             problems.append(f"--{name} is ambiguous among sd-scripts' flags. {AMBIGUOUS[name]}.")
         else:
             ours.append([group[0].replace("--config_file", "--config"), *group[1:]])
@@ -106,7 +110,7 @@ def report(job: Translation, origin: str) -> None:
     flags = job.parser.flags
     shown = {name: value for name, value in job.options.items() if value != flags[name].default}
     shown.pop("hub_token", None)
-    lines = [f"{origin} {job.table.trainer}'s, and here means:", textwrap.indent(to_yaml(shown), "  ").rstrip()]
+    lines = [f"{origin} for {job.table.trainer}, and here means:", textwrap.indent(to_yaml(shown), "  ").rstrip()]
     lines += [f"  {', '.join(unique(keys))}: {words}" for words, keys in job.differences.items()]
     for title, keys in (
         ("not needed here", [key for key in job.keys if key in job.table.needless]),
@@ -118,7 +122,7 @@ def report(job: Translation, origin: str) -> None:
         ),
     ):
         lines += [f"  {title}: {', '.join(keys)}"] if keys else []
-    say("\n".join(lines).replace("sd-scripts's", "sd-scripts'"))
+    say("\n".join(lines))
 
 
 def read_our_config(path: Path, parser: Parser) -> dict[str, Any]:
@@ -166,7 +170,8 @@ def read_given(
     elif path and not keys:
         below = read_our_config(path, parser)
     if keys or theirs:
-        job = Translation(sd_scripts.TABLE, parser, families, own, is_whole=bool(keys or "network_module" in theirs))
+        is_whole = "network_module" in keys | theirs or bool(keys and "datasets" not in keys)  # not a data set alone
+        job = Translation(sd_scripts.TABLE, parser, families, own, is_whole)
         job.typed = set(theirs)
         job.options = dict(below)
         job.sources = dict.fromkeys(below, "config")

@@ -74,6 +74,8 @@ def our_prompt(job: Translation, key: str, entry: Any) -> str:
 
 def set_prompts(job: Translation, key: str, entries: list[Any]) -> None:
     prompts = [our_prompt(job, key, entry) for entry in entries]
+    if not prompts and key in job.typed:
+        job.refuse(key, "Write a prompt in its file")
     if has_pairs(job.args) and not job.chosen("validation_image"):
         edits = [prompt for prompt in prompts if " --ci " in prompt]
         if edits != prompts:

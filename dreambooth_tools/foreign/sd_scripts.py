@@ -36,6 +36,8 @@ def translate(job: Translation, keys: Keys) -> None:
 
 @TABLE.rule("dataset_config datasets masked_loss", "`--concepts_list`, or the flags of one subject")
 def subsets(job: Translation) -> None:
+    if not job.is_whole:  # or that rule runs anyway
+        sizes(job)
     folders = []
     for subset in job.get("datasets") or []:
         if subset.get("image_jsonl_file") and len(job.get("datasets")) == 1:
@@ -72,6 +74,8 @@ def one_folder(job: Translation) -> None:
     job.take("conditioning_data_dir", "mask_dir")
     if job.get("in_json") or not job.is_whole:
         job.take("dataset_repeats", "repeats")
+    else:
+        job.idle.append("dataset_repeats")
     if job.get("in_json") and not job.get("datasets"):
         folder = job.own.pop("train_data_dir", job.get("train_data_dir"))
         common.set_subjects(job, "in_json", [{"instance_data_dir": folder, "metadata_file": job.get("in_json")}])

@@ -47,7 +47,8 @@ NEEDLESS = """
     console_log_simple async_upload huggingface_repo_type token_warmup_min validation_seed validate_every_n_steps
     validate_every_n_epochs max_validation_steps ip_noise_gamma_random_strength lr_scheduler_timescale
     lr_decay_steps multiple_target network_args.verbose network_args.split_qkv network_args.bypass_mode
-    network_args.factor network_args.block_lr_zero_threshold
+    network_args.factor network_args.block_lr_zero_threshold network_args.disable_conv_cp base_weights_multiplier
+    lr_scheduler_min_lr_ratio
 """
 DIFFERENT = {
     "min_bucket_reso max_bucket_reso bucket_reso_steps": "buckets are 11 shapes from 1:2 to 2:1",
@@ -56,6 +57,7 @@ DIFFERENT = {
     "full_fp16 full_bf16": "the LoRA trains in fp32",
     "apply_t5_attn_mask apply_lg_attn_mask": "prompts are encoded as the pipeline encodes them",
     "weighted_captions": "brackets in a caption are text, and no weights",
+    "network_args.use_cp network_args.use_tucker": "a convolution gets a plain LoRA",
     "text_encoder": "the encoder comes from the base's pipeline",
     "noise_offset_random_strength": "the offset always has its full strength",
     "save_last_n_epochs save_last_n_steps save_last_n_epochs_state save_last_n_steps_state": "all saves are kept",
@@ -69,9 +71,8 @@ REFUSED = {
     "caption_dropout_every_n_epochs": "Give caption_dropout_rate",
     "caption_separator": "Separate the tags with commas",
     "validation_split": "Put some photos in --validation_data_dir",
-    "base_weights base_weights_multiplier": "Give one such LoRA to --training_adapter, or merge it into the base",
+    "base_weights": "Give one such LoRA to --training_adapter, or merge it into the base",
     "debiased_estimation_loss v_pred_like_loss": "Remove it. min_snr_gamma weighs the times in a like way",
-    "lr_scheduler_min_lr_ratio": "Remove it, and the rate falls to 0",
     "initial_epoch initial_step skip_until_initial_step resume_from_huggingface": "Go on with network_weights",
     "debug_dataset output_config": "Remove it. --dry_run shows what a run would do",
     "ip_noise_gamma token_warmup_step network_multiplier dataset_class deepspeed controlnet_model_name_or_path "
@@ -79,7 +80,7 @@ REFUSED = {
 }
 NEUTRAL = {
     "caption_separator": ",",
-    "network_multiplier base_weights_multiplier initial_epoch": 1,
+    "network_multiplier initial_epoch": 1,
     "max_timestep": 1000,
 }
 LITERAL = """

@@ -62,7 +62,9 @@ class Table:
         return {*self.renamed, *self.needless, *self.different, *self.refused, *of_rules}
 
     def does_nothing(self, key: str, value: Any) -> bool:
-        if value is None or value in ("", [], {}):
+        if isinstance(value, list):
+            return all(self.does_nothing(key, item) for item in value)
+        if value is None or value in ("", {}):
             return True
         return key not in self.literal and any(is_alike(value, other) for other in (*OFF, self.neutral.get(key)))
 

@@ -54,7 +54,7 @@ def job(tmp_path, monkeypatch):
 def test_a_job_trains_as_its_twin_and_resumes_by_itself(job, capsys):
     run = run_words([*job(), "--seed", 0, "--output_name", "pytorch_lora_weights"])
     printed = capsys.readouterr().out
-    assert "is ai-toolkit's, and here means:" in printed and "has no effect" not in printed
+    assert "is for ai-toolkit, and here means:" in printed and "has no effect" not in printed
     run_words([*TWIN.split(), "--instance_prompt", "sks ball"])
     assert_same("output/ball", "ours")
     (sample,) = run.progress.validations[-1]["samples"]

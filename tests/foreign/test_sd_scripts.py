@@ -86,7 +86,7 @@ def parsed(project, keys, flags="", base="base"):
 def test_a_toml_and_its_data_set_train_as_their_twin_and_leave_a_config_of_ours(project, capsys):
     run_words(["--config", "x.toml", "--report_to", "none"])
     printed = capsys.readouterr().out
-    assert "--config x.toml is sd-scripts', and here means:" in printed and "  lora_alpha: 1.0" in printed
+    assert "--config x.toml is for sd-scripts, and here means:" in printed and "  lora_alpha: 1.0" in printed
     assert "does not know them: epoch" in printed and "has no effect" not in printed
     run_words(TWIN.split())
     assert_same("theirs", "ours")
@@ -228,3 +228,16 @@ def test_a_table_names_flags_that_exist_and_each_key_once(table):
     keys = [*table.renamed, *table.needless, *table.different, *table.refused]
     keys += [key for rule in table.rules for key in rule.keys]
     assert [key for key in table.keys if keys.count(key) > 1] == []
+
+
+@pytest.mark.parametrize("flag", ["--config", "--concepts_list", "--dataset_config"])
+def test_a_data_sets_file_alone_brings_none_of_that_trainers_defaults(flag, project):
+    args = trainer.parse_args([flag, "dataset.toml", "--pretrained_model_name_or_path", "base"])
+    assert (args.learning_rate, args.lora_alpha, args.train_batch_size, args.keep_tokens) == (None, None, 2, 1)
+    assert [entry["instance_data_dir"] for entry in json.loads(args.concepts_list)] == ["ball", "dot"]
+
+
+def test_a_programs_own_flag_comes_before_theirs_of_that_name(monkeypatch):
+    monkeypatch.setattr(trainer, "add_flags", lambda parser: parser.section("Mine")("--huber_c", float, 0.1, ""))
+    args = trainer.parse_args(words("out", "--huber_c 0.5"))
+    assert (args.huber_c, args.huber_threshold) == (0.5, 0.1)

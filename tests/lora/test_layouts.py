@@ -3,13 +3,17 @@
 import re
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 from diffusers.loaders import single_file_utils
 from original_layouts import original_unet
-from runs import LORA, each, train, trainer
+from PIL import Image
+from runs import LINEAR, LORA, assert_same, each, train, trainer
 from safetensors.torch import save_file
 from test_init_lora import STILL, changes
+
+from dreambooth_tools import generate
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 QKV = ["to_q", "to_k", "to_v"]
@@ -132,3 +136,23 @@ def test_a_file_that_cannot_be_taken_gets_a_reason_in_words(tiny_model, tmp_path
         save_file({f"{layer}.{ending}": value for ending, value in pair.items()}, tmp_path / "a.safetensors")
         with pytest.raises(trainer.UserError, match=reason):
             train(tmp_path / "out", flags)
+
+
+def test_the_training_adapter_and_generating_take_the_same_layouts(tiny_model, tmp_path):
+    """Each against a base into which the file's change is merged."""
+    pipe = diffusers.DiffusionPipeline.from_pretrained(tiny_model("flux"))
+    tensors, expected = random_file(pipe.transformer, ORIGINALS["flux"], LAYOUTS["kohya"][0], KOHYA_ENDINGS)
+    tensors = {key: value / 100 if "up" in key else value for key, value in tensors.items()}
+    save_file(tensors, file := tmp_path / "theirs.safetensors")
+    for name, change in expected.items():
+        pipe.transformer.get_submodule(name).weight.data += change / 100
+    pipe.save_pretrained(tmp_path / "merged")
+    flags = LINEAR + "--resolution 16 --pretrained_model_name_or_path "
+    train(tmp_path / "a", flags + f"{tiny_model('flux')} --training_adapter {file}")
+    train(tmp_path / "b", flags + str(tmp_path / "merged"))
+    assert_same(tmp_path / "a", tmp_path / "b", 1e-5)
+
+    flags = f"--width 16 --height 16 --steps 2 --seed 0 --output_dir {tmp_path} --pretrained_model_name_or_path"
+    (path,) = generate.main(generate.parse_args([str(file), "a", *flags.split(), str(tiny_model("flux"))]))
+    (stock,) = pipe("a", height=16, width=16, num_inference_steps=2, generator=torch.manual_seed(0)).images
+    assert np.abs(np.asarray(Image.open(path), float) - np.asarray(stock)).max() <= 1

@@ -76,7 +76,9 @@ def test_swapped_blocks_come_in_twice_a_step_never_go_back_and_change_no_bit(nam
     assert_same(tmp_path / "a", tmp_path / "b")
     assert same_pictures(tmp_path / "a", tmp_path / "b")
     sizes = [sum(weight.nbytes for weight in frozen([block])) for block in repeated_blocks(run.family.denoiser)]
-    assert per_step("in")[-1] - plain_in == 2 * sum(sizes) - sizes[0] - sizes[-1]  # the ends are there already
+    inner = repeated_blocks(run.family.denoiser)[1:-1]
+    once = sum(block.get_submodule(layer).weight.nbytes for block in inner for layer in run.family.modulation[:2])
+    assert per_step("in")[-1] - plain_in == 2 * sum(sizes) - sizes[0] - sizes[-1] - once  # the ends are there already
     assert per_step("out")[-1] == plain_out
     assert per_step("reads")[-1] == 1 or name == "flux"
     assert sum(not frozen([block])[0].is_cpu for block in repeated_blocks(run.family.denoiser)) == 1
