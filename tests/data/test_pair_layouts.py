@@ -113,13 +113,15 @@ def test_half_a_pair_and_a_second_reference_that_the_base_cannot_take_are_refuse
 
 def test_references_of_other_shapes_are_seen_whole_and_batched_apart(command):
     flags = twin(command, 1)
-    wide = Image.new("RGB", (128, 32), "white")
-    wide.paste("black", (0, 0, 16, 32))
+    wide = Image.new("RGB", (104, 32), "white")
+    wide.paste("black", (0, 0, 13, 32))
+    wide.paste("black", (0, 30, 104, 32))
     wide.save("before/0.png")
     run = run_words([*flags, "--resolution", 32, "--max_train_steps", 3])
     (view,) = trainer.View.at(run.dataset.photos[0], (32, 32)).references
     pixels, _ = view.load("box")
-    assert pixels.shape == (3, 16, 64) and pixels[..., :8].max() == -1 and pixels[..., 8:].min() == 1
+    assert pixels.shape == (3, 16, 64) and pixels[:, :-1, 8:].min() == 1
+    assert pixels[..., :8].max() == pixels[:, -1].max() == -1
 
 
 @pytest.mark.parametrize("flag", ["instance_data_dir", "class_data_dir", "mask_dir", "validation_data_dir"])
