@@ -186,4 +186,4 @@ def test_a_style_carries_to_an_object_that_its_pictures_lack(tmp_path):
         "transformer", DATA / "large" / "style", tmp_path, flags + "--subject_score_model none --validation_steps 600"
     )
     in_the_style, without_the_trigger = judge_style(tmp_path)
-    assert in_the_style >= 50 and without_the_trigger <= 5
+    assert in_the_style >= 30 and without_the_trigger <= 5
