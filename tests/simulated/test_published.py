@@ -13,7 +13,7 @@ import tiny
 import torch
 from hub_layouts import REPOSITORIES
 from PIL import Image
-from runs import DATA, LORA, ROOT, checked_job, each, run_words, train
+from runs import DATA, LORA, ROOT, checked_job, each, run_words, train, with_last_folders
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 SHORT = "--max_train_steps 2 --validation_steps 2 --validation_inference_steps 2 --num_validation_images 1 "
@@ -70,7 +70,7 @@ def test_the_readmes_command(name, hub, tmp_path, monkeypatch, capsys, recwarn):
 @pytest.mark.parametrize(("name", "side"), [("sd15", 512), ("sd21", 768), ("sdxl", 1024)])
 def test_the_preset_takes_the_size_that_a_unet_was_made_for(name, side, hub, tmp_path):
     hub.repos["someone/base"] = hub_layouts.save(name, tmp_path / "repository")
-    flags = ["--pretrained_model_name_or_path", "someone/base", "--instance_data_dir", str(DATA / "subject")]
-    job = checked_job([*readmes_flags(), *flags, "--output_dir", str(tmp_path / "out")])
+    flags = ["--pretrained_model_name_or_path", "someone/base", "--instance_data_dir", DATA / "subject"]
+    job = checked_job(with_last_folders([*readmes_flags(), *flags, "--output_dir", tmp_path / "out"]))
     assert job.args.resolution == side
     assert not [name for name in hub.downloaded if "someone/base" in name and name.endswith(".safetensors")]
