@@ -5,8 +5,10 @@ dreambooth-evaluate --model stable-diffusion-v1-5/stable-diffusion-v1-5 --lora l
 """
 
 from pathlib import Path
+from typing import Any
 
 import accelerate
+import huggingface_hub
 import numpy as np
 import torch
 from PIL import Image, PngImagePlugin
@@ -19,11 +21,16 @@ from dreambooth_tools.basics.files import atomic_write, read_text
 from dreambooth_tools.basics.process import check_versions, run_command, set_up_libraries
 from dreambooth_tools.data.images import Photo, load_image
 from dreambooth_tools.data.listing import images_in, is_our_picture, list_files
+from dreambooth_tools.families.base import Family
 from dreambooth_tools.families.catalog import BUILT_IN_FAMILIES
 from dreambooth_tools.finished.options import sampling_parser
+from dreambooth_tools.lora.init_lora import lora_file
+from dreambooth_tools.lora.merging import at_one_rank
+from dreambooth_tools.lora.reading import diffusers_header, read_lora
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.types import COUNT, WHOLE
 from dreambooth_tools.options.values import make_options
+from dreambooth_tools.sources.addresses import blame_fetching, hub_id
 from dreambooth_tools.validation.embedder import Embedder
 
 
@@ -45,18 +52,39 @@ def parse_args() -> Args:
     return parser.parse_args()
 
 
+def options_of_base(args: Args) -> Args:
+    """The trainer's options, with --model for the base."""
+    parser = sampling_parser()
+    base = {"pretrained_model_name_or_path": args.model, "hub_token": None}
+    return make_options(parser.defaults | base, parser)
+
+
+def built_in_family(pipeline: str) -> type[Family] | None:
+    return next((family for family in BUILT_IN_FAMILIES if family.pipeline == pipeline), None)
+
+
 def sampling_settings(args: Args, pipeline: str) -> dict[str, float]:
     """The pipeline's own guidance in 50 steps, unless the base is known to be distilled."""
-    parser = sampling_parser()
-    base = make_options(parser.defaults | {"pretrained_model_name_or_path": args.model, "hub_token": None}, parser)
-    for family in BUILT_IN_FAMILIES:
-        distillation = family.distillation(base) if family.pipeline == pipeline else None
-        if distillation:
-            return {
-                "num_inference_steps": args.steps or distillation.steps,
-                family.guidance_name: distillation.guidance,
-            }
+    family = built_in_family(pipeline)
+    distillation = family.distillation(options_of_base(args)) if family else None
+    if family and distillation:
+        return {"num_inference_steps": args.steps or distillation.steps, family.guidance_name: distillation.guidance}
     return {"num_inference_steps": args.steps or 50}
+
+
+def load_lora(pipe: Any, args: Args) -> None:
+    """Hand --lora to diffusers in a form of which its loader drops nothing."""
+    base = options_of_base(args)
+    name = args.lora
+    if hub_id(name) == name:
+        with blame_fetching(name, "--lora"):
+            name = huggingface_hub.snapshot_download(name, allow_patterns="*.safetensors", ignore_patterns="*/*")
+    file = lora_file(name, "--lora", base)
+    family = built_in_family(type(pipe).__name__)
+    if family and not diffusers_header(file):
+        pipe.load_lora_weights(at_one_rank(read_lora(file, "--lora", base, family)))
+    else:
+        pipe.load_lora_weights(file.parent, weight_name=file.name)
 
 
 def generate_pictures(prompts: list[str], args: Args, device: torch.device) -> list[Image.Image]:
@@ -65,7 +93,7 @@ def generate_pictures(prompts: list[str], args: Args, device: torch.device) -> l
 
     with blame(f"Cannot load --model {args.model} with --lora {args.lora}", "Check both."):
         pipe = diffusers.DiffusionPipeline.from_pretrained(args.model, torch_dtype=DTYPES[args.dtype])
-        pipe.load_lora_weights(args.lora)
+        load_lora(pipe, args)
     pipe.to(device).set_progress_bar_config(disable=True)
     if hasattr(pipe, "safety_checker"):
         pipe.safety_checker = None  # a blacked-out picture would be scored as one

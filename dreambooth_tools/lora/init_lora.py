@@ -36,9 +36,9 @@ def add_flags(parser: Parser) -> None:
     )
 
 
-def init_lora_file(args: Args) -> Path:
-    """The file that --init_lora means: in a folder, the one that its run named, or else the only one."""
-    path = Path(local_file(args.init_lora, "--init_lora", args))
+def lora_file(name: str, flag: str, args: Args) -> Path:
+    """The file that a flag means: in a folder, the one that its run named, or else the only one."""
+    path = Path(local_file(name, flag, args))
     if not path.is_dir():
         return path
     files = sorted(file for file in path.glob("*.safetensors") if file.name != EXTRA_PARAMETERS)
@@ -49,13 +49,13 @@ def init_lora_file(args: Args) -> Path:
     files = [file for file in files if not file.stem.endswith("_kohya")] or files
     if len(files) != 1:
         content = format_first_few([file.name for file in files]) or "no LoRA"
-        raise UserError(f"--init_lora {path} holds {content}. Name one file.")
+        raise UserError(f"{flag} {path} holds {content}. Name one file.")
     return files[0]
 
 
 def read_init_lora(args: Args, family: type[Family]) -> Tensors:
     """The tensors of --init_lora as our export would have them, and the extra parameters that were saved with it."""
-    file = init_lora_file(args)
+    file = lora_file(args.init_lora, "--init_lora", args)
     with blame(f"Cannot read --init_lora {file}", "Give a LoRA's file, or the folder of an earlier run."):
         file.stat()
     tensors = read_lora(file, "--init_lora", args, family)

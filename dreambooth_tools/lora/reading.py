@@ -2,12 +2,13 @@
 
 import inspect
 import re
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import safetensors
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -59,16 +60,12 @@ def leave_out_weights(keys: Sequence[str], problem: str, remedy: str, args: Args
     note(f"left out: {counted(keys, 'tensor')} of a LoRA that was given", keys)
 
 
-def load_with_diffusers(source: Path | Tensors, args: Args, family: type[Family]) -> tuple[Tensors, dict[str, float]]:
+def load_with_diffusers(file: Path, args: Args, family: type[Family]) -> tuple[Tensors, dict[str, float]]:
     """A LoRA's tensors under the keys of our own files, and the strength of each lora_B."""
     pipe, components = placeholder_pipeline(args, family)
     patches.tolerate_old_torchao()
-    options = {"adapter_name": "default", "low_cpu_mem_usage": False}
     with patches.ignoring_unknown_lora_settings():
-        if isinstance(source, Path):  # only from a file does it read the header
-            pipe.load_lora_weights(source.parent, weight_name=source.name, **options)
-        else:
-            pipe.load_lora_weights(source, **options)
+        pipe.load_lora_weights(file.parent, weight_name=file.name, adapter_name="default", low_cpu_mem_usage=False)
     tensors = {}
     scales = {}
     for name, parameter in components.named_parameters():
@@ -83,7 +80,7 @@ def load_with_diffusers(source: Path | Tensors, args: Args, family: type[Family]
     return tensors, scales
 
 
-def dropped_keys(stored: Tensors, args: Args, family: type[Family]) -> list[str]:
+def dropped_keys(stored: Tensors, header: dict[str, str] | None, args: Args, family: type[Family]) -> list[str]:
     """The tensors that diffusers' loader leaves out.
 
     It renames, splits, repeats and scales them, so no count tells. A copy is loaded in which each tensor is filled
@@ -100,8 +97,11 @@ def dropped_keys(stored: Tensors, args: Args, family: type[Family]) -> list[str]
         else:
             marked[key] = torch.full(value.shape, numbers.get(key, 0.0))
     arrived = set()
-    for value in load_with_diffusers(marked, args, family)[0].values():
-        arrived.update(value.unique().tolist())
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "marked.safetensors")
+        safetensors.torch.save_file(marked, copy, header)  # without it, diffusers 0.39 finds no layer of CLIP
+        for value in load_with_diffusers(copy, args, family)[0].values():
+            arrived.update(value.unique().tolist())
     return [key for key, number in numbers.items() if number not in arrived]
 
 
@@ -109,20 +109,21 @@ def read_with_diffusers(file: Path, stored: Tensors, args: Args, family: type[Fa
     """The tensors that its loader takes, each at its strength, and the keys of those that it leaves out."""
     tensors, scales = load_with_diffusers(file, args, family)
     scaled = {key: value * scales.get(key, 1) for key, value in tensors.items()}
-    return scaled, dropped_keys(stored, args, family)
+    return scaled, dropped_keys(stored, diffusers_header(file), args, family)
 
 
-def has_diffusers_header(file: Path) -> bool:
-    """Such a header holds the strengths."""
+def diffusers_header(file: Path) -> dict[str, str] | None:
+    """The header, if diffusers' settings are in it. Those hold the strengths."""
     with suppress(safetensors.SafetensorError), safetensors.safe_open(file, "pt") as opened:
-        return "lora_adapter_metadata" in (opened.metadata() or {})
-    return False
+        if "lora_adapter_metadata" in (opened.metadata() or {}):
+            return opened.metadata()
+    return None
 
 
 def read_any_layout(file: Path, stored: Tensors, args: Args, family: type[Family]) -> tuple[Tensors, list[str]]:
     """By the base's layers, unless diffusers takes more: it knows DoRA, and XLabs' layout among others."""
     tensors, left_out = match_layers(stored, placeholder_components(args, family), family)
-    if tensors and has_diffusers_header(file):
+    if tensors and diffusers_header(file):
         return read_with_diffusers(file, stored, args, family)
     if left_out:
         with suppress(Exception):  # its converters raise many kinds over a layout that they do not know

@@ -10,7 +10,7 @@ from dreambooth_tools.basics.earlier_releases import CONFIG_NAMES
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.data.layouts import concept_folders, is_inline
 from dreambooth_tools.lora.export import EXTRA_PARAMETERS, file_names
-from dreambooth_tools.lora.init_lora import init_lora_file
+from dreambooth_tools.lora.init_lora import lora_file
 from dreambooth_tools.options.values import flags_of
 from dreambooth_tools.run.state import Run
 
@@ -68,7 +68,7 @@ def input_paths(args: Args, resumes: bool = False) -> dict[Path, str]:
             inputs[Path(path).resolve()] = name
     if args.init_lora and not resumes:
         with suppress(UserError):  # it may be gone by now
-            file = init_lora_file(args)
+            file = lora_file(args.init_lora, "--init_lora", args)
             for path in (file, file.with_name(EXTRA_PARAMETERS)):
                 if path.exists():
                     inputs[path.resolve()] = "init_lora"

@@ -1,6 +1,8 @@
 """Other trainers' LoRAs, each against the change that the file makes to the weights."""
 
 import re
+from argparse import Namespace
+from unittest import mock
 
 import diffusers
 import numpy as np
@@ -13,7 +15,7 @@ from runs import LINEAR, LORA, assert_same, each, train, trainer
 from safetensors.torch import save_file
 from test_init_lora import STILL, changes
 
-from dreambooth_tools import generate
+from dreambooth_tools import evaluate, generate
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 QKV = ["to_q", "to_k", "to_v"]
@@ -156,3 +158,10 @@ def test_the_training_adapter_and_generating_take_the_same_layouts(tiny_model, t
     (path,) = generate.main(generate.parse_args([str(file), "a", *flags.split(), str(tiny_model("flux"))]))
     (stock,) = pipe("a", height=16, width=16, num_inference_steps=2, generator=torch.manual_seed(0)).images
     assert np.abs(np.asarray(Image.open(path), float) - np.asarray(stock)).max() <= 1
+
+    given = Namespace(model=str(tiny_model("flux")), lora=str(file), dtype="fp32", steps=2, seed=0, output_dir=None)
+    with mock.patch.object(
+        evaluate, "sampling_settings", return_value={"num_inference_steps": 2, "height": 16, "width": 16}
+    ):
+        (scored,) = evaluate.generate_pictures(["a"], given, torch.device("cpu"))
+    assert np.abs(np.asarray(scored, float) - np.asarray(stock)).max() <= 1

@@ -1,6 +1,7 @@
 """Samples, the held-out loss, scores and the best step."""
 
 import runpy
+from argparse import Namespace
 
 import diffusers
 import huggingface_hub
@@ -11,6 +12,7 @@ import transformers
 from PIL import Image
 from runs import DATA, KOHYA, PROMPT, SAMPLES, assert_same, metrics, options, step_of, train, trainer
 
+from dreambooth_tools import evaluate
 from dreambooth_tools.data.photos import find_photos
 from dreambooth_tools.validation.embedder import Embedder
 from dreambooth_tools.validation.samples import SAMPLERS
@@ -232,3 +234,17 @@ def test_the_evaluation_tool(tiny_model, tmp_path, monkeypatch, capsys, no_plot)
     )
     assert (len(samples), list(figures)) == (8, ["DINO", "CLIP-I", "CLIP-T"])
     assert figures["DINO"] == pytest.approx((samples @ photos.T).mean().item(), abs=1e-3)
+
+
+@pytest.mark.oldest
+def test_evaluating_takes_a_lora_from_the_hub_as_from_its_folder(hub, tmp_path, no_plot):
+    train(tmp_path / "run", "--train_text_encoder --output_name rex --learning_rate 0.1")
+    hub.repos["someone/rex"] = tmp_path / "run"
+    pictures = []
+    for lora in ("someone/rex", str(tmp_path / "run")):
+        given = Namespace(model=str(DATA / "base"), lora=lora, dtype="fp32", steps=2, seed=0, output_dir=None)
+        pictures += evaluate.generate_pictures([PROMPT], given, torch.device("cpu"))
+    pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
+    pipe.load_lora_weights(tmp_path / "run", weight_name="rex.safetensors")
+    (stock,) = pipe(PROMPT, num_inference_steps=2, generator=torch.manual_seed(0)).images
+    assert [picture.tobytes() for picture in pictures] == [stock.tobytes()] * 2
