@@ -1,6 +1,7 @@
 """Ways to run the trainer, in this process or in its own, and to read what it wrote."""
 
 import json
+import re
 import shlex
 import socket
 import subprocess
@@ -212,3 +213,13 @@ def snapshot(folder):
     """Each file below a folder, with what would show that it was moved, replaced or changed."""
     files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != manifest.NAME)
     return {path.relative_to(folder).as_posix(): (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
+
+
+def names_of_the_card(run, monkeypatch):
+    """Run the program in a model card, seeded and shortened."""
+    program = (run / "README.md").read_text().split("```python\n")[1].split("\n```")[0]
+    program = re.sub(r"num_inference_steps=\d+", "num_inference_steps=2, generator=torch.manual_seed(0)", program)
+    monkeypatch.chdir(run)
+    exec(program, names := {})
+    assert (run / "subject.png").exists()
+    return names

@@ -14,6 +14,8 @@ from dreambooth_tools.options.types import path_text
 from dreambooth_tools.sources.configs import class_and_config_folder, placeholder_model
 from dreambooth_tools.sources.weight_files import SCALED_FP8, USE_UNQUANTIZED, open_weights
 
+COMFYUI_PREFIX = r"^(text_encoders\.\w+\.)?(transformer\.)?"
+
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Model")
@@ -33,9 +35,7 @@ def encoder_tensors(component: str, args: Args, family: type[Family]) -> Tensors
     stored, _ = open_weights(file, flag, args)
     if any(re.search(SCALED_FP8, key) for key in stored):
         raise UserError(f"{flag} {file} is scaled FP8 or the like. {USE_UNQUANTIZED}.")
-    stored = {
-        re.sub(r"^(text_encoders\.\w+\.)?(transformer\.)?(text_model\.)?", "", key): stored[key] for key in stored
-    }
+    stored = {re.sub(COMFYUI_PREFIX, "", key).removeprefix("text_model."): stored[key] for key in stored}
     tensors = {}
     missing = []
     for name, weight in placeholder_model(args, component).state_dict().items():

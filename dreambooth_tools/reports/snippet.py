@@ -1,21 +1,24 @@
 """The Python that uses a run's result in diffusers, in the run's precision, size and steps."""
 
+import re
 from collections.abc import Callable
 
 import torch
 
 from dreambooth_tools.basics.definitions import DTYPES, GIB
 from dreambooth_tools.families.base import Family
+from dreambooth_tools.loading.encoder_files import COMFYUI_PREFIX, encoder_files
 from dreambooth_tools.loading.quantization import quantization_config, quantization_of
 from dreambooth_tools.loading.single_file import components_in_file
-from dreambooth_tools.options.rules import has_pairs, is_single_file
+from dreambooth_tools.options.rules import has_pairs, is_single_file, names_a_file
 from dreambooth_tools.run.state import Run
 from dreambooth_tools.sources.addresses import hub_file
-from dreambooth_tools.sources.configs import pipeline_source
-from dreambooth_tools.sources.weight_files import inspect_single_file
+from dreambooth_tools.sources.configs import pipeline_source, placeholder_model, read_index
+from dreambooth_tools.sources.weight_files import inspect_single_file, open_weights
 from dreambooth_tools.validation.samples import first_references, parse_samples, reference_settings
 
 SpellPath = Callable[[str], str]  # how the path of an input is written: as it is, or for other people to read
+FURTHER_MODULES = ("huggingface_hub", "re", "safetensors.torch", "transformers")  # imported if the program uses them
 
 
 def diffusers_call(function: str, first: str, options: dict[str, object]) -> str:
@@ -24,13 +27,62 @@ def diffusers_call(function: str, first: str, options: dict[str, object]) -> str
     return f"diffusers.{function}({', '.join(arguments)})"
 
 
-def loading_a_pipeline(run: Run, dtype: torch.dtype, spell: SpellPath) -> list[str]:
+def local_path(name: str, spell: SpellPath) -> str:
+    """Python for the path of a file, which is fetched if it is on the Hub."""
+    address = hub_file(name)
+    return f"huggingface_hub.hf_hub_download(**{address})" if address else repr(spell(name))
+
+
+def loading_an_encoder(name: str, run: Run, dtype: torch.dtype, spell: SpellPath) -> list[str]:
+    """Python that loads a text encoder from a file of its own."""
+    args = run.args
+    encoder = placeholder_model(args, name)
+    file = encoder_files(args, type(run.family))[name]
+    stored, _ = open_weights(file, f"--{run.family.encoder_flags[name]}", args)
+    lines = [f"tensors = safetensors.torch.load_file({local_path(file, spell)})"]
+    if any(re.sub(COMFYUI_PREFIX, "", key) != key for key in stored):
+        lines.append(f'tensors = {{re.sub(r"{COMFYUI_PREFIX}", "", key): tensors[key] for key in tensors}}')
+    if hasattr(encoder, "text_projection") and not any("text_projection" in key for key in stored):
+        sides = (encoder.config.projection_dim, encoder.config.hidden_size)
+        lines.append(f"tensors['text_projection.weight'] = torch.eye{sides}")
+    source, options = pipeline_source(args)
+    revision = f", revision={args.revision!r}" if options.get("revision") else ""
+    config = f"transformers.{type(encoder.config).__name__}"
+    lines.append(f"config = {config}.from_pretrained({spell(source)!r}, subfolder={name!r}{revision})")
+    model = f"transformers.{type(encoder).__name__}"
+    lines.append(f"{name} = {model}.from_pretrained(None, config=config, state_dict=tensors, dtype={dtype})")
+    return lines
+
+
+def loading_other_parts(run: Run, dtype: torch.dtype, spell: SpellPath) -> dict[str, list[str]]:
+    """For each component that a flag has replaced, Python that loads it into a variable of its name."""
+    args = run.args
+    parts = {name: loading_an_encoder(name, run, dtype, spell) for name in encoder_files(args, type(run.family))}
+    if args.tokenizer_name:
+        parts["tokenizer"] = [
+            f"tokenizer = transformers.AutoTokenizer.from_pretrained({spell(args.tokenizer_name)!r})"
+        ]
+    vae = args.pretrained_vae_model_name_or_path
+    if not vae:
+        return parts
+    if not names_a_file(vae):
+        parts["vae"] = [
+            "vae = " + diffusers_call("AutoModel.from_pretrained", repr(spell(vae)), {"torch_dtype": dtype})
+        ]
+    elif read_index(args)["vae"][1] == "AutoencoderKL":  # diffusers reads no other kind from a file
+        options = {"config": repr(spell(pipeline_source(args)[0])), "subfolder": repr("vae"), "torch_dtype": dtype}
+        parts["vae"] = ["vae = " + diffusers_call("AutoencoderKL.from_single_file", local_path(vae, spell), options)]
+    return parts
+
+
+def loading_a_pipeline(run: Run, parts: list[str], dtype: torch.dtype, spell: SpellPath) -> list[str]:
     args = run.args
     family = run.family
     lines = []
     options: dict[str, object] = {
         key: repr(getattr(args, key)) for key in ("revision", "variant") if getattr(args, key)
     }
+    options |= {name: name for name in parts}
     options["torch_dtype"] = dtype
     quantization = quantization_config(args, family.dtype)
     if quantization:
@@ -44,30 +96,28 @@ def loading_a_pipeline(run: Run, dtype: torch.dtype, spell: SpellPath) -> list[s
     return lines
 
 
-def loading_a_single_file(run: Run, dtype: torch.dtype, spell: SpellPath) -> list[str]:
+def loading_a_single_file(run: Run, parts: list[str], dtype: torch.dtype, spell: SpellPath) -> list[str]:
     args = run.args
     family = run.family
     lines = []
-    file = repr(spell(args.pretrained_model_name_or_path))
+    file = local_path(args.pretrained_model_name_or_path, spell)
     source = repr(spell(pipeline_source(args)[0]))
-    address = hub_file(args.pretrained_model_name_or_path)
-    if address:
-        lines += ["import huggingface_hub", f"file = huggingface_hub.hf_hub_download(**{address})"]
-        file = "file"
-
-    options: dict[str, object] = {"config": source}
-    in_file = components_in_file(inspect_single_file(args).tensors, type(family))
-    if "vae" in in_file and "text_encoder" in in_file:
-        options["torch_dtype"] = dtype
-        lines.append("pipe = " + diffusers_call(f"{family.pipeline}.from_single_file", file, options))
+    tensors = inspect_single_file(args).tensors
+    in_file = components_in_file(tensors, type(family))
+    options: dict[str, object] = {name: name for name in parts} | {"torch_dtype": dtype}
+    if "text_encoder" in in_file:
+        if "vae" not in in_file + parts:
+            settings = {"subfolder": repr("vae"), "torch_dtype": dtype}
+            lines.append("vae = " + diffusers_call("AutoencoderKL.from_pretrained", source, settings))
+            options["vae"] = "vae"
+        lines.append(
+            "pipe = " + diffusers_call(f"{family.pipeline}.from_single_file", file, {"config": source} | options)
+        )
         return lines
     name = family.denoiser_name
-    options |= {"subfolder": repr(name), "torch_dtype": dtype} | family.config_in_file(
-        inspect_single_file(args).tensors
-    )
-    lines.append(f"{name} = " + diffusers_call(f"{type(family.denoiser).__name__}.from_single_file", file, options))
-    options = {name: name, "torch_dtype": dtype}
-    lines.append("pipe = " + diffusers_call(f"{family.pipeline}.from_pretrained", source, options))
+    settings = {"config": source, "subfolder": repr(name), "torch_dtype": dtype} | family.config_in_file(tensors)
+    lines.append(f"{name} = " + diffusers_call(f"{type(family.denoiser).__name__}.from_single_file", file, settings))
+    lines.append("pipe = " + diffusers_call(f"{family.pipeline}.from_pretrained", source, {name: name} | options))
     return lines
 
 
@@ -89,7 +139,9 @@ def loading_the_model(run: Run, location: str, spell: SpellPath) -> list[str]:
             "pipe = " + diffusers_call(f"{family.pipeline}.from_pretrained", repr(location), {"torch_dtype": dtype})
         ]
     loading_the_base = loading_a_single_file if is_single_file(args) else loading_a_pipeline
-    lines = loading_the_base(run, dtype, spell)
+    parts = loading_other_parts(run, dtype, spell)
+    lines = [line for part in parts.values() for line in part]
+    lines += loading_the_base(run, list(parts), dtype, spell)
     if not family.flow_matching and (args.prediction_type or args.zero_terminal_snr or is_single_file(args)):
         lines.append(setting_the_scheduler(family))
     return lines + run.recipe.loading_the_result(run, location)
@@ -125,7 +177,9 @@ def generating(run: Run, spell: SpellPath) -> list[str]:
 
 def usage_snippet(run: Run, location: str, spell: SpellPath) -> str:
     """A whole program, for the result at `location`: a folder or a Hub id."""
-    lines = ["import diffusers", "import torch", "", *loading_the_model(run, location, spell)]
+    loading = loading_the_model(run, location, spell)
+    further = [name for name in FURTHER_MODULES if any(re.search(rf"[ ({{]{name}\.\w", line) for line in loading)]
+    lines = [*(f"import {name}" for name in ("diffusers", "torch", *further)), "", *loading]
     device = run.family.device.type
     if device != "cpu":
         is_large = run.args.offload or run.family.weight_bytes > 8 * GIB

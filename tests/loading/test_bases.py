@@ -13,7 +13,7 @@ import pytest
 import tiny
 import torch
 from original_layouts import comfy_z_image, original_vae, renamed, save_single_file, wan_vae
-from runs import DATA, SAMPLES, assert_same, differ, metrics, options, train, trainer
+from runs import DATA, SAMPLES, assert_same, differ, metrics, names_of_the_card, options, train, trainer
 from safetensors.torch import load_file, save_file
 
 from dreambooth_tools.loading.scheduler import correct_scheduler
@@ -128,7 +128,7 @@ def test_a_header_trains_as_the_marker_does_and_a_dispute_is_refused(one_file, t
     rewritten(tmp_path / "base.safetensors", header={"modelspec.prediction_type": "v"})
     by_header = loss()
     assert "predicts: v_prediction" in capsys.readouterr().out
-    assert drawn_by_the_card(tmp_path / "out", monkeypatch).scheduler.config.prediction_type == "v_prediction"
+    assert names_of_the_card(tmp_path / "out", monkeypatch)["pipe"].scheduler.config.prediction_type == "v_prediction"
     marked = {"v_pred": torch.zeros(0)}
     rewritten(
         tmp_path / "base.safetensors", lambda tensors: tensors | marked, {"modelspec.prediction_type": "epsilon"}
@@ -139,13 +139,16 @@ def test_a_header_trains_as_the_marker_does_and_a_dispute_is_refused(one_file, t
     assert loss() == by_header != plain
 
 
-def drawn_by_the_card(folder, monkeypatch):
-    """Run the card's snippet, and return its pipeline."""
-    monkeypatch.chdir(folder)
-    code = (folder / "README.md").read_text().split("```python\n")[1].split("\n```")[0]
-    exec(code.replace("num_inference_steps=25", "num_inference_steps=2"), names := {})
-    assert (folder / "subject.png").exists()
-    return names["pipe"]
+def test_the_cards_program_takes_the_encoder_of_a_file_that_has_no_vae(one_file, tmp_path, monkeypatch):
+    def change(tensors):
+        tensors = without("first_stage_model")(tensors)
+        return {key: value + 1 if "final_layer_norm.bias" in key else value for key, value in tensors.items()}
+
+    rewritten(tmp_path / "base.safetensors", change)
+    train(tmp_path / "out", one_file)
+    weights = names_of_the_card(tmp_path / "out", monkeypatch)["pipe"].text_encoder.state_dict()
+    (bias,) = (value for key, value in weights.items() if "final_layer_norm.bias" in key)
+    assert bias.mean() == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.oldest
@@ -273,7 +276,7 @@ def test_a_pickle_is_never_run(tmp_path):
 @pytest.mark.quick_cases(1)
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", ["sd", "klein", "qwen_image"])
-def test_a_vae_in_one_file_equals_its_folder(name, tiny_model, tmp_path):
+def test_a_vae_in_one_file_equals_its_folder(name, tiny_model, tmp_path, monkeypatch):
     base = shutil.copytree(tiny_model(name), tmp_path / "base")
     kind = getattr(diffusers, json.loads((base / "vae" / "config.json").read_text())["_class_name"])
     deep = {"dim_mult": [1, 2, 4, 4], "num_res_blocks": 2, "temperal_downsample": [False, True, True]}
@@ -287,6 +290,10 @@ def test_a_vae_in_one_file_equals_its_folder(name, tiny_model, tmp_path):
     train(tmp_path / "a", flags + str(tmp_path / "vae"))
     train(tmp_path / "b", flags + str(tmp_path / "vae.safetensors"))
     assert_same(tmp_path / "a", tmp_path / "b")
+    for run in "ab" if name == "sd" else "a":
+        torch.testing.assert_close(
+            names_of_the_card(tmp_path / run, monkeypatch)["pipe"].vae.state_dict(), vae.state_dict()
+        )
 
 
 @pytest.mark.oldest
@@ -300,7 +307,7 @@ def test_a_transformer_in_one_file_takes_the_rest_from_a_folder(name, tiny_model
     train(tmp_path / "b", flags)
     assert_same(tmp_path / "a", tmp_path / "b")
     if name == "z_image":
-        drawn_by_the_card(tmp_path / "b", monkeypatch)
+        names_of_the_card(tmp_path / "b", monkeypatch)["pipe"]
     config = rest / "transformer" / "config.json"
     config.write_text(re.sub(r'"(n|num)_layers": 2', r'"\1_layers": 1', config.read_text()))
     with pytest.raises(trainer.UserError, match="The transformer in .* the config asks for .* same family and size"):

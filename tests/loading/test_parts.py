@@ -5,7 +5,7 @@ import shutil
 import diffusers
 import pytest
 import torch
-from runs import assert_same, differ, each, pairs, train, trainer
+from runs import assert_same, differ, each, names_of_the_card, pairs, train, trainer
 from safetensors.torch import load_file, save_file
 
 from dreambooth_tools.basics.errors import blame
@@ -24,13 +24,15 @@ def on(base):
 
 @pytest.mark.oldest
 @each(ENCODERS, quick=["flux"])
-def test_encoders_in_files_stand_in_for_those_that_the_folder_lacks(name, tiny_model, tmp_path):
+def test_encoders_in_files_stand_in_for_those_that_the_folder_lacks(name, tiny_model, tmp_path, monkeypatch):
     base = shutil.copytree(tiny_model(name), tmp_path / "base")
     flags = on(base) + f"--disk_cache_dir {tmp_path / 'cache'} "
     for component, flag in ENCODERS[name].items():
         tensors = load_file(base / component / "model.safetensors")
         if "clip" in flag:  # as published
             tensors = {k if "text_" in k else f"text_model.{k}": value for k, value in tensors.items()}
+        elif name == "sd3":  # as ComfyUI saves one
+            tensors = {f"text_encoders.t5xxl.transformer.{key}": value for key, value in tensors.items()}
         save_file(tensors, file := tmp_path / f"{flag}.safetensors")
         (base / component / "model.safetensors").unlink()
         flags += f"--{flag} {file} "
@@ -39,6 +41,8 @@ def test_encoders_in_files_stand_in_for_those_that_the_folder_lacks(name, tiny_m
     train(tmp_path / "a", flags)
     train(tmp_path / "b", on(tiny_model(name)))
     assert_same(tmp_path / "a", tmp_path / "b")
+    from_files, from_folder = (names_of_the_card(tmp_path / run, monkeypatch)["picture"] for run in "ab")
+    assert from_files.tobytes() == from_folder.tobytes()
     save_file({key: 2 * value for key, value in tensors.items()}, file)
     train(tmp_path / "c", flags)
     assert differ(tmp_path / "a", tmp_path / "c")
@@ -87,13 +91,14 @@ def test_a_missing_key_is_said_in_words():
         raise KeyError("model_type")
 
 
-def test_a_clip_l_in_fp8_and_without_a_projection_is_taken_as_it_is_published(tiny_model, tmp_path):
+def test_a_clip_l_in_fp8_and_without_a_projection_is_taken_as_it_is_published(tiny_model, tmp_path, monkeypatch):
     tensors = load_file(tiny_model("sd3") / "text_encoder" / "model.safetensors")
     del tensors["text_projection.weight"]
     save_file({key: value.to(torch.float8_e4m3fn) for key, value in tensors.items()}, tmp_path / "l.safetensors")
     run = train(tmp_path, on(tiny_model("sd3")) + f"--clip_l {tmp_path / 'l.safetensors'} --no_cache_latents")
     encoder = run.family.pipe.text_encoder
     assert torch.equal(encoder.text_projection.weight.cpu(), torch.eye(16)) and encoder.dtype == torch.float32
+    assert torch.equal(names_of_the_card(tmp_path, monkeypatch)["text_encoder"].text_projection.weight, torch.eye(16))
 
 
 def test_in_another_trainers_job_a_transformers_file_names_its_pipeline(tmp_path):
