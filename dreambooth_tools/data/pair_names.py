@@ -11,6 +11,10 @@ from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import path_key
 from dreambooth_tools.data.listing import images_in
 
+BEFORE = ("before", "start", "input", "in", "source", "src", "original", "orig", "old")
+CONTROL = ("control", "cond", "condition", "ref", "reference")  # on a base that cannot edit, these are by-products
+AFTER = ("after", "end", "output", "out", "target", "tgt", "dst", "result", "edit", "edited", "new")
+
 
 def endings_text(text: str) -> str:
     """The value of --pair_endings, without the marks that set an ending off."""

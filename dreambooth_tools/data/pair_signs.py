@@ -9,13 +9,10 @@ from dreambooth_tools.data.doubts import doubt
 from dreambooth_tools.data.layouts import find_subjects
 from dreambooth_tools.data.listed_photos import REFERENCE_COLUMNS, columns_called, listed_columns
 from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
-from dreambooth_tools.data.pair_names import match_pairs, unpaired
+from dreambooth_tools.data.pair_names import AFTER, BEFORE, CONTROL, match_pairs, unpaired
 from dreambooth_tools.options.rules import has_pairs
 
 CERTAIN = ("start,end", "condlabel,")  # those of hosted trainers, and of OneTrainer
-BEFORE = ("before", "start", "input", "in", "source", "src", "original", "orig", "old")
-CONTROL = ("control", "cond", "condition", "ref", "reference")  # on a base that cannot edit, these are by-products
-AFTER = ("after", "end", "output", "out", "target", "tgt", "dst", "result", "edit", "edited", "new")
 
 
 def with_folder_as_ending(image: Path) -> Path:

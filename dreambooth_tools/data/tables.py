@@ -1,6 +1,7 @@
 """Photos from a data set of the datasets library."""
 
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,17 +10,20 @@ from typing import IO, Any
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame, require
-from dreambooth_tools.basics.notes import note, refuse
+from dreambooth_tools.basics.notes import counted, note, refuse
 from dreambooth_tools.data.captions import CAPTION_COLUMNS, NO_COLUMN
 from dreambooth_tools.data.doubts import doubt
 from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
+from dreambooth_tools.data.pair_names import AFTER, BEFORE, CONTROL
 from dreambooth_tools.data.subjects import mentions
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.rules import without
+from dreambooth_tools.options.rules import has_pairs, without
 from dreambooth_tools.options.types import path_text
+
+PAIR_WORDS = {*BEFORE, *CONTROL, *AFTER, "conditioning", "kontext"}
 
 
 def add_flags(parser: Parser) -> None:
@@ -79,6 +83,21 @@ def column_photos(rows: Any, flag: str, column: str, label: str, args: Args) -> 
     return photos
 
 
+def check_further_pictures(rows: Any, args: Args) -> None:
+    """A column of pictures that no flag names may be the other half of pairs."""
+    import datasets
+
+    named = [args.image_column, *(args.cond_image_column or [])]
+    kinds = {name: getattr(kind, "feature", kind) for name, kind in rows.features.items()}  # a list's is its items'
+    further = [name for name, kind in kinds.items() if isinstance(kind, datasets.Image) and name not in named]
+    halves = [name for name in further if set(re.findall("[a-z]+", name.lower())) & PAIR_WORDS]
+    if halves and not has_pairs(args):
+        remedy = f"To learn an edit, name the pictures from before it, as in --cond_image_column {halves[0]}"
+        doubt(args, "The data set has columns like those of pairs", halves, remedy, "train on plain photos")
+    elif further:
+        note(f"left out: {counted(further, 'further column')} of pictures", further)
+
+
 def dataset_photos(args: Args) -> list[Photo]:
     """The images of --dataset_name."""
     folder = Path(args.dataset_name)
@@ -92,6 +111,7 @@ def dataset_photos(args: Args) -> list[Photo]:
     for flag, column in columns + [("cond_image_column", name) for name in args.cond_image_column or []]:
         if column not in (None, NO_COLUMN, *rows.column_names):
             raise UserError(f"--{flag} {column} is not in the data set. Choose from {rows.column_names}.")
+    check_further_pictures(rows, args)
     unused = [column for column in rows.column_names if column in CAPTION_COLUMNS]
     if unused and not args.caption_column:
         remedy = f"Add --caption_column {unused[0]} to train on them, or --caption_column {NO_COLUMN} not to."

@@ -145,3 +145,17 @@ def test_the_preset_samples_the_edit_and_scores_nothing(base, tmp_path, capsys):
     run = train(tmp_path, base + pairs(BEFORE / "0.png") + "--preset subject --validation_inference_steps 1")
     assert [sample["prompt"] for sample in run.progress.validations[-1]["samples"]] == [PROMPT] * 2
     assert run.args.subject_score_model is None and "no effect" not in capsys.readouterr().out
+
+
+def test_a_data_sets_further_pictures_are_not_dropped_in_silence(base, tmp_path):
+    after, before = Image.open(DATA / "subject/0.png"), Image.open(BEFORE / "0.png")
+    for column in ("input_image", "thumbnail"):
+        datasets.Dataset.from_dict({"image": [after], column: [before]}).save_to_disk(tmp_path / column)
+    with pytest.raises(
+        trainer.UserError, match="pairs: input_image. .*--cond_image_column input_image, or add --keep"
+    ):
+        train(tmp_path / "a", base + f"--dataset_name {tmp_path / 'input_image'}")
+    train(tmp_path / "a", base + f"--dataset_name {tmp_path / 'input_image'} --keep_doubtful_pictures")
+    train(tmp_path / "b", base + f"--dataset_name {tmp_path / 'thumbnail'}")
+    assert_same(tmp_path / "a", tmp_path / "b")
+    assert "left out: 1 further column of pictures: thumbnail" in (tmp_path / "b" / "README.md").read_text()
