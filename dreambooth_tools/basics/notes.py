@@ -1,6 +1,6 @@
 """What a run has left out or assumed. It is said in the opening summary, and again in the model card."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dreambooth_tools.basics.console import format_first_few, say, warn
@@ -27,10 +27,14 @@ def note(text: str, details: Sequence[object] = ()) -> None:
     notes.setdefault(Note(text, format_first_few(details)), False)
 
 
+def keep_as_said(said: Iterable[Note]) -> None:
+    notes.update(dict.fromkeys(said, True))
+
+
 def warn_of_no_effect(text: str) -> None:
     """Say at once that a flag does nothing, and keep that for the model card."""
     warn(f"{text}.")
-    notes[Note(f"ignored: {text}")] = True
+    keep_as_said([Note(f"ignored: {text}")])
 
 
 def say_notes() -> None:

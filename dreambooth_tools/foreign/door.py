@@ -10,6 +10,7 @@ from typing import Any
 from dreambooth_tools.basics.console import say
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.files import to_yaml
+from dreambooth_tools.basics.notes import Note
 from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.foreign import ai_toolkit, sd_scripts
@@ -116,10 +117,7 @@ def report(job: Translation, origin: str) -> None:
         ("not needed here", [key for key in job.keys if key in job.table.needless]),
         ("overridden by the command line", job.overridden),
         ("without effect in this job", [key for key in unique(job.idle) if key in job.keys]),
-        (
-            f"ignored, as {job.table.trainer} does not know them",
-            [key for key in job.keys if key not in job.table.keys],
-        ),
+        (f"ignored, as {job.table.trainer} does not know them", job.unknown_keys),
     ):
         lines += [f"  {title}: {', '.join(keys)}"] if keys else []
     say("\n".join(lines))
@@ -152,8 +150,8 @@ def read_their_toml(path: Path | None, parser: Parser) -> dict[str, Any]:
 
 def read_given(
     parser: Parser, words: Sequence[str], families: Sequence[type[Family]]
-) -> tuple[dict[str, Any], list[str]]:
-    """The options that the command line and its config set, and all that is wrong with those."""
+) -> tuple[dict[str, Any], list[Note], list[str]]:
+    """The options that the command line and its config set, the notes on those, and all that is wrong with them."""
     groups, theirs, problems = sort_flags(parser, split_flags(words))
     own, unknown = parser.read_flags(groups)
     problems += unknown
@@ -163,10 +161,12 @@ def read_given(
     keys = read_their_toml(path, parser)
     process = ai_toolkit.read_job(path) if path and not is_toml(path) else None
     below: dict[str, Any] = {}
+    notes = []
     if process:
         job = Translation(ai_toolkit.TABLE, parser, families, own, is_whole=True)
         ai_toolkit.translate(job, process)
         below = finish(job, f"--config {path} is", problems)
+        notes += job.notes()
     elif path and not keys:
         below = read_our_config(path, parser)
     if keys or theirs:
@@ -177,7 +177,8 @@ def read_given(
         job.sources = dict.fromkeys(below, "config")
         sd_scripts.translate(job, keys | theirs)
         below = finish(job, f"--config {path} is" if keys else "This command is in part", problems)
-    return below | own, problems
+        notes += job.notes()
+    return below | own, notes, problems
 
 
 def finish(job: Translation, origin: str, problems: list[str]) -> dict[str, Any]:
@@ -197,8 +198,8 @@ def parse_options(parser: Parser, argv: Sequence[str] | None, families: Sequence
     parser.advice = ADVICE | {key: f"Did you mean --{flag}?" for key, flag in table.renamed.items()}
     for key in table.keys - parser.advice.keys() - parser.flags.keys():
         parser.advice[key] = f"That is sd-scripts' name. Give --{key} on the command line, or use that trainer's TOML."
-    given, problems = read_given(parser, sys.argv[1:] if argv is None else argv, families)
-    args = make_options(parser.defaults | given, parser, given)
+    given, notes, problems = read_given(parser, sys.argv[1:] if argv is None else argv, families)
+    args = make_options(parser.defaults | given, parser, given, notes)
     if problems and given.get(BASE):
         problems += problems_of(args, [name for name in given if parser.flags[name].refused])
     refuse_all(problems)

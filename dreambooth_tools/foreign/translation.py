@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, one_line
+from dreambooth_tools.basics.notes import Note
+from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.families.stable_diffusion import StableDiffusion
 from dreambooth_tools.loading.detection import find_family
@@ -148,6 +150,17 @@ class Translation:
 
     def refuse(self, key: str, advice: str, value: object = "") -> None:
         self.problems.append(f"{self.spell(key)} {value}".strip() + f" cannot be honoured. {advice}.")
+
+    @property
+    def unknown_keys(self) -> list[str]:
+        return [key for key in self.keys if key not in self.table.keys]
+
+    def notes(self) -> list[Note]:
+        """What the model card says of this translation."""
+        notes = [Note(f"differs: {', '.join(unique(keys))}: {words}") for words, keys in self.differences.items()]
+        if self.unknown_keys:
+            notes.append(Note(f"ignored: keys that {self.table.trainer} does not know", ", ".join(self.unknown_keys)))
+        return notes
 
     @property
     def args(self) -> Args:

@@ -6,29 +6,39 @@ from typing import Any
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.notes import warn_of_no_effect
+from dreambooth_tools.basics.notes import Note, warn_of_no_effect
 from dreambooth_tools.options.parser import Flag, Parser, refuse_all
 
 
 class Options(Args):
-    """A namespace that also knows its parser, and which flags the user gave. `vars` shows neither."""
+    """A namespace that also knows its parser, which flags the user gave, and the notes on another trainer's job.
 
-    __slots__ = ("_given", "_parser")
+    `vars` shows none of the three.
+    """
+
+    __slots__ = ("_given", "_notes", "_parser")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A parser cannot be pickled, so a copy has none until `main` is given it."""
-        return make_options, (vars(self), None, self._given)
+        return make_options, (vars(self), None, self._given, self._notes)
 
 
-def make_options(values: dict[str, Any], parser: Parser | None, given: Iterable[str] = ()) -> Args:
+def make_options(
+    values: dict[str, Any], parser: Parser | None, given: Iterable[str] = (), notes: Iterable[Note] = ()
+) -> Args:
     args = Options(**values)
     args._parser = parser
     args._given = frozenset(given)
+    args._notes = tuple(notes)
     return args
 
 
 def parser_of(args: Args) -> Parser:
     return args._parser
+
+
+def notes_of(args: Args) -> tuple[Note, ...]:
+    return getattr(args, "_notes", ())
 
 
 def flags_of(args: Args) -> dict[str, Flag]:
@@ -47,12 +57,12 @@ def given_flags(args: Args) -> set[str]:
 
 def with_values(args: Args, values: dict[str, Any]) -> Args:
     """A copy of the options with some values changed."""
-    return make_options(vars(args) | values, parser_of(args), args._given)
+    return make_options(vars(args) | values, parser_of(args), args._given, args._notes)
 
 
 def with_given(args: Args, values: dict[str, Any]) -> Args:
     """The same, as if the user had given those values."""
-    return make_options(vars(args) | values, parser_of(args), given_flags(args) | values.keys())
+    return make_options(vars(args) | values, parser_of(args), given_flags(args) | values.keys(), args._notes)
 
 
 def settle(args: Args, name: str, value: Any) -> None:
@@ -74,7 +84,7 @@ def reparse_options(parser: Parser, namespace: Args) -> Args:
             items = value if flag.is_list and isinstance(value, list | tuple) else [value]
             value = parser.parse_given([f"--{name}={item}" for item in items]).get(name)
         values[name] = value
-    args = make_options(values, parser, getattr(namespace, "_given", ()))
+    args = make_options(values, parser, getattr(namespace, "_given", ()), notes_of(namespace))
     check_args(args)
     return args
 

@@ -13,7 +13,7 @@ from dreambooth_tools.basics.console import say, warn
 from dreambooth_tools.basics.definitions import Args, Size, Tensors
 from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.notes import note
+from dreambooth_tools.basics.notes import keep_as_said, note
 from dreambooth_tools.basics.seeds import hash_of
 from dreambooth_tools.basics.sequences import split_commas
 from dreambooth_tools.data.buckets import make_buckets
@@ -41,6 +41,7 @@ from dreambooth_tools.options.values import (
     flags_of,
     given_flags,
     make_options,
+    notes_of,
     parser_of,
     recorded_options,
     reparse_options,
@@ -161,6 +162,7 @@ def earlier_options(checkpoint: Checkpoint, args: Args, family: type[Family], re
 def check_job(given: Args, recipe: Recipe) -> Job:
     """Lay the preset, the hook's changes, --init_lora and the family's defaults around the user's options."""
     say(f"train-dreambooth-lora {__version__}: checking the base and the photos")  # before the slow imports
+    keep_as_said(notes_of(given))
     accelerator = start_accelerator(given)
     checkpoint = find_checkpoint(given, recipe.read_checkpoint)
     family = find_family(given, recipe.families)

@@ -1,5 +1,6 @@
 """sd-scripts' configs and commands give the runs of their twins in our own flags."""
 
+import copy
 import json
 import shlex
 import shutil
@@ -241,3 +242,11 @@ def test_a_programs_own_flag_comes_before_theirs_of_that_name(monkeypatch):
     monkeypatch.setattr(trainer, "add_flags", lambda parser: parser.section("Mine")("--huber_c", float, 0.1, ""))
     args = trainer.parse_args(words("out", "--huber_c 0.5"))
     assert (args.huber_c, args.huber_threshold) == (0.5, 0.1)
+
+
+def test_what_is_honoured_roughly_or_ignored_is_in_the_model_card(project, capsys):
+    (project / "x.toml").write_text("weighted_captions = true\n" + MAIN)
+    trainer.main(copy.deepcopy(trainer.parse_args(["--config", "x.toml", "--report_to", "none"])))
+    card = (project / "theirs" / "README.md").read_text()
+    assert "differs: weighted_captions: brackets in a caption are text" in card and "does not know: epoch" in card
+    assert capsys.readouterr().out.count("brackets in a caption") == 1
