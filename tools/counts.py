@@ -99,8 +99,9 @@ def main() -> None:
                 print(json.dumps(figures), flush=True)
                 os._exit(0)
 
-    def begin(*_: object) -> None:
-        if "kernels" not in figures:
+    def begin(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        is_the_models = simulated_device.is_on_device(optimizer.param_groups[0]["params"][0])  # and no trial's
+        if is_the_models and "kernels" not in figures:
             figures["kernels"], work.is_paused = 0, False
             METER.reset()
             work.__enter__()

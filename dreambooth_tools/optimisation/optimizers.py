@@ -124,12 +124,17 @@ def is_schedule_free(optimizer: Any) -> bool:
     return hasattr(optimizer, "train") and hasattr(optimizer, "eval")
 
 
-def try_optimizer(name: str, settings: dict[str, Any]) -> None:
-    """Have an optimizer refuse its settings before the model loads. Some read them only as they step."""
+def try_optimizer(name: str, settings: dict[str, Any], has_arguments: bool) -> None:
+    """Have an optimizer refuse its settings before the model loads.
+
+    Some read them only as they step. torch's hooks and profiler count that step, so a known setup is spared it.
+    """
     weight = nn.Parameter(torch.ones(2, 2))
     weight.grad = torch.ones(2, 2)
     optimizer = make_optimizer(name, settings, [weight])
-    if "bitsandbytes" not in type(optimizer).__module__:  # which steps on the GPU
+    is_known = name in OPTIMIZERS and not has_arguments
+    steps_on_the_gpu = "bitsandbytes" in type(optimizer).__module__
+    if not (is_known or steps_on_the_gpu):
         with blame(f"{name} cannot step", CHECK_ARGUMENTS):
             optimizer.step()
 
@@ -168,7 +173,7 @@ def optimizer_settings(
     if settings.get("relative_step") and "lr" in chosen:
         raise UserError(f"{name} chooses its own rate under relative_step. Remove that, or the flag for the rate.")
     settings["lr"] = settings.get("lr") or FALLBACK_RATE
-    try_optimizer(name, settings)
+    try_optimizer(name, settings, has_arguments=bool(getattr(args, flag)))
     return settings
 
 

@@ -12,7 +12,19 @@ import real_shapes
 import simulated_tables
 import torch
 from job_steps import in_place_of_the_loop
-from runs import DATA, LINEAR, SAMPLES, assert_same, checked_job, each, run_words, train, trainer, words
+from runs import (
+    DATA,
+    LINEAR,
+    SAMPLES,
+    assert_same,
+    checked_job,
+    each,
+    run_words,
+    train,
+    trainer,
+    with_last_folders,
+    words,
+)
 from simulated_device import METER
 
 from dreambooth_tools.speed.blocks import repeated_blocks
@@ -91,7 +103,7 @@ def miniature_job(output, flags):
     line = words(output, f"--pretrained_model_name_or_path {DATA / 'flow_base'} --train_batch_size 1 {flags}")
     del line[line.index("--resolution") : line.index("--resolution") + 2]
     line += ["--instance_data_dir", DATA / "large" / "subject", "--resolutions", "16,48", "--center_crop"]
-    return run_words(line)
+    return run_words(with_last_folders(line))
 
 
 @pytest.mark.slow
