@@ -56,7 +56,7 @@ def test_the_architecture_page_names_every_package():
 
 
 def test_only_the_patches_touch_other_libraries_insides():
-    own = {"_given", "_parser", "_exit"}  # the options' two slots, and os._exit
+    own = {"_given", "_notes", "_parser", "_exit"}  # the options' own slots, and os._exit
     for path in {SCRIPT, *MODULES.values()} - {PACKAGE / "basics" / "patches.py"}:
         used = {node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
         assert not {name for name in used if name.startswith("_") and not name.endswith("__")} - own, path
