@@ -72,6 +72,12 @@ def sampling_settings(args: Args, pipeline: str) -> dict[str, float]:
     return {"num_inference_steps": args.steps or 50}
 
 
+def key_in_pipeline(key: str, pipe: Any) -> str:
+    """diffusers 0.39 finds no layer under `text_model` in the CLIP classes that have dropped that level."""
+    component = getattr(pipe, key.partition(".")[0])
+    return key if hasattr(component, "text_model") else key.replace(".text_model.", ".")
+
+
 def load_lora(pipe: Any, args: Args) -> None:
     """Hand --lora to diffusers in a form of which its loader drops nothing."""
     base = options_of_base(args)
@@ -82,7 +88,8 @@ def load_lora(pipe: Any, args: Args) -> None:
     file = lora_file(name, "--lora", base)
     family = built_in_family(type(pipe).__name__)
     if family and not diffusers_header(file):
-        pipe.load_lora_weights(at_one_rank(read_lora(file, "--lora", base, family)))
+        lora = at_one_rank(read_lora(file, "--lora", base, family))
+        pipe.load_lora_weights({key_in_pipeline(key, pipe): value for key, value in lora.items()})
     else:
         pipe.load_lora_weights(file.parent, weight_name=file.name)
 

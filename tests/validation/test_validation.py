@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from runs import DATA, KOHYA, PROMPT, SAMPLES, assert_same, metrics, options, step_of, train, trainer
+from runs import DATA, KOHYA, LORA, PROMPT, SAMPLES, assert_same, metrics, options, step_of, train, trainer
 
 from dreambooth_tools import evaluate
 from dreambooth_tools.data.photos import find_photos
@@ -248,3 +248,24 @@ def test_evaluating_takes_a_lora_from_the_hub_as_from_its_folder(hub, tmp_path, 
     pipe.load_lora_weights(tmp_path / "run", weight_name="rex.safetensors")
     (stock,) = pipe(PROMPT, num_inference_steps=2, generator=torch.manual_seed(0)).images
     assert [picture.tobytes() for picture in pictures] == [stock.tobytes()] * 2
+
+
+def weight_changes(pipe):
+    adapted = {name: part for name, part in pipe.components.items() if hasattr(part, "peft_config")}
+    models = torch.nn.ModuleDict(adapted)
+    layers = {name: layer for name, layer in models.named_modules() if hasattr(layer, "lora_A")}
+    return {name: layer.get_delta_weight(*layer.active_adapters) for name, layer in layers.items()}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", ["sd", "sdxl"])
+def test_evaluating_takes_the_encoders_layers_from_a_kohya_file(name, tiny_model, tmp_path, no_plot):
+    base = tiny_model(name)
+    flags = "--train_text_encoder --learning_rate 0.1 --rank 4 --lora_alpha 2 --resolution 16"
+    train(tmp_path, f"{flags} --pretrained_model_name_or_path {base}")
+    scored, stock = (diffusers.DiffusionPipeline.from_pretrained(base) for _ in range(2))
+    evaluate.load_lora(scored, Namespace(model=str(base), lora=str(tmp_path / KOHYA)))
+    stock.load_lora_weights(tmp_path, weight_name=LORA)
+    expected = weight_changes(stock)
+    assert any(change.any() for layer, change in expected.items() if layer.startswith("text_encoder."))
+    torch.testing.assert_close(weight_changes(scored), expected)
