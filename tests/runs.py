@@ -215,9 +215,13 @@ def snapshot(folder):
     return {path.relative_to(folder).as_posix(): (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
 
 
+def program_of_the_card(run):
+    return (run / "README.md").read_text().split("```python\n")[1].split("\n```")[0]
+
+
 def names_of_the_card(run, monkeypatch):
     """Run the program in a model card, seeded and shortened."""
-    program = (run / "README.md").read_text().split("```python\n")[1].split("\n```")[0]
+    program = program_of_the_card(run)
     program = re.sub(r"num_inference_steps=\d+", "num_inference_steps=2, generator=torch.manual_seed(0)", program)
     monkeypatch.chdir(run)
     exec(program, names := {})

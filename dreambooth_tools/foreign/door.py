@@ -112,7 +112,7 @@ def report(job: Translation, origin: str) -> None:
     shown = {name: value for name, value in job.options.items() if value != flags[name].default}
     shown.pop("hub_token", None)
     lines = [f"{origin} for {job.table.trainer}, and here means:", textwrap.indent(to_yaml(shown), "  ").rstrip()]
-    lines += [f"  {', '.join(unique(keys))}: {words}" for words, keys in job.differences.items()]
+    lines += [f"  {line}" for line in job.difference_lines]
     for title, keys in (
         ("not needed here", [key for key in job.keys if key in job.table.needless]),
         ("overridden by the command line", job.overridden),

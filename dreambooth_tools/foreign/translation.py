@@ -155,9 +155,13 @@ class Translation:
     def unknown_keys(self) -> list[str]:
         return [key for key in self.keys if key not in self.table.keys]
 
+    @property
+    def difference_lines(self) -> list[str]:
+        return [f"{', '.join(unique(keys))}: {words}" for words, keys in self.differences.items()]
+
     def notes(self) -> list[Note]:
         """What the model card says of this translation."""
-        notes = [Note(f"differs: {', '.join(unique(keys))}: {words}") for words, keys in self.differences.items()]
+        notes = [Note(f"differs: {line}") for line in self.difference_lines]
         if self.unknown_keys:
             notes.append(Note(f"ignored: keys that {self.table.trainer} does not know", ", ".join(self.unknown_keys)))
         return notes

@@ -115,8 +115,9 @@ def read_with_diffusers(file: Path, stored: Tensors, args: Args, family: type[Fa
 def diffusers_header(file: Path) -> dict[str, str] | None:
     """The header, if diffusers' settings are in it. Those hold the strengths."""
     with suppress(safetensors.SafetensorError), safetensors.safe_open(file, "pt") as opened:
-        if "lora_adapter_metadata" in (opened.metadata() or {}):
-            return opened.metadata()
+        header = opened.metadata() or {}
+        if "lora_adapter_metadata" in header:
+            return header
     return None
 
 

@@ -33,11 +33,10 @@ def local_path(name: str, spell: SpellPath) -> str:
     return f"huggingface_hub.hf_hub_download(**{address})" if address else repr(spell(name))
 
 
-def loading_an_encoder(name: str, run: Run, dtype: torch.dtype, spell: SpellPath) -> list[str]:
+def loading_an_encoder(name: str, file: str, run: Run, dtype: torch.dtype, spell: SpellPath) -> list[str]:
     """Python that loads a text encoder from a file of its own."""
     args = run.args
     encoder = placeholder_model(args, name)
-    file = encoder_files(args, type(run.family))[name]
     stored, _ = open_weights(file, f"--{run.family.encoder_flags[name]}", args)
     lines = [f"tensors = safetensors.torch.load_file({local_path(file, spell)})"]
     if any(re.sub(COMFYUI_PREFIX, "", key) != key for key in stored):
@@ -57,7 +56,8 @@ def loading_an_encoder(name: str, run: Run, dtype: torch.dtype, spell: SpellPath
 def loading_other_parts(run: Run, dtype: torch.dtype, spell: SpellPath) -> dict[str, list[str]]:
     """For each component that a flag has replaced, Python that loads it into a variable of its name."""
     args = run.args
-    parts = {name: loading_an_encoder(name, run, dtype, spell) for name in encoder_files(args, type(run.family))}
+    files = encoder_files(args, type(run.family))
+    parts = {name: loading_an_encoder(name, file, run, dtype, spell) for name, file in files.items()}
     if args.tokenizer_name:
         parts["tokenizer"] = [
             f"tokenizer = transformers.AutoTokenizer.from_pretrained({spell(args.tokenizer_name)!r})"

@@ -307,7 +307,7 @@ def test_a_transformer_in_one_file_takes_the_rest_from_a_folder(name, tiny_model
     train(tmp_path / "b", flags)
     assert_same(tmp_path / "a", tmp_path / "b")
     if name == "z_image":
-        names_of_the_card(tmp_path / "b", monkeypatch)["pipe"]
+        names_of_the_card(tmp_path / "b", monkeypatch)
     config = rest / "transformer" / "config.json"
     config.write_text(re.sub(r'"(n|num)_layers": 2', r'"\1_layers": 1', config.read_text()))
     with pytest.raises(trainer.UserError, match="The transformer in .* the config asks for .* same family and size"):

@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image
-from runs import DATA, LORA, ROOT, SAMPLES, assert_same, differ, metrics, train, trainer, words
+from runs import DATA, LORA, ROOT, SAMPLES, assert_same, differ, metrics, program_of_the_card, train, trainer, words
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.usefixtures("no_plot", "on_cpu")
@@ -29,7 +29,7 @@ def pipe_of_the_card(output):
     """The pipeline that the card's snippet builds."""
     names = {}
     with contextlib.chdir(output):
-        exec((output / "README.md").read_text().split("```python\n")[1].split("\n```")[0], names)
+        exec(program_of_the_card(output), names)
     return names["pipe"]
 
 

@@ -16,7 +16,22 @@ import tiny
 import torch
 import transformers
 from PIL import Image
-from runs import DATA, KOHYA, LINEAR, ROOT, SAMPLES, assert_same, each, lora, metrics, pairs, prior, train, trainer
+from runs import (
+    DATA,
+    KOHYA,
+    LINEAR,
+    ROOT,
+    SAMPLES,
+    assert_same,
+    each,
+    lora,
+    metrics,
+    pairs,
+    prior,
+    program_of_the_card,
+    train,
+    trainer,
+)
 from safetensors.torch import load_file
 from simulated_device import METER, without_values
 
@@ -301,7 +316,7 @@ def test_the_printed_snippet_draws_as_the_run_did(flags, tiny_model, tmp_path, m
     flags += f" --pretrained_model_name_or_path {tiny_model('flux')} --validation_width 48 --max_train_steps 1"
     run, names = train(tmp_path, flags + " --validation_inference_steps 3"), {}
     monkeypatch.chdir(tmp_path)
-    exec((tmp_path / "README.md").read_text().split("```python\n")[1].split("\n```")[0], names)
+    exec(program_of_the_card(tmp_path), names)
     pipe = names["pipe"]
     assert (pipe.text_encoder.dtype, pipe.num_timesteps, names["picture"].size) == (run.family.dtype, 3, (48, 32))
     assert getattr(pipe.transformer, "is_quantized", False) == ("4bit" in flags)
