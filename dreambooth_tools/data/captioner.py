@@ -27,7 +27,7 @@ from dreambooth_tools.options.types import path_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-Instruct"
 SIDE = 512  # enough for a pose and a place, and one tile of the default model
-SURE = 0.7  # the chance of "yes" from which a question's `only_if` holds
+SURE = 0.7  # the chance of "yes" from which a condition in `only_if` holds
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Question:
     text: str
     opening: str  # the words that the answer is made to begin with, which keep even a small model to the point
     form: str  # how the rest of the answer enters the caption
-    only_if: str = ""  # to be answered with yes first. Given an opening, a model makes up what it cannot see
+    only_if: tuple[str, ...] = ()  # each needs a yes first. Given an opening, a model makes up what it cannot see
     never: str = ""  # the words for what must not be described. A clause that has one is dropped
 
 
@@ -43,18 +43,19 @@ FACE = "face|hair|eyes?|nose|lips?|teeth|beard|mo?ustache|skin|freckles|wrinkles
 MEDIUM = (
     r"paint\w*|draw\w+|sketch\w*|cartoon\w*|illustrat\w+|style\w*|art|artwork|watercolou?r|anime|render\w*|photo\w*"
 )
-SHOWS_A_PLACE = "Can you tell where this photo was taken?"
-POSE = Question("What is the {noun} doing?", "The {noun} is", "{}")
+SHOWS_A_PLACE = "Can you see the surroundings?"
+SHOWS_A_BODY = "Can you see the {noun}'s clothes?"  # small models answer this better than a question about the body
+POSE = Question("What is the {noun} doing?", "The {noun} is", "{}", (SHOWS_A_BODY,))
 PLACE = Question(
-    "What is in the background?", "In the background there is", "with {} in the background", SHOWS_A_PLACE
+    "What is in the background?", "In the background there is", "with {} in the background", (SHOWS_A_PLACE,)
 )
-LIGHT = Question("What kind of light is there in this photo?", "The photo is lit by", "lit by {}", SHOWS_A_PLACE)
-CLOTHES = Question("What clothes is the {noun} wearing?", "The {noun} is wearing", "wearing {}")
+LIGHT = Question("What kind of light is there in this photo?", "The photo is lit by", "lit by {}", (SHOWS_A_PLACE,))
+CLOTHES = Question("What clothes is the {noun} wearing?", "The {noun} is wearing", "wearing {}", (SHOWS_A_BODY,))
 CONTENT = Question("What is the main thing in this picture?", "The main thing is", "{}", never=MEDIUM)
 QUESTIONS = {  # by preset
-    "subject": [replace(POSE, only_if="Is the {noun} alive?"), PLACE, LIGHT],
+    "subject": [replace(POSE, only_if=("Is the {noun} alive?", SHOWS_A_PLACE)), PLACE, LIGHT],
     "person": [replace(question, never=FACE) for question in (CLOTHES, POSE, PLACE)],
-    "style": [CONTENT, replace(PLACE, only_if="Does this picture show a place?", never=MEDIUM)],
+    "style": [CONTENT, replace(PLACE, only_if=("Does this picture show a place?",), never=MEDIUM)],
 }
 
 
@@ -122,11 +123,11 @@ class Captioner:
 
     def __call__(self, image: Image.Image, questions: list[Question], noun: str) -> list[str]:
         """The clauses of a caption. The noun tells the model which thing is the subject."""
-        conditions = {question.only_if for question in questions if question.only_if}
+        conditions = {each for question in questions for each in question.only_if}
         unmet = {each for each in conditions if self.chance_of_yes(image, each.format(noun=noun)) < SURE}
         clauses = []
         for question in questions:
-            if question.only_if in unmet:
+            if unmet.intersection(question.only_if):
                 continue
             answer = self.answer(image, question.text.format(noun=noun), question.opening.format(noun=noun))
             clause = first_clause(answer)

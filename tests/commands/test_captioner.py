@@ -15,6 +15,8 @@ from dreambooth_tools.data.captioner import Captioner
 from dreambooth_tools.data.photos import find_photos
 
 SMALL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MEDIUM_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+PORTRAIT = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
 ANSWERS = {
     "The ball is": " rolling on a path, and it is purple.",
     "In the background there is": " a café with\n red walls",
@@ -33,7 +35,7 @@ def captions_in(folder):
 
 
 def script_answers(monkeypatch, answers, chance_of_yes=1.0):
-    """A real model gives other words, which the last test judges. What is made of them does not depend on that."""
+    """A real model gives other words, which the last tests judge. What is made of them does not depend on that."""
     monkeypatch.setattr(Captioner, "__init__", lambda *_: None)
     monkeypatch.setattr(Captioner, "answer", lambda _, image, question, opening: answers[opening])
     monkeypatch.setattr(Captioner, "chance_of_yes", lambda *_: chance_of_yes)
@@ -43,6 +45,7 @@ def script_answers(monkeypatch, answers, chance_of_yes=1.0):
     ("preset", "answers", "chance", "expected"),
     [
         ("subject", {"The photo is lit by": " the sun."}, 0.6, ""),
+        ("person", {"The ball is wearing": " a red coat."}, 0.6, ""),
         (
             "person",
             {"The ball is wearing": " a red coat.", "The ball is": " touching her long hair."},
@@ -63,6 +66,16 @@ def test_no_caption_has_a_place_that_is_not_seen_a_face_or_a_medium(
     script_answers(monkeypatch, ANSWERS | answers, chance)
     write(photos, "--preset", preset)
     assert captions_in(photos)["0.png"] == f"{PROMPT}, {expected}".rstrip(", ")
+
+
+@pytest.mark.parametrize(
+    ("denied", "expected"), [("alive", f"{PROMPT}, with a café in the background"), ("surroundings", PROMPT)]
+)
+def test_a_pose_needs_a_living_subject_and_more_than_a_close_up(denied, expected, photos, monkeypatch):
+    script_answers(monkeypatch, ANSWERS)
+    monkeypatch.setattr(Captioner, "chance_of_yes", lambda _, image, question: float(denied not in question))
+    write(photos)
+    assert captions_in(photos)["0.png"] == expected
 
 
 def test_the_trainer_captions_as_the_command_does_and_then_trains(photos, tmp_path, monkeypatch, no_plot):
@@ -114,15 +127,27 @@ def test_a_mistake_writes_nothing(photos):
     assert snapshot(photos) == before
 
 
-@pytest.mark.slow
-def test_a_real_model_describes_a_photo_and_makes_up_nothing_for_a_drawing(tmp_path, monkeypatch):
+def download(name, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     try:
-        model = huggingface_hub.snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        return huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     except OSError:
-        pytest.skip(f"needs {SMALL_MODEL} from the Hub")
+        pytest.skip(f"needs {name} from the Hub")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [SMALL_MODEL, MEDIUM_MODEL])
+def test_a_real_model_makes_up_nothing_for_a_close_up(name, tmp_path, monkeypatch):
+    Image.open(PORTRAIT).crop((190, 150, 330, 290)).resize((512, 512)).save(tmp_path / "face.png")
+    write(tmp_path, "--model", download(name, monkeypatch), "--preset", "person", "--instance_prompt", "ohwx woman")
+    assert (tmp_path / "face.txt").read_text() == "ohwx woman\n"
+
+
+@pytest.mark.slow
+def test_a_real_model_describes_a_photo_and_makes_up_nothing_for_a_drawing(tmp_path, monkeypatch):
+    model = download(MEDIUM_MODEL, monkeypatch)
     shutil.copy(DATA / "subject" / "0.png", tmp_path / "drawing.png")
-    shutil.copy(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False), tmp_path / "photo.jpg")
+    shutil.copy(PORTRAIT, tmp_path / "photo.jpg")
     flags = ["--instance_data_dir", tmp_path, "--instance_prompt", "sks ball", "--model", model]
     (tmp_path / "photo.txt").write_text("not yet")
     result = subprocess.run(
