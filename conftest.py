@@ -110,6 +110,22 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
+def real_model(monkeypatch):
+    """The folder of a published model, by its name on the Hub. The test is skipped if it cannot be downloaded."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+
+    def folder(name):
+        try:
+            return huggingface_hub.snapshot_download(
+                name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"]
+            )
+        except OSError:
+            pytest.skip(f"needs {name} from the Hub")
+
+    return folder
+
+
+@pytest.fixture
 def hub(tiny_model, tmp_path_factory, monkeypatch):
     """The mock Hub, for this process, with an empty cache. It has a tiny DINOv2 as the preset's scorer."""
     with mock_hub({"facebook/dinov2-small": tiny_model("dino")}) as server:

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 
-import huggingface_hub
 import pytest
 from matplotlib import cbook
 from PIL import Image
@@ -127,25 +126,17 @@ def test_a_mistake_writes_nothing(photos):
     assert snapshot(photos) == before
 
 
-def download(name, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    try:
-        return huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError:
-        pytest.skip(f"needs {name} from the Hub")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [SMALL_MODEL, MEDIUM_MODEL])
-def test_a_real_model_makes_up_nothing_for_a_close_up(name, tmp_path, monkeypatch):
+def test_a_real_model_makes_up_nothing_for_a_close_up(name, real_model, tmp_path):
     Image.open(PORTRAIT).crop((190, 150, 330, 290)).resize((512, 512)).save(tmp_path / "face.png")
-    write(tmp_path, "--model", download(name, monkeypatch), "--preset", "person", "--instance_prompt", "ohwx woman")
+    write(tmp_path, "--model", real_model(name), "--preset", "person", "--instance_prompt", "ohwx woman")
     assert (tmp_path / "face.txt").read_text() == "ohwx woman\n"
 
 
 @pytest.mark.slow
-def test_a_real_model_describes_a_photo_and_makes_up_nothing_for_a_drawing(tmp_path, monkeypatch):
-    model = download(MEDIUM_MODEL, monkeypatch)
+def test_a_real_model_describes_a_photo_and_makes_up_nothing_for_a_drawing(real_model, tmp_path):
+    model = real_model(MEDIUM_MODEL)
     shutil.copy(DATA / "subject" / "0.png", tmp_path / "drawing.png")
     shutil.copy(PORTRAIT, tmp_path / "photo.jpg")
     flags = ["--instance_data_dir", tmp_path, "--instance_prompt", "sks ball", "--model", model]

@@ -4,7 +4,6 @@ import runpy
 from argparse import Namespace
 
 import diffusers
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -189,13 +188,8 @@ def test_the_class_is_sampled_and_scored_apart_and_so_is_following_the_prompt(ti
 
 
 @pytest.mark.slow
-def test_a_real_siglip_scores_prompts_as_its_own_forward_pass_does(monkeypatch):
-    name = "google/siglip-base-patch16-224"
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    try:
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.model", "model.safetensors"])
-    except OSError:
-        pytest.skip(f"needs {name} from the Hub")
+def test_a_real_siglip_scores_prompts_as_its_own_forward_pass_does(real_model):
+    folder = real_model("google/siglip-base-patch16-224")
     texts = ["a purple ball with a yellow stripe", "a white circle on a black background"]
     images = [Image.open(DATA / part / "0.png").convert("RGB") for part in ("subject", "masks")]
     embedder = Embedder(folder, torch.device("cpu"), texts=True)
