@@ -15,6 +15,7 @@ import real_shapes
 import tiny
 import torch
 import transformers
+from matplotlib import cbook
 from PIL import Image
 from runs import (
     DATA,
@@ -36,6 +37,7 @@ from safetensors.torch import load_file
 from simulated_device import METER, without_values
 
 from dreambooth_tools.basics.definitions import DTYPES
+from dreambooth_tools.data.captioner import QUESTIONS, Captioner
 from dreambooth_tools.reports.snippet import usage_snippet
 from dreambooth_tools.speed.moving import move_model
 from dreambooth_tools.validation.embedder import Embedder
@@ -177,6 +179,15 @@ def test_a_scorer_is_on_the_device_only_while_it_works(tiny_model):
     embedder, start = Embedder(tiny_model("dino"), torch.device("sim")), METER.held
     embedder.images([Image.open(DATA / "subject" / "0.png")])
     assert METER.peak - start > embedder.model.num_parameters() * 4 and METER.held == start
+
+
+@pytest.mark.slow
+def test_a_real_captioner_describes_a_photo_on_the_device(real_model):
+    captioner = Captioner(real_model("HuggingFaceTB/SmolVLM-500M-Instruct"), "--model", None)
+    assert (captioner.model.device.type, captioner.model.dtype) == ("sim", torch.bfloat16)
+    portrait = Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    clothes = captioner(portrait, QUESTIONS["person"], "woman")[0]
+    assert any(word in clothes for word in ("uniform", "blazer", "jacket")), clothes
 
 
 def test_fp16_skips_the_steps_that_overflow_and_resumes_exactly(tmp_path, monkeypatch):
