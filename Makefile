@@ -7,7 +7,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 # Plugins of the newer libraries would be found too, and fail to load.
 ONLY_OLDEST := -m oldest --disable-plugin-autoload -p xdist
 
-.PHONY: demo test test-slow test-oldest gpu-check single-file lint
+.PHONY: demo test test-slow test-oldest evaluate gpu-check single-file lint
 
 demo: .venv/runtime
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
@@ -15,12 +15,17 @@ demo: .venv/runtime
 
 # The simulated device changes its whole process, so its tests have a run of their own.
 test: .venv/dev
-	$(BIN)/python $(PYTEST) -m "not slow" $(ELSEWHERE)
-	$(BIN)/python $(PYTEST) -m "not slow" --simulated $(ON_DEVICE)
+	$(BIN)/python $(PYTEST) -m "not slow and not evaluation" $(ELSEWHERE)
+	$(BIN)/python $(PYTEST) -m "not slow and not evaluation" --simulated $(ON_DEVICE)
 
 test-slow: .venv/dev
-	$(BIN)/python $(PYTEST) -m slow $(ELSEWHERE)
-	$(BIN)/python $(PYTEST) -m slow --simulated $(ON_DEVICE)
+	$(BIN)/python $(PYTEST) -m "slow and not evaluation" $(ELSEWHERE)
+	$(BIN)/python $(PYTEST) -m "slow and not evaluation" --simulated $(ON_DEVICE)
+
+# Judged trainings, real captioners and real shapes. Run it after a change of the preset, the data or the memory code.
+evaluate: .venv/dev
+	$(BIN)/python $(PYTEST) -m evaluation $(ELSEWHERE)
+	$(BIN)/python $(PYTEST) -m evaluation --simulated $(ON_DEVICE)
 
 test-oldest: $(OLDEST)/installed
 	$(OLDEST)/bin/python $(PYTEST) $(ONLY_OLDEST) $(ELSEWHERE)

@@ -35,7 +35,7 @@ def test_the_demo_meets_the_presets_targets_and_its_closing_command_generates_th
     assert subject_share([Image.open(path) for path in (tmp_path / "pictures").iterdir()]) >= 0.75
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_the_preset_meets_its_targets_on_a_transformer_under_a_frozen_encoder(tmp_path):
     photos = lay_out_photos("transformer", "all", tmp_path / "photos", caption_model="")
     flags = f"--preset subject --instance_prompt '{PROMPT}' --class_prompt 'a photo of ball' --seed 0 "
@@ -44,7 +44,7 @@ def test_the_preset_meets_its_targets_on_a_transformer_under_a_frozen_encoder(tm
     assert subject >= 95 and leak <= 5 and in_a_new_place >= 80
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_one_run_learns_two_subjects_and_keeps_them_apart(tmp_path):
     flags = "--concepts_list data/two_subjects.yaml --rank 16 --learning_rate 3e-3 --train_text_encoder "
     flags += "--train_batch_size 4 --max_train_steps 600 --lr_scheduler linear --lr_warmup_steps 0"
@@ -179,7 +179,7 @@ def test_the_base_is_small():
     assert sum(path.stat().st_size for path in DATA.rglob("*")) < 15e6
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_a_style_carries_to_an_object_that_its_pictures_lack(tmp_path):
     flags = f"--preset style --instance_prompt '{STYLE_PROMPT}' --learning_rate 3e-3 --seed 0 "
     train(

@@ -126,7 +126,7 @@ def test_a_mistake_writes_nothing(photos):
     assert snapshot(photos) == before
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 @pytest.mark.parametrize("name", [SMALL_MODEL, MEDIUM_MODEL])
 def test_a_real_model_makes_up_nothing_for_a_close_up(name, real_model, tmp_path):
     Image.open(PORTRAIT).crop((190, 150, 330, 290)).resize((512, 512)).save(tmp_path / "face.png")
@@ -134,7 +134,7 @@ def test_a_real_model_makes_up_nothing_for_a_close_up(name, real_model, tmp_path
     assert (tmp_path / "face.txt").read_text() == "ohwx woman\n"
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_a_real_model_describes_a_photo_and_makes_up_nothing_for_a_drawing(real_model, tmp_path):
     model = real_model(MEDIUM_MODEL)
     shutil.copy(DATA / "subject" / "0.png", tmp_path / "drawing.png")

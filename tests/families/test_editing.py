@@ -195,7 +195,7 @@ COLOURS = {"red": (200, 40, 50), "sky": (150, 205, 250), "night": (20, 20, 70)} 
 EDITED = {"red": "sky", "sky": "night", "night": "red"}
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_a_tiny_model_learns_what_only_the_reference_tells(tmp_path):
     """One instruction and one seed for three pairs: without the reference, all three samples would be the same."""
     torch.manual_seed(0)

@@ -181,7 +181,7 @@ def test_a_scorer_is_on_the_device_only_while_it_works(tiny_model):
     assert METER.peak - start > embedder.model.num_parameters() * 4 and METER.held == start
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_a_real_captioner_describes_a_photo_on_the_device(real_model):
     captioner = Captioner(real_model("HuggingFaceTB/SmolVLM-500M-Instruct"), "--model", None)
     assert (captioner.model.device.type, captioner.model.dtype) == ("sim", torch.bfloat16)

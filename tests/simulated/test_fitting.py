@@ -113,7 +113,7 @@ def test_prefetching_copies_no_block_in_vain(tiny_model, per_step, tmp_path):
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_prefetching_pins_two_buffers_and_not_the_model(tmp_path, monkeypatch):
     pinned, before = [], METER.pinned
     monkeypatch.setattr(trainer, "after_step", lambda *_: pinned.append(METER.pinned - before))
@@ -338,7 +338,7 @@ def test_qwen_masks_only_a_batch_that_has_padding(tiny_model, tmp_path):
 # At real sizes, without values
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 @pytest.mark.parametrize(
     ("name", "more"),
     [("z_image", "--gpu_memory_gb 7"), ("flux2", "--gpu_memory_gb 15"), ("flux", "--quantize 4bit --gpu_memory_gb 7")],
@@ -354,7 +354,7 @@ def test_a_real_size_fits_a_small_gpu_in_every_phase(name, more, tmp_path, monke
     assert len(list(tmp_path.glob("out/samples/*"))) == 1 and lora(tmp_path / "out")
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_the_preset_fits_sdxl_into_a_mac_of_16_gb(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(METER, "is_a_mac", True)
     monkeypatch.setattr(METER, "capacity", 2 / 3 * 16 * GIB)  # what macOS recommends there
@@ -372,7 +372,7 @@ def test_the_preset_fits_sdxl_into_a_mac_of_16_gb(hub, tmp_path, monkeypatch):
     assert run.args.gradient_checkpointing and peaks[0] < METER.capacity and METER.allowed == 1.7
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_the_benchmark_counts_a_step_of_sd15_within_its_target(capsys):
     simulated_tables.print_counts(["sd15"], DATA / "masks", {}, [])
     kernels, traffic = re.search(r"\| this trainer \| (\S+) \| (\S+) \| 1 \|", capsys.readouterr().out).groups()

@@ -166,7 +166,7 @@ def test_under_int8_a_large_encoder_is_not_cast_to_fp16(name, tmp_path, monkeypa
     assert run.family.denoiser.dtype == torch.float16 and len(list(tmp_path.glob("out/samples/*"))) == 4
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_the_readmes_job_on_z_image_is_within_its_targets(tmp_path):
     figures = simulated_tables.counted_job(real_shapes.save_sparse_base("z_image", tmp_path), [], peers={})
     assert 50e12 < figures["step"] <= 115e12 and 0 < figures["copied"] <= 10 * GIB

@@ -40,6 +40,7 @@ def check(script, *parts, **popen):
     return result, {name: (verdict, figures) for name, verdict, figures in rows}
 
 
+@pytest.mark.evaluation
 def test_every_part_passes_or_says_what_it_needs():
     result, parts = check(ROOT / "tools" / "gpu_check.py")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -187,7 +187,7 @@ def test_the_class_is_sampled_and_scored_apart_and_so_is_following_the_prompt(ti
     assert Image.open(tmp_path / "samples" / "step-000002-prompt-2-0.png").text["prompt"] == "a ball"
 
 
-@pytest.mark.slow
+@pytest.mark.evaluation
 def test_a_real_siglip_scores_prompts_as_its_own_forward_pass_does(real_model):
     folder = real_model("google/siglip-base-patch16-224")
     texts = ["a purple ball with a yellow stripe", "a white circle on a black background"]
