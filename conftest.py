@@ -31,7 +31,7 @@ pytest.register_assert_rewrite("runs")
 import runs  # noqa: E402
 import tiny  # noqa: E402
 
-from dreambooth_tools.sources.weight_files import remote_tensors  # noqa: E402
+from dreambooth_tools.basics.process import at_end_of_run  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -83,6 +83,7 @@ def quick_garbage_collection(imported_pipelines):
 @pytest.fixture(autouse=True)
 def no_earlier_notes():
     runs.noted()
+    at_end_of_run.close()  # for the tests that call the library without a run
 
 
 @pytest.fixture(scope="session")
@@ -137,7 +138,6 @@ def hub(tiny_model, tmp_path_factory, monkeypatch):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
-        remote_tensors.cache_clear()  # every mock repository has the same commit
         yield server
 
 

@@ -24,9 +24,9 @@ def test_the_demo_meets_the_presets_targets_and_its_closing_command_generates_th
     assert result.stdout.splitlines()[-1] == f"Before and after: {tmp_path / 'ball' / 'progress.png'}"
     assert "Warning" not in result.stdout and "left out" not in result.stdout
     assert subject_share(*draw([PROMPT], None)) < 0.1
-    subject, leak, _ = judge(tmp_path / "ball")
+    subject, leak, _ = judge(tmp_path / "ball" / "last-step-600")
     assert subject >= 95 and leak <= 5
-    subject, leak, in_a_new_place = judge(tmp_path / "ball" / "best")
+    subject, leak, in_a_new_place = judge(tmp_path / "ball")
     assert subject >= 95 and leak <= 5 and in_a_new_place >= 80
 
     given = shlex.split(re.search(r"dreambooth(-|_tools.)generate (.*)", result.stdout)[2])
@@ -61,7 +61,8 @@ def test_a_copy_of_the_script_under_the_launcher(tmp_path):
     flags = SAMPLES + "--max_train_steps 12 --checkpointing_steps 12 --report_to tensorboard"
     result = launch("out", flags, LAUNCHER, script, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-    assert {int(step) for step in re.findall(r"Steps:.*?\| (\d+)/12 \[", result.stderr)} == set(range(13))
+    assert {int(step) for step in re.findall(r"Steps:.*?\| (\d+)/12 \[", result.stdout)} == set(range(13))
+    assert "Steps:" not in result.stderr  # the launcher would deliver that out of order
     assert re.search(r"CPU memory .* before training, .* consumed at the end, .* peak over the start", result.stdout)
     names = {LORA, KOHYA, "lora_config.json", "config.yaml", "metrics.jsonl", "progress.png", "README.md"}
     names.add(".manifest.jsonl")
@@ -113,7 +114,7 @@ def test_a_file_is_fetched_from_its_page_and_its_part_is_not_downloaded_again(ti
         ),
         pytest.param("--push_to_hub --hub_token hf_wrong", "--push_to_hub.*HF_TOKEN", marks=pytest.mark.slow),
         pytest.param(
-            "--learning_rate 1e30 --max_train_steps 9 --report_to wandb",
+            "--learning_rate 1 --lora_alpha 1e30 --max_train_steps 9 --report_to wandb",
             "diverged.*--learning_rate",
             marks=pytest.mark.slow,
         ),

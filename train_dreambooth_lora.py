@@ -49,7 +49,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from dreambooth_tools.basics import devices, process
-from dreambooth_tools.basics.console import progress_bar, say
+from dreambooth_tools.basics.console import bars_on_stdout, progress_bar, say
 from dreambooth_tools.basics.definitions import DTYPES, MIB, Args, Size, Tensors
 from dreambooth_tools.basics.devices import release_memory
 from dreambooth_tools.basics.errors import UserError
@@ -66,7 +66,7 @@ from dreambooth_tools.data.views import Example, PromptKey, View
 from dreambooth_tools.families.base import Family, Sample  # noqa: F401
 from dreambooth_tools.families.catalog import BUILT_IN_FAMILIES
 from dreambooth_tools.families.stable_diffusion import StableDiffusion  # noqa: F401
-from dreambooth_tools.fitting import fit
+from dreambooth_tools.fitting import fit, recovery
 from dreambooth_tools.foreign import door
 from dreambooth_tools.loading import machine
 from dreambooth_tools.lora import export, kohya, layers
@@ -81,7 +81,7 @@ from dreambooth_tools.options.types import AMOUNT, COUNT, FRACTION, POSITIVE, RE
 from dreambooth_tools.reports import reporting, upload
 from dreambooth_tools.run import checkpoints, exports, folder, steps, trackers
 from dreambooth_tools.run.checkpoints import CHECKPOINT_FORMAT, load_checkpoint, read_checkpoint  # noqa: F401
-from dreambooth_tools.run.passes import Pass, load_passes, next_step
+from dreambooth_tools.run.passes import Pass, Passes, next_step
 from dreambooth_tools.run.signals import SaveOnSignal
 from dreambooth_tools.run.state import Progress, Recipe, Run, Weights
 from dreambooth_tools.setup import building, flags, long_captions, summary
@@ -177,16 +177,19 @@ def train_step(run: Run, model: nn.Module, passes: Iterator[Pass], log: steps.St
 def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
     """The loop over optimizer steps. An epoch is only a count of them."""
     model = steps.prepare_model(run)
-    passes = load_passes(run, run.dataset.remaining_batches(run.progress, run.plan, run.accelerator))
+    passes = Passes(run)
     with editable_weights(run.model, run.family.placement):  # wherever the memory options have put them
         before_training(run)
     steps.check_nothing_was_unfrozen(run)
+
+    def one_step() -> dict[str, Any]:
+        return train_step(run, model, passes, steps.StepLog(run, signals, validation.is_scored(run.progress.step + 1)))
 
     with progress_bar("Steps", initial=run.progress.step, total=run.plan.steps, mininterval=0, miniters=1) as bar:
         for step in range(run.progress.step + 1, run.plan.steps + 1):
             exports.export_step(run, validation.is_due(run.progress.step))
             log_validation(run, validation)
-            metrics = train_step(run, model, passes, steps.StepLog(run, signals, validation.is_scored(step)))
+            metrics = recovery.step_that_fits(run, passes, one_step)  # redone more frugally if the GPU fills up
             bar.set_postfix(loss=f"{metrics['loss']:.4f}", lr=f"{metrics['lr']:.2e}", refresh=False)
             bar.update()
             if step % run.args.checkpointing_steps == 0:
@@ -211,6 +214,7 @@ def build_run(job: Job) -> Run:
     dataset = DreamBoothDataset(args, photos, building.all_class_photos(job), job.buckets)
     batches = dataset.remaining_batches(job.progress, job.plan, job.accelerator)
     workload = filling.find_workload(family, batches, dataset.all_prompts())
+    summary.describe_prompts(workload.examples, job)
     cache = Cache(family, encode_prompt)
     filling.fill_cache(cache, workload, job.validation.held_out, job.validation.samples, precompute_prompts)
 
@@ -228,7 +232,7 @@ def build_run(job: Job) -> Run:
         weights=Weights(model.trainable(), args.ema_decay),
         optimizer=joint.make_joint_optimizer(model, job.optimizer_specs, job.plan, job.accelerator),
         progress=job.progress,
-        fingerprints=job.fingerprints,
+        identity=job.identity,
     )
     say_notes()
     fit.fit_run(run, job.validation, trial_pass)
@@ -248,7 +252,7 @@ def run_job(job: Job, is_command: bool) -> Run:
     """Train, and write the results into the output folder."""
     args = job.args
     accelerator = job.accelerator
-    with folder.locked_folder(args.output_dir, accelerator):
+    with folder.locked_folder(args.output_dir, accelerator), recovery.advice_on_memory(args):
         repo_id = upload.create_repo(args, accelerator)
         with trackers.tracking(accelerator, args, job.checkpoint):
             summary.describe_job(job)
@@ -265,6 +269,7 @@ def run_job(job: Job, is_command: bool) -> Run:
 
 
 @process.repeatable
+@bars_on_stdout()
 def main(args: Args, is_command: bool = False) -> Run:
     """Train with these options. Ctrl-C saves, and then raises KeyboardInterrupt or, in the command, exits."""
     recipe = Recipe(
@@ -290,7 +295,8 @@ def main(args: Args, is_command: bool = False) -> Run:
             sys.exit(0)
         run = build_run(job)  # a program still gets the finished run
     else:
-        machine.check_machine(job.args, job.family, job.accelerator.device)  # before the base is downloaded
+        # Before the base is downloaded.
+        machine.check_machine(job.args, job.family, job.accelerator.device, bool(job.data.missing_class_images))
         if job.args.dry_run:
             summary.describe_job(job)
             run = build_run(job)
@@ -373,7 +379,7 @@ def build_parser() -> Parser:
         "--instance_data_dir",
         path_text,
         None,
-        "Folder of the subject's photos.",
+        "Folder or ZIP of the subject's photos.",
         excludes=rules.OTHER_PHOTO_SOURCES,
         refused=rules.PHOTOS_ARE_MISSING,
     )
@@ -614,7 +620,7 @@ class DreamBoothDataset:
         return tags.arrange_tags(photo, variant, self.args, key=(self.args.seed, is_class, index))
 
     def class_prompt(self, photo: Photo, prompt: str) -> str:
-        """A photo's prompt with the class in the subject's place, for output preservation."""
+        """A photo's prompt with the class in the subject's place, for output preservation. It has no trigger word."""
         general = without_subjects(prompt, [photo.subject, *self.subjects])
         if general == prompt.strip(", "):  # it names no subject, so it is itself being trained
             return photo.subject.class_prompt or ""
@@ -968,8 +974,9 @@ def log_validation(run: Run, validation: Validation) -> None:
 
     run.model.eval()
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), run.weights.averaged(run.lock):
-        losses = held_out_losses(run, validation.held_out) if validation.held_out else []
-        pictures = validation.generate_samples(run)
+        held_out = validation.held_out
+        losses = recovery.sampling_that_fits(run, lambda: held_out_losses(run, held_out)) if held_out else []
+        pictures = recovery.sampling_that_fits(run, lambda: validation.generate_samples(run))
     run.model.train()
     record = validation.make_record(progress, losses, pictures)
     record |= ranking.rank(record, progress, merit)

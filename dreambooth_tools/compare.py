@@ -32,6 +32,7 @@ from dreambooth_tools.families.base import Family, Sample
 from dreambooth_tools.finished.loading import check_extra_parameters, load_sampler, start_sampling
 from dreambooth_tools.finished.options import (
     OVERRIDABLE_FLAGS,
+    folder_of_run,
     parse_with_overrides,
     sampling_options,
 )
@@ -95,8 +96,8 @@ def load_scorer(args: Args, device: torch.device, samples: list[Sample], overrid
         return None
 
 
-def check_sheet_path(options: Args) -> Path:
-    path = Path(options.output or f"{Path(options.run).resolve()}-comparison.png")
+def check_sheet_path(options: Args, run: Path) -> Path:
+    path = Path(options.output or f"{run.resolve()}-comparison.png")
     if path.suffix.lower() != ".png" or (os.path.lexists(path) and not is_sheet(path)):
         raise UserError(f"{path} is no PNG's name, or is taken by what is no sheet. Choose another --output.")
     with blame(f"Cannot write {path}", "Choose another --output."):
@@ -117,13 +118,13 @@ def main(options: Args) -> list[Cell]:
     """Make and save the sheet, and return its cells."""
     check_versions()
     set_up_libraries()
-    run = Path(options.run)
+    run = folder_of_run(Path(options.run))
     args, family_class = sampling_options(run, options.overrides)
     saved = saved_steps(run, args.output_name)
     steps = choose_steps(saved, options.steps)
     samples = choose_samples(options.prompt, args, family_class)
     strengths = unique(options.strengths)
-    output = check_sheet_path(options)
+    output = check_sheet_path(options, run)
     args, device = start_sampling(args, family_class, options.overrides)
     check_extra_parameters(run, args)
     scorer = load_scorer(args, device, samples, options.overrides)

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from PIL import Image, PngImagePlugin
 
+from dreambooth_tools.basics import patches
+from dreambooth_tools.basics.archives import as_folder
 from dreambooth_tools.basics.console import progress_bar
 from dreambooth_tools.basics.definitions import DTYPES, MIB, Args
 from dreambooth_tools.basics.earlier_releases import PICTURE_MARK
@@ -20,7 +22,7 @@ from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import atomic_write, read_text
 from dreambooth_tools.basics.process import check_versions, run_command, set_up_libraries
 from dreambooth_tools.data.images import Photo, load_image
-from dreambooth_tools.data.listing import images_in, is_our_picture, list_files
+from dreambooth_tools.data.listing import all_files, images_in, is_our_picture
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.families.catalog import BUILT_IN_FAMILIES
 from dreambooth_tools.finished.options import sampling_parser
@@ -39,7 +41,7 @@ def parse_args() -> Args:
     add = parser.add_argument
     add("--model", required=True, help="The base: Hub id or folder.")
     add("--lora", required=True, help="The LoRA: file, folder or Hub id.")
-    add("--photos", type=Path, required=True, help="Folder of the subject's photos.")
+    add("--photos", type=Path, required=True, help="Folder or ZIP of the subject's photos.")
     add("--prompts", type=Path, required=True, help="Text file with a prompt to a line.")
     add("--identifier", required=True, help="The trigger word, which is left out of the prompts for CLIP-T.")
     add("--dino", default="facebook/dino-vits16", help="Default: the paper's, %(default)s.")
@@ -99,7 +101,7 @@ def generate_pictures(prompts: list[str], args: Args, device: torch.device) -> l
     import diffusers
 
     with blame(f"Cannot load --model {args.model} with --lora {args.lora}", "Check both."):
-        pipe = diffusers.DiffusionPipeline.from_pretrained(args.model, torch_dtype=DTYPES[args.dtype])
+        pipe = diffusers.DiffusionPipeline.from_pretrained(args.model, **{patches.dtype_keyword(): DTYPES[args.dtype]})
         load_lora(pipe, args)
     pipe.to(device).set_progress_bar_config(disable=True)
     if hasattr(pipe, "safety_checker"):
@@ -127,7 +129,7 @@ def evaluate(args: Args) -> dict[str, float]:
     device = accelerate.PartialState().device
     lines = [line for line in read_text(args.prompts, MIB).splitlines() if line.strip()]
     prompts = [line for line in lines for _ in range(args.images_per_prompt)]
-    paths = images_in(list_files(args.photos, "--photos", left_out=[]))
+    paths = images_in(all_files(as_folder(str(args.photos)), "--photos", left_out=[]))
     photos = [load_image(Photo(str(path)), 256) for path in paths if not is_our_picture(path)]
     if not prompts or not photos:
         raise UserError("--prompts or --photos is empty. Give at least one of each.")

@@ -28,6 +28,7 @@ from dreambooth_tools.families.base import Family, Sample
 from dreambooth_tools.finished.loading import check_extra_parameters, load_sampler, start_sampling
 from dreambooth_tools.finished.options import (
     LOADING_FLAGS,
+    folder_of_run,
     options_without_a_run,
     parse_with_overrides,
     sampling_options,
@@ -43,6 +44,7 @@ from dreambooth_tools.sources.addresses import local_file, public_name
 from dreambooth_tools.validation.generation import a1111_parameters, save_png
 from dreambooth_tools.validation.samples import (
     SAMPLERS,
+    WHOLE_PROMPT,
     check_sides,
     fill_in_triggers,
     parse_samples,
@@ -107,7 +109,7 @@ def choose_options(options: Args) -> tuple[Args, type[Family]]:
 
 def choose_sample(options: Args, args: Args, family: type[Family]) -> Sample:
     texts = [options.prompt]
-    if "[trigger]" in options.prompt.lower():
+    if "[trigger]" in options.prompt.lower() or WHOLE_PROMPT in options.prompt:
         texts = fill_in_triggers(texts, find_subjects(args)) if Path(options.lora).is_dir() else []
     if len(texts) != 1:
         raise UserError("[trigger] can stand only for the one subject of a run. Write the trigger out.")
@@ -124,7 +126,7 @@ def find_lora(name: str, flag: str, args: Args) -> tuple[str, Path]:
             path.stat()
         return path.stem, path
     check_extra_parameters(path, args)
-    return path.resolve().name, best_lora(path)
+    return folder_of_run(path).resolve().name, best_lora(path)
 
 
 def options_for(lora: Tensors, args: Args, family: type[Family]) -> Args:
@@ -148,12 +150,12 @@ def save_picture(folder: Path, image: Image.Image, sample: Sample, seed: int, pa
 
 def generate_pictures(sampler: LoraSampler, sample: Sample, strengths: dict[str, float], folder: Path) -> list[Path]:
     args = sampler.args
-    shown = sample if sample.sampler != "model" else replace(sample, sampler=type(sampler.family.scheduler).__name__)
     model = Path(public_name(args.pretrained_model_name_or_path)).name.removesuffix(".safetensors")
     paths = []
     with progress_bar("Pictures", seeds_of(sample, args)) as seeds:
         for seed, image in zip(seeds, sampler.generate(sample), strict=True):
-            paths.append(save_picture(folder, image, sample, seed, a1111_parameters(shown, seed, strengths, model)))
+            parameters = a1111_parameters(sample, seed, strengths, model, sampler.family)
+            paths.append(save_picture(folder, image, sample, seed, parameters))
             say(str(paths[-1]))
     return paths
 

@@ -25,6 +25,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(self.path.partition("?")[0])
         is_api, repo, verb, name = re.match(r"(/api/models)?/([^/]*/?[^/]*)/?([^/]*)/?[^/]*/?(.*)", path).groups()
+        self.server.requests.append(f"{self.command} {path}")
+        if "Range" in self.headers and self.server.overloads:
+            self.server.overloads -= 1
+            return self.answer(503, {"error": "Try again."})
+        if verb == "auth-check" and path.endswith("/write") and self.server.is_read_only:
+            return self.answer(403, {"error": "This token may only read."})
         if is_api and repo in self.server.is_private:
             return self.answer(200, {"id": repo, "private": self.server.is_private[repo]})
         if not (folder := self.server.repos.get(repo)):
@@ -96,6 +102,8 @@ def mock_hub(repos=()):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.repos, server.downloaded = dict(repos), []
+        server.requests, server.is_read_only = [], False
+        server.overloads = 0  # the next so many requests for a header fail
         server.files, server.is_private, server.refuses_commits = {}, {}, False
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

@@ -291,6 +291,7 @@ def save_zeros(model: torch.nn.Module, path: Path, dtype: torch.dtype) -> None:
 def save_sparse_base(name: str, folder: Path) -> Path:
     """Write a pipeline of zeros in diffusers' layout, and in the types that it is published in."""
     pipe = random_pipeline(name, "meta", torch.bfloat16)
+    pipe.register_to_config(_name_or_path=name)  # so that Z-Image is told from its Turbo, whatever the folder's name
     pipe.save_config(folder)
     for title, part in pipe.components.items():
         dtype = STORED_AS.get(name, {}).get(title, torch.bfloat16)

@@ -9,6 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+bar_streams = ["stderr"]  # the last one counts. The side commands keep stdout for their results
+
 
 def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
@@ -26,9 +28,21 @@ def warn(message: str) -> None:
     say(f"Warning: {message}")
 
 
+@contextmanager
+def bars_on_stdout() -> Iterator[None]:
+    """For the trainer. Its launcher pipes stderr, so a bar there has no width, and is torn by the lines above it."""
+    bar_streams.append("stdout")
+    try:
+        yield
+    finally:
+        bar_streams.pop()
+
+
 def progress_bar(label: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A bar that only the main process shows."""
-    return tqdm(items, desc=label, disable=not is_first_process(), dynamic_ncols=True, **options)
+    stream = getattr(sys, bar_streams[-1])
+    width = {"dynamic_ncols": True} if stream.isatty() else {"ncols": 100}
+    return tqdm(items, desc=label, file=stream, disable=not is_first_process(), **width | options)
 
 
 def format_first_few(items: Sequence[object]) -> str:

@@ -1,14 +1,17 @@
 """What differs between CPUs, NVIDIA GPUs and Macs."""
 
 import os
+import platform
 import re
 import shutil
 from pathlib import Path
 
 import accelerate
 import torch
+from packaging.version import Version
 from torch import Tensor
 
+from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.errors import UserError
 
 
@@ -20,6 +23,20 @@ def has_gpu() -> bool:
 def shares_main_memory(device: torch.device) -> bool:
     """A Mac's GPU has no memory of its own, but a share of main memory that macOS recommends."""
     return hasattr(torch.get_device_module(device), "recommended_max_memory")
+
+
+def use_expandable_segments() -> None:
+    """CUDA's allocator leaves gaps where sizes vary, unless its segments can grow. Only Linux proper has that."""
+    variables = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+    is_supported = (
+        torch.version.cuda and platform.system() == "Linux" and "microsoft" not in platform.release().lower()
+    )
+    if not is_supported or any(name in os.environ for name in variables):
+        return
+    setting = "expandable_segments:True"
+    os.environ[variables[0] if Version(torch.__version__).release >= (2, 10) else variables[1]] = setting
+    if torch.cuda.is_initialized():
+        patches.set_allocator(setting)
 
 
 def release_memory() -> None:

@@ -1,4 +1,4 @@
-"""Recognising a run of release 0.1, and a run's files in a folder without a manifest."""
+"""Recognising a run's files in a folder without a manifest."""
 
 import re
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import Any
 import safetensors.torch
 import yaml
 
-from dreambooth_tools.basics.definitions import MIB, Args
+from dreambooth_tools.basics.definitions import MIB
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import read_png_text, read_start, read_text
 
@@ -18,11 +18,6 @@ CARD_MARK = "<!-- Written by train_dreambooth_lora.py, which replaces this file 
 SHEET_MARK = "dreambooth-compare"
 PICTURE_MARK = "train-dreambooth-lora"
 CONFIG_NAMES = ("config.yaml", "run_config.yaml", "run_config_2.yaml")
-
-
-def follows_earlier_rules(args: Args) -> bool:
-    """Whether the run resumes one that release 0.1 began. It keeps the photos and the values that that gave it."""
-    return getattr(args, "earlier_rules", False)
 
 
 def read_run_config(path: Path) -> dict[str, Any]:

@@ -21,6 +21,10 @@ class UserError(Exception):
     """A mistake that the user can mend. It is printed as one line: the file or flag, and the remedy."""
 
 
+class SeveralErrors(UserError):
+    """Several mistakes at once, with a line for each."""
+
+
 def error_chain(error: BaseException | None) -> list[BaseException]:
     """An error and its causes, the innermost last."""
     chain: list[BaseException] = []
@@ -60,9 +64,14 @@ def is_a_bug(error: BaseException) -> bool:
     return is_in_library or is_in_script
 
 
+def has_no_engine(error: BaseException) -> bool:
+    """cuDNN hides why each of its kernels failed: for want of memory, or because this build has none for the GPU."""
+    return isinstance(error, RuntimeError) and "unable to find an engine to execute" in str(error)
+
+
 def is_out_of_device_memory(error: BaseException) -> bool:
     """Only torch's own allocator has an error class for it. CUDA, cuBLAS, cuDNN and MPS say it in words."""
-    if isinstance(error, torch.OutOfMemoryError):
+    if isinstance(error, torch.OutOfMemoryError) or has_no_engine(error):
         return True
     pattern = "out of memory|_STATUS_ALLOC_FAILED|cuDNN error: CUDNN_STATUS_NOT_SUPPORTED"
     return isinstance(error, RuntimeError) and bool(re.search(pattern, str(error)))
@@ -120,6 +129,19 @@ def side_job(name: str) -> Iterator[None]:
         warn(f"{name} failed ({one_line(error) or type(error).__name__}). The run goes on.")
         if is_a_bug(error) or shows_tracebacks():
             traceback.print_exc()
+
+
+@contextmanager
+def advisory(name: str) -> Iterator[None]:
+    """A check that only foresees trouble. What it finds ends the run, but its own failure does not."""
+    found = None
+    with side_job(name):
+        try:
+            yield
+        except UserError as error:
+            found = error
+    if found:
+        raise found
 
 
 def require(module: str, package: str, purpose: str) -> Any:

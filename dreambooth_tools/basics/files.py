@@ -1,5 +1,6 @@
 """Reading text, and writing files so that a kill never leaves half of one."""
 
+import glob
 import hashlib
 import json
 import math
@@ -73,6 +74,13 @@ def sha256(path: Path) -> str:
 def path_key(path: Path) -> str:
     """A path as macOS and Windows compare it."""
     return unicodedata.normalize("NFC", os.path.abspath(path)).casefold()
+
+
+def matches_pattern(path: Path, pattern: str) -> bool:
+    """Whether a path is the one that a pattern names, or ends in what it matches. Letter case does not matter."""
+    key = path_key(path)
+    folded = unicodedata.normalize("NFC", pattern).casefold()
+    return key == path_key(Path(pattern)) or any(Path(key).match(each) for each in (folded, glob.escape(folded)))
 
 
 def read_png_text(path: Path) -> dict[Any, Any]:

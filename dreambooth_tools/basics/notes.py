@@ -1,12 +1,12 @@
 """What a run has left out or assumed. It is said in the opening summary, and again in the model card."""
 
-from collections.abc import Iterable, Sequence
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 
+from dreambooth_tools.basics.archives import as_shown
 from dreambooth_tools.basics.console import format_first_few, say, warn
-from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
-from dreambooth_tools.basics.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ notes: dict[Note, bool] = {}  # those of this run, each with whether it has been
 
 
 def note(text: str, details: Sequence[object] = ()) -> None:
-    notes.setdefault(Note(text, format_first_few(details)), False)
+    notes.setdefault(Note(text, format_first_few([as_shown(item) for item in details])), False)
 
 
 def keep_as_said(said: Iterable[Note]) -> None:
@@ -50,8 +50,13 @@ def counted(items: Sequence[object], noun: str) -> str:
     return f"{len(items)} {noun}" if len(items) == 1 else f"{len(items)} {noun}s"
 
 
-def refuse(args: Args, message: str) -> None:
-    """Stop a run, unless release 0.1 began it, and so has let this pass."""
-    if not follows_earlier_rules(args):
-        raise UserError(message)
-    note("chosen: to go on as the run began, although a new one would be refused", [message])
+@contextmanager
+def without_notes() -> Iterator[None]:
+    """For a look at the photos that is not the last, so that what it finds may no longer hold."""
+    earlier = dict(notes)
+    try:
+        with redirect_stdout(io.StringIO()):  # the warnings
+            yield
+    finally:
+        notes.clear()
+        notes.update(earlier)

@@ -68,6 +68,12 @@ def set_recompile_limit(limit: int) -> None:
     torch._dynamo.config.recompile_limit = limit
 
 
+def set_allocator(settings: str) -> None:
+    """Once CUDA has started, as it may have in a notebook, torch no longer reads its allocator's variable."""
+    setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
+    setter(settings)
+
+
 def exclude_from_ddp(model: nn.Module, names: set[str]) -> None:
     """DDP refuses a model whose tensors are on two devices, unless this private call has told it to ignore them."""
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)
@@ -215,6 +221,26 @@ def refusing_missing_tensors() -> Iterator[None]:
             replacement = classmethod(partial(checked, base.from_pretrained.__func__))
             stack.enter_context(mock.patch.object(base, "from_pretrained", replacement))
         yield
+
+
+def count_copied_weights(model: Any, tensors: dict[str, Tensor]) -> int:
+    """How many weights of a single file diffusers' converter copies. No public call runs the converter alone."""
+    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+
+    if tensors.keys() >= model.state_dict().keys():
+        return 0
+    originals = {key: torch.empty(value.shape, device="meta") for key, value in tensors.items()}
+    convert = SINGLE_FILE_LOADABLE_CLASSES[type(model).__name__]["checkpoint_mapping_fn"]
+    converted = convert(checkpoint=dict(originals), config=model.config)
+    known = {id(value) for value in originals.values()}
+    return sum(each.numel() for each in converted.values() if id(each) not in known and id(each._base) not in known)
+
+
+def dtype_keyword() -> str:
+    """What diffusers calls a pipeline's precision. Older versions take `dtype` without a word, and load fp32."""
+    from diffusers.utils import deprecation_utils
+
+    return "dtype" if hasattr(deprecation_utils, "_resolve_dtype") else "torch_dtype"
 
 
 def after_each_loaded_tensor(callback: Callable[[nn.Module, str], None]) -> AbstractContextManager[Any]:

@@ -9,7 +9,8 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import wraps
+from functools import cache, wraps
+from typing import Any
 
 import torch
 from packaging.version import Version
@@ -17,11 +18,13 @@ from packaging.version import Version
 from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.console import tolerant_console
 from dreambooth_tools.basics.definitions import P, T
-from dreambooth_tools.basics.devices import release_memory
+from dreambooth_tools.basics.devices import release_memory, use_expandable_segments
 from dreambooth_tools.basics.errors import (
+    SeveralErrors,
     UserError,
     error_chain,
     failed_side_jobs,
+    has_no_engine,
     is_out_of_device_memory,
     is_out_of_memory,
     shows_tracebacks,
@@ -40,12 +43,24 @@ OLDEST_VERSIONS = {
     "transformers": "5.15.0",
 }
 IGNORED_WARNINGS = (
-    "`(broadcast_buffers|torch_dtype|FluxPosEmbed)` is deprecated",
+    "`(broadcast_buffers|FluxPosEmbed)` is deprecated",
     "MatMul8bitLt: inputs will",
     "The `local_dir_use_symlinks` argument is deprecated",  # diffusers passes it, whatever the caller does
     r"\s*(Found GPU\d|.* with CUDA capability)",  # `check_kernels` says that in one line
 )
 at_end_of_run = ExitStack()  # undoes what a run has set for the whole process
+
+
+def once_a_run(function: Callable[P, T]) -> Callable[P, T]:
+    """Remember the Hub's answers until the run ends. Where packets are dropped, each question waits ten seconds."""
+    remembering: Any = cache(function)
+
+    @wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        at_end_of_run.callback(remembering.cache_clear)
+        return remembering(*args, **kwargs)
+
+    return wrapper
 
 
 def check_versions() -> None:
@@ -70,6 +85,7 @@ def set_up_libraries() -> None:
     import diffusers
     import transformers
 
+    use_expandable_segments()
     for message in IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # an 8-bit layer would log each of its casts
@@ -121,8 +137,13 @@ def errors_in_one_line(device_remedy: str, main_memory_remedy: str) -> Iterator[
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        if is_out_of_device_memory(error):
-            line = f"out of memory. {device_remedy}"
+        if has_no_engine(error):
+            causes = "The GPU is full, or this build of torch has no such kernel for it"
+            line = f"{error}. {causes}. Close other programs that use the GPU, or install another torch."
+        elif is_out_of_device_memory(error):
+            line = f"out of memory. {getattr(error, 'remedy', device_remedy)}"
+        elif isinstance(error, SeveralErrors):
+            line = str(error)
         elif is_out_of_memory(error):
             line = f"out of main memory. {main_memory_remedy}"
         elif isinstance(error, UserError | OSError):

@@ -22,7 +22,7 @@ from dreambooth_tools.loading.encoder_files import encoder_files
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.rules import is_single_file
 from dreambooth_tools.sources.addresses import hub_file, local_file
-from dreambooth_tools.sources.configs import pipeline_source
+from dreambooth_tools.sources.configs import pinned_source
 from dreambooth_tools.sources.weight_files import BASE_FLAG
 
 CacheKey = PromptKey | View
@@ -68,7 +68,7 @@ def model_version(name: str, index: str, patterns: Sequence[str], args: Args, **
 def encoder_version(family: Family, patterns: Sequence[str], replacement: str | None, index: str) -> list[object]:
     """The version of the base's files that match `patterns`, and of the `replacement` that a flag gives for some."""
     args = family.args
-    source, options = pipeline_source(args)
+    source, options = pinned_source(args)
     versions = [model_version(source, "model_index.json", patterns, args, **options)]
     if is_single_file(args) and not family.flow_matching:  # then it holds the encoders too
         versions.append(model_version(args.pretrained_model_name_or_path, index, ["*"], args))
@@ -115,7 +115,11 @@ class DiskCache:
             )
         # A photo counts by its bytes, whatever its name or caption.
         digests = [photo.digest or sha256(Path(photo.name)) for photo in (key.photo, key.photo.mask) if photo]
-        return self.image_version, self.view_versions[view_class], vars(key) | {"photo": digests}
+        return (
+            self.image_version,
+            self.view_versions[view_class],
+            vars(key) | {"photo": [*digests, key.photo.background]},
+        )
 
     def path(self, key: CacheKey) -> Path:
         name = hashlib.sha256(repr(self.facts(key)).encode()).hexdigest()[:32]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from dreambooth_tools.basics.definitions import Args, Size
 from dreambooth_tools.basics.errors import UserError, blame
+from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import training_resolutions
@@ -95,3 +96,13 @@ def buckets_for(photo: Photo, buckets: Sequence[Size], args: Args) -> list[Size]
     filled = [size for size in sizes if covering_size(photo.size, size)[0] <= 1.1 * photo.size[0]]
     fallback = filled[0] if filled else sizes[-1]
     return [size if size in filled else fallback for size in sizes]
+
+
+def note_large_crops(photos: Sequence[Photo], buckets: Sequence[Size], args: Args) -> None:
+    lost = {}
+    for photo in photos:
+        bucket = buckets_for(photo, buckets, args)[0]
+        lost[photo.name] = 1 - math.prod(bucket) / math.prod(covering_size(photo.size, bucket))
+    names = [name for name, share in lost.items() if share > 0.45]  # 16:9 loses less to a square
+    if names:
+        note(f"left out: up to {max(lost.values()):.0%} of {counted(names, 'photo')}, cropped off to fit", names)

@@ -1,35 +1,27 @@
 """Captions, from files beside the images and from metadata files."""
 
-import csv
-import io
-import itertools
 import json
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-from dreambooth_tools.basics.definitions import KIB, MIB, Args
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
+from dreambooth_tools.basics.console import format_first_few
+from dreambooth_tools.basics.definitions import KIB, Args
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import is_valid_text, path_key, read_text
 from dreambooth_tools.basics.notes import counted, note
+from dreambooth_tools.basics.rows import MAX_METADATA_BYTES, column_key, read_rows
 from dreambooth_tools.basics.sequences import unique
-from dreambooth_tools.data.doubts import doubt
 from dreambooth_tools.data.images import IMAGE_SUFFIXES
-from dreambooth_tools.data.listing import images_in
+from dreambooth_tools.data.listing import doubt, not_included
 from dreambooth_tools.data.pair_names import names_of_pair
 from dreambooth_tools.options.parser import Parser
 
 MAX_CAPTION_BYTES = 64 * KIB
-MAX_METADATA_BYTES = 64 * MIB
 METADATA_NAMES = {"metadata.jsonl", "metadata.csv"}
 FILE_COLUMNS = ["file_name", "filename", "file", "image", "path"]
 CAPTION_COLUMNS = ["text", "caption", "prompt"]
 NO_COLUMN = "none"  # as --caption_column
 CAPTION_SUFFIXES = (".txt", ".caption")
-Rows = Iterator[tuple[int, dict[str, Any]]]  # each with the number of its line
 
 
 def add_flags(parser: Parser) -> None:
@@ -47,73 +39,27 @@ def caption_suffixes(args: Args) -> list[str]:
     return unique(filter(None, [args.caption_extension, *CAPTION_SUFFIXES]))
 
 
-def column_key(name: str) -> str:
-    """A column's name, whatever its case and spacing."""
-    return re.sub(r"[-\s]+", "_", name.strip().lower())
-
-
-def find_csv_header(path: Path, lines: list[str], file_columns: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The index, separator and columns of the header: the first line that names a file column and another."""
-    for index, line in enumerate(lines[:20]):
-        for separator in ",;\t|":
-            cells = next(csv.reader([line], delimiter=separator), [])
-            header = [column_key(cell).strip('"') for cell in cells]
-            names = set(header) - {""}
-            if len(names) > 1 and names.intersection(file_columns):
-                return index, separator, header
-    raise UserError(f"{path} has no header that names its columns. Begin it with the line: file_name,text")
-
-
-def read_csv(path: Path, text: str, file_columns: Sequence[str]) -> Rows:
-    lines = text.split("\n")
-    start, separator, header = find_csv_header(path, lines, file_columns)
-    for name, count in Counter(header).items():
-        if name and count > 1:
-            raise UserError(f"{path} has two columns called {name}. Rename one.")
-    body = io.StringIO("\n".join(lines[start + 1 :]))
-    rows = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
-    for cells in rows:
-        line = start + 1 + rows.line_num
-        if "".join(cells[len(header) :]).strip():
-            raise UserError(f"{path}, line {line}, has more cells than the header. Put quotes around the caption.")
-        if "".join(cells).strip():
-            row = itertools.zip_longest(header, cells, fillvalue="")
-            yield line, {name: cell for name, cell in row if name}
-
-
-def read_jsonl(path: Path, text: str) -> Rows:
-    for line, content in enumerate(text.split("\n"), start=1):
-        if not content.strip():
-            continue
-        with blame(f"Cannot parse {path}, line {line}", 'Write each line as {"file_name": "...", "text": "..."}.'):
-            row = json.loads(content, parse_int=str)
-            if not isinstance(row, dict):
-                raise ValueError("it is not an object")
-        yield line, {column_key(key): value for key, value in row.items()}
-
-
-def read_metadata(path: Path, image_column: str, caption_column: str | None) -> dict[Path, str]:
-    """The captions of a metadata file, by the path of their image."""
-    text = read_text(path, MAX_METADATA_BYTES)
-    file_columns = FILE_COLUMNS if image_column == "image" else [column_key(image_column), "file_name"]
-    with blame(f"Cannot parse {path}", "Check its quotes and the length of its captions."):
-        is_csv = path.suffix.lower() == ".csv"
-        rows = list(read_csv(path, text, file_columns) if is_csv else read_jsonl(path, text))
-
-    columns = {column for _, row in rows for column in row}
-    if caption_column == NO_COLUMN:
-        candidates = {""}
-    elif caption_column:
-        candidates = columns & {column_key(caption_column)}
-    else:
-        candidates = columns.intersection(CAPTION_COLUMNS) or columns.difference(file_columns)
-    if rows and len(candidates) != 1:
+def caption_column(columns: set[str], others: set[str], path: Path, args: Args) -> str:
+    """The column that is asked for, or has a usual name, or is the only one among the `others`. Empty for none."""
+    if args.caption_column == NO_COLUMN:
+        return ""
+    wanted = args.caption_column and column_key(args.caption_column)
+    found = columns & {wanted} if wanted else columns.intersection(CAPTION_COLUMNS) or others
+    if len(found) > 1 or (columns and wanted and not found):
         raise UserError(f"{path} has the columns {sorted(columns)}. Choose the captions with --caption_column.")
+    return min(found, default="")
 
+
+def read_metadata(path: Path, args: Args) -> dict[Path, str]:
+    """The captions of a metadata file, by the path of their image."""
+    file_columns = FILE_COLUMNS if args.image_column == "image" else [column_key(args.image_column), "file_name"]
+    rows = read_rows(path, file_columns)
+    columns = {column for _, row in rows for column in row}
+    of_captions = caption_column(columns, columns.difference(file_columns), path, args)
     captions: dict[Path, str] = {}
     for line, row in rows:
         name = next((row[column] for column in file_columns if row.get(column)), None)
-        caption = row.get(min(candidates)) or ""
+        caption = row.get(of_captions) or ""
         if not isinstance(name, str) or not isinstance(caption, str) or len(caption) > MAX_CAPTION_BYTES:
             raise UserError(f"{path}, line {line}: give a file_name and a caption, both plain text under 64 KiB.")
         if not is_valid_text(caption):
@@ -163,50 +109,46 @@ def match_by_stem(listed: dict[Path, str], images: Sequence[Path]) -> dict[Path,
     return matched
 
 
-def read_listed_captions(metadata: Sequence[Path], files: Sequence[Path], args: Args) -> dict[Path, str]:
-    """The captions in some metadata files, by their images among `files`."""
-    index = FileIndex(files)
-    listed: dict[Path, str] = {}
-    for source in metadata:
-        for path, caption in read_metadata(source, args.image_column, args.caption_column).items():
-            image = index.find(path) or path
-            if listed.setdefault(image, caption) != caption:
-                raise UserError(f"{source} gives {image} a second caption. Keep one.")
-    return listed if follows_earlier_rules(args) else match_by_stem(listed, images_in(files))
+def add_listed_captions(listed: dict[Path, str], source: Path, index: FileIndex, args: Args) -> None:
+    for path, caption in read_metadata(source, args).items():
+        image = index.find(path) or path
+        if listed.setdefault(image, caption) != caption:
+            raise UserError(f"{source} gives {image} a second caption. Keep one.")
 
 
-def check_absent_rows(listed: dict[Path, str], captions: dict[Path, str], args: Args) -> None:
+def check_absent_rows(listed: dict[Path, str], captions: dict[Path, str], folder: Path, args: Args) -> None:
     """A row without its image is a photo that was deleted, unless a photo that lacks a row may be that one."""
     absent = sorted(path for path in listed if not path.exists())
-    if not absent:
-        return
-    folders = {path.parent for path in absent}
-    has_lost_folder = not all(folder.exists() for folder in folders)
     unlisted = [path for path, caption in captions.items() if path not in listed and not caption]
-    if any(has_lost_folder or path.parent in folders for path in unlisted):
-        problem = "The metadata omits some photos, and names others that are not there"
-        doubt(args, problem, absent, "Mend its file names", "train without those captions")
-    else:
+    folders = {path.parent for path in absent}
+    has_lost_folder = not all(each.exists() for each in folders)
+    suspects = not_included((path for path in unlisted if has_lost_folder or path.parent in folders), folder, args)
+    if suspects:
+        problem = f"The metadata names {format_first_few(absent)}, which is not there, and omits some photos"
+        doubt(args, problem, suspects, "Mend its file names", "train without those captions")
+    elif absent:
         note(f"left out: {counted(absent, 'row')} of the metadata, for want of the image", absent)
+    if unlisted and not listed.keys().isdisjoint(captions):
+        note(f"assumed: the metadata omits {counted(unlisted, 'photo')} only for want of a caption", unlisted)
 
 
-def read_captions(files: Sequence[Path], listed: dict[Path, str], args: Args) -> dict[Path, str]:
-    """Each image's text: from the file beside it, with its lines, or else the one that the metadata has `listed`."""
-    index = FileIndex(files)
-    captions = {}
-    disputed = []
-    for image in images_in(files):
-        if follows_earlier_rules(args) and image.suffix.lower() not in IMAGE_SUFFIXES:
-            continue
-        texts = [read_text(path, MAX_CAPTION_BYTES) for path in map(index.find, sidecars_of(image, args)) if path]
-        texts = [text.strip() for text in (*texts, " ".join(listed.get(image, "").split())) if text.strip()]
-        captions[image] = texts[0] if texts else ""
-        if len({tuple(text.split()) for text in texts}) > 1:
-            disputed.append(image)
+def texts_of(image: Path, index: FileIndex, listed: dict[Path, str], args: Args) -> list[str]:
+    """Those of the files beside an image, with their lines, and then the one that the metadata has `listed`."""
+    texts = [read_text(path, MAX_CAPTION_BYTES) for path in map(index.find, sidecars_of(image, args)) if path]
+    return [text.strip() for text in (*texts, " ".join(listed.get(image, "").split())) if text.strip()]
+
+
+def read_captions(
+    images: Sequence[Path], index: FileIndex, listed: dict[Path, str], folder: Path, args: Args
+) -> dict[Path, str]:
+    """The first text of each image in a folder."""
+    texts = {image: texts_of(image, index, listed, args) for image in images}
+    disputed = [image for image in images if len({tuple(text.split()) for text in texts[image]}) > 1]
     if disputed:
         first, second, *_ = caption_suffixes(args)
         note(f"assumed: of two captions, that of the {first} (or else the {second}) file is meant", disputed)
-    check_absent_rows(listed, captions, args)
+    captions = {image: own[0] if own else "" for image, own in texts.items()}
+    check_absent_rows(listed, captions, folder, args)
     return captions
 
 

@@ -5,19 +5,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from dreambooth_tools.basics.archives import is_zip
 from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import read_png_text
-from dreambooth_tools.basics.sequences import unique
+from dreambooth_tools.basics.notes import counted, note
+from dreambooth_tools.data import captions
 from dreambooth_tools.data.caption_texts import interpret_captions
-from dreambooth_tools.data.captions import metadata_files, read_captions, read_listed_captions
 from dreambooth_tools.data.images import Photo, measure
-from dreambooth_tools.data.layouts import find_classes
-from dreambooth_tools.data.listing import folders_in_use, images_in, is_our_picture, list_files
-from dreambooth_tools.data.other_pictures import leave_out, separate_masks
-from dreambooth_tools.data.photos import with_subject
-from dreambooth_tools.data.subjects import Subject
+from dreambooth_tools.data.inventory import mask_role, stem_key
+from dreambooth_tools.data.listing import deciding_flag, images_in, is_our_picture, leave_out, list_files
+from dreambooth_tools.data.subjects import Subject, trigger_words_in
+from dreambooth_tools.data.tags import captions_of, with_captions, with_subject
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import NO_GENERATED_CLASS_IMAGES, generates_class_images, together_with, without
 
@@ -46,55 +45,52 @@ def class_image_settings(prompt: str, args: Args) -> dict[str, Any]:
     }
 
 
-def unfit_pictures(images: Sequence[Path], its_class: Subject, args: Args) -> list[Path]:
-    """This trainer's pictures that are no class images of this run. The user's own always are."""
-    settings = {key: str(value) for key, value in class_image_settings(its_class.prompt, args).items()}
-    unfit = []
-    for path in filter(is_our_picture, images):
-        text = read_png_text(path)
-        if args.reuse_class_images or not generates_class_images(args):
-            is_fit = "lora_scale" in text or follows_earlier_rules(args)
-        else:
-            is_fit = all(text.get(key) == value for key, value in settings.items())
-        if not is_fit:
-            unfit.append(path)
-    return unfit
+def is_of_this_run(picture: Path, its_class: Subject, args: Args) -> bool:
+    """For a picture that this trainer has made. The user's own always serve."""
+    text = read_png_text(picture)
+    if args.reuse_class_images or not generates_class_images(args):
+        return "lora_scale" in text
+    return all(text.get(key) == str(value) for key, value in class_image_settings(its_class.prompt, args).items())
 
 
-def class_files(its_class: Subject, args: Args) -> list[Path]:
-    """A class's captions and its images: up to the number asked for, or all where none are generated."""
-    folder = Path(its_class.folder)
-    if not folder.exists():
-        return []
-    files, _ = separate_masks(list_files(folder, its_class.flag, folders_in_use(args)), args)
-    unfit = unfit_pictures(images_in(files), its_class, args)
-    files = leave_out(files, unfit, "generated for another class prompt, base, size or way of sampling")
-    if not generates_class_images(args):
-        return files
-    surplus = set(images_in(files)[args.num_class_images :])
-    return [path for path in files if path not in surplus]
+def class_files(its_class: Subject, args: Args) -> tuple[list[Path], list[Path]]:
+    """All of a class's files, and its images: up to the number asked for, or all where none are generated."""
+    files = list_files(its_class.root, its_class.flag, args) if its_class.root.exists() else []
+    images = images_in(files)
+    stems = set(map(stem_key, images))
+    masks = [path for path in images if (role := mask_role(path, stems)) and role.kind != "photo"]
+    images = leave_out(images, masks, "named like a class image's mask")
+    unfit = [path for path in images if is_our_picture(path) and not is_of_this_run(path, its_class, args)]
+    images = leave_out(images, unfit, "generated for another class prompt, base, size or way of sampling")
+    return files, images[: args.num_class_images] if generates_class_images(args) else images
 
 
-def class_image_paths(args: Args) -> list[Path]:
-    """The class images that exist and are trained on."""
-    paths = []
-    for its_class in find_classes(args):
-        paths += images_in(class_files(its_class, args))
-    return paths
+def without_triggers(photos: list[Photo], subjects: Sequence[Subject]) -> list[Photo]:
+    """A caption with a word of the trigger would pull the LoRA away from that word, and gives way to the prompt."""
+    changed = {}
+    for photo in photos:
+        own = [photo.subject.prompt if trigger_words_in(each, subjects) else each for each in captions_of(photo)]
+        if photo.subject.prompt and tuple(own) != captions_of(photo):
+            changed[photo] = with_captions(photo, own)
+    if changed:
+        names = [photo.name for photo in changed]
+        note(f"left out: the captions of {counted(names, 'class image')}, which have a word of the trigger", names)
+    return [changed.get(photo, photo) for photo in photos]
 
 
-def find_class_photos(args: Args) -> list[Photo]:
-    """Those class images, checked, each with its caption and its class."""
-    photos = []
-    for its_class in find_classes(args):
-        files = class_files(its_class, args)
-        captions = read_captions(files, read_listed_captions(metadata_files(files), files, args), args)
-        if not (captions or generates_class_images(args)):
-            problem = f"{its_class.folder} holds no images, and none are generated into {its_class.flag}"
-            raise UserError(f"{problem}. Add some.")
-        own = interpret_captions([Photo(str(path), caption) for path, caption in captions.items()], args)
-        photos += [with_subject(photo, its_class) for photo in own]
-    return measure(photos)
+def find_class_photos(its_class: Subject, subjects: Sequence[Subject], args: Args) -> list[Photo]:
+    """A class's images that exist, checked, each with its caption."""
+    files, images = class_files(its_class, args)
+    if not (images or generates_class_images(args)):
+        raise UserError(f"{its_class.folder} holds no images, and none are generated into {its_class.flag}. Add some.")
+    index = captions.FileIndex(files)
+    listed: dict[Path, str] = {}
+    for source in captions.metadata_files(files):
+        captions.add_listed_captions(listed, source, index, args)
+    texts = captions.read_captions(images, index, captions.match_by_stem(listed, images), its_class.root, args)
+    photos = interpret_captions([Photo(str(path), text) for path, text in texts.items()], [its_class], args)
+    photos = without_triggers([with_subject(photo, its_class) for photo in photos], subjects)
+    return measure(photos, args.background)
 
 
 def number_of(path: Path) -> int:
@@ -110,14 +106,11 @@ def first_free_number(folder: Path) -> int:
     return max(used) + 1
 
 
-def missing_class_images(args: Args) -> list[Path]:
-    """Free names for the class images that have yet to be generated."""
-    if not generates_class_images(args):
-        return []
-    paths: list[Path] = []
-    for its_class in find_classes(args):
-        missing = args.num_class_images - len(images_in(class_files(its_class, args)))
-        if missing > 0:
-            first = first_free_number(Path(its_class.folder))
-            paths += [Path(its_class.folder, f"class-{number:05d}.png") for number in range(first, first + missing)]
-    return unique(paths)
+def free_names(its_class: Subject, count: int, args: Args) -> list[Path]:
+    """For the class images that are still to be generated."""
+    first = first_free_number(its_class.root)
+    paths = [its_class.root / f"class-{number:05d}.png" for number in range(first, first + count)]
+    if paths and (is_zip(its_class.folder) or deciding_flag(paths[0], its_class.root, args) == "exclude"):
+        problem = f"{its_class.flag} {its_class.folder} lacks {count} images, and is a ZIP or under --exclude"
+        raise UserError(f"{problem}. Give a folder for them, or add --no_generate_class_images.")
+    return paths

@@ -7,17 +7,18 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms, ImageColor, ImageFilter, ImageOps
 
 from dreambooth_tools.basics.console import progress_bar
 from dreambooth_tools.basics.definitions import Size
 from dreambooth_tools.basics.errors import UserError, blame, require
 from dreambooth_tools.basics.files import read_start, sha256
+from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.basics.sequences import threaded_map, unique
 from dreambooth_tools.data.subjects import Subject
 
@@ -25,6 +26,7 @@ MAX_PIXELS = 250_000_000  # above the 200 million of the largest phone sensors
 HEIC_SUFFIXES = {".heic", ".heif", ".hif"}
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".tif", ".tiff", ".bmp", ".gif", *HEIC_SUFFIXES}
 NO_PHOTO_SUFFIXES = {".txt", ".caption", ".npz", ".bak", ".orig", ".tmp", ".part", ".crdownload", ".thm", ".lrv"}
+BACKGROUNDS = ("white", "black", "grey")
 HEIC_START = rb"(?s).{4}ftyp(he[ivx]|m[is]f1)"
 IMAGE_START = rb"(?s)\xff\xd8\xff|\x89PNG|RIFF.{4}WEBP|GIF8[79]a|.{4}ftyp(he[ivx]|m[is]f1|avif)"
 
@@ -42,6 +44,7 @@ class Photo:
     subject: Subject = Subject("")  # a mask or a reference has the empty one
     references: tuple["Photo", ...] = ()  # the pictures that it is an edit of
     lines_up: bool = True  # of a reference: whether it is cropped as its photo is, or else seen whole
+    background: str = "white"  # what shows through where it is transparent
     marked_captions: tuple[str, ...] = ()  # if it has several, or any holds marks; see `tags`
 
     def source(self) -> IO[bytes] | str:
@@ -93,8 +96,8 @@ def to_8_bit_grey(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey.astype(np.uint8))
 
 
-def to_srgb(image: Image.Image) -> Image.Image:
-    """The image as a viewer shows it on a white page: 8 bits, sRGB, nothing transparent."""
+def to_srgb(image: Image.Image, background: str = "white") -> Image.Image:
+    """The image as a viewer shows it on a plain page: 8 bits, sRGB, nothing transparent."""
     profile = image.info.get("icc_profile")
     if image.mode == "F" or image.mode.startswith("I"):
         image = to_8_bit_grey(image)
@@ -109,7 +112,7 @@ def to_srgb(image: Image.Image) -> Image.Image:
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     image = image.convert("RGB")
     if alpha:
-        return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+        return Image.composite(image, Image.new("RGB", image.size, background), alpha)
     return image
 
 
@@ -122,23 +125,53 @@ def to_mask(image: Image.Image) -> Image.Image:
     return to_srgb(image).convert("L")
 
 
+def likeness_to_a_mask(path: Path) -> str:
+    """It is "clear" for a cut-out or black and white, "unclear" for greys or flat pure colours, or else "none"."""
+    image, _ = decode(Photo(str(path)), 64)
+    pixels = np.asarray(ImageOps.contain(image.convert("RGBA"), (256, 256), Image.Resampling.NEAREST))
+    colours = pixels[..., :3].reshape(-1, 3)
+    is_grey = np.ptp(colours, axis=1).max() < 16
+    is_pure = ((colours < 16) | (colours > 239)).all(axis=1)
+    is_flat = np.sort(np.unique(colours, axis=0, return_counts=True)[1])[-4:].sum() > 0.95 * len(colours)
+    if pixels[..., 3].min() < 255 or (is_grey and (is_flat or is_pure.mean() > 0.5)):
+        return "clear"
+    return "unclear" if is_grey or (is_flat and is_pure.any()) else "none"
+
+
+def visible_background(image: Image.Image) -> str:
+    """The first background that most of a transparent picture's outline shows on. A white logo has none on white."""
+    if not image.has_transparency_data:
+        return "white"
+    small = ImageOps.contain(image.convert("RGBA"), (512, 512), Image.Resampling.BOX)
+    alpha = np.asarray(small.getchannel("A"))
+    least_nearby = np.asarray(small.getchannel("A").filter(ImageFilter.MinFilter(3)))
+    outline = np.asarray(small, dtype=int)[(alpha > alpha.max() / 2) & (least_nearby <= alpha.max() / 2), :3]
+    hidden = {name: (np.abs(outline - ImageColor.getrgb(name)).max(axis=1) < 32).sum() for name in BACKGROUNDS}
+    return min(BACKGROUNDS, key=lambda name: max(hidden[name], len(outline) / 4))
+
+
 @lru_cache(maxsize=4)  # the crops of one photo are encoded in a row
-def load_image(photo: Photo, side: int, convert: Callable[[Image.Image], Image.Image] = to_srgb) -> Image.Image:
+def load_image(photo: Photo, side: int, is_mask: bool = False) -> Image.Image:
     """The photo as a viewer shows it, at no less than twice `side`, which leaves the last resize its quality."""
     image, _ = decode(photo, 2 * side)
-    image = convert(image)
+    image = to_mask(image) if is_mask else to_srgb(image, photo.background)
     return image.reduce(max(1, min(image.size) // (2 * side)))
 
 
-def with_size_and_digest(photo: Photo) -> Photo:
-    _, size = decode(photo, 64)
+def measured(photo: Photo, background: str) -> Photo:
+    image, size = decode(photo, 64)
     source = photo.source()
     digest = sha256(Path(source)) if isinstance(source, str) else hashlib.sha256(source.read()).hexdigest()
-    return replace(photo, size=size, digest=digest)
+    background = visible_background(image) if background == "auto" else background
+    return replace(photo, size=size, digest=digest, background=background)
 
 
-def measure(photos: Sequence[Photo]) -> list[Photo]:
+def measure(photos: Sequence[Photo], background: str = "auto") -> list[Photo]:
     """The photos with their sizes. Each is decoded to its end, so a truncated one is found before the model loads."""
-    measured = threaded_map(with_size_and_digest, photos, workers=min(4, os.cpu_count() or 1))
-    with progress_bar("Checking images", measured, total=len(photos), delay=2) as bar:
-        return list(bar)
+    results = threaded_map(partial(measured, background=background), photos, workers=min(4, os.cpu_count() or 1))
+    with progress_bar("Checking images", results, total=len(photos), delay=2) as bar:
+        photos = list(bar)
+    names = [photo.name for photo in photos if background == "auto" and photo.background != "white"]
+    if names:
+        note(f"assumed: a dark --background for {counted(names, 'transparent picture')}, faint on white", names)
+    return photos

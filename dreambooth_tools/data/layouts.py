@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dreambooth_tools.basics.archives import as_folder, is_zip
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame
-from dreambooth_tools.basics.files import is_valid_text
-from dreambooth_tools.basics.sequences import unique
-from dreambooth_tools.data.subjects import Subject, mentions
+from dreambooth_tools.basics.files import is_valid_text, matches_pattern
+from dreambooth_tools.data.subjects import Subject, mentions, words_of
 from dreambooth_tools.options.config import flag_name, parse_json, parse_pairs, read_tree
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import generates_class_images
 from dreambooth_tools.options.types import path_text, up_to
 
 CONCEPT_KEYS = ("instance_prompt", "instance_data_dir", "class_prompt", "class_data_dir", "repeats")
-RARER_KEYS = ("reference_dir", "mask_dir", "metadata_file")
+RARER_KEYS = ("trigger", "reference_dir", "mask_dir", "metadata_file")
 COUNTED_FOLDER = re.compile(r"(\d{1,4})_(.*\S.*)")  # sd-scripts' "<repeats>_<prompt>"
 
 
@@ -38,6 +38,13 @@ def add_flags(parser: Parser) -> None:
         None,
         "Folder of subjects as sd-scripts has them: '10_ohwx dog' and so on.",
         excludes=["dataset_name"],
+    )
+    add(
+        "--trigger",
+        str,
+        None,
+        "The trigger words that call the subject up. Default: all of --instance_prompt's that --class_prompt lacks.",
+        refused={"has no word. Give it one, such as sks": lambda args: args.trigger and not words_of(args.trigger)},
     )
     add("--repeats", up_to(10_000), 1, "Times that each photo counts in an epoch, times its subject's own.")
 
@@ -60,6 +67,7 @@ def concept_parser() -> Parser:
     add("--class_prompt", str, None, "")
     add("--class_data_dir", path_text, None, "")
     add("--repeats", up_to(10_000), 1, "")
+    add("--trigger", str, None, "")
     add("--reference_dir", list, None, "", type=path_text)
     add("--mask_dir", path_text, None, "")
     add("--metadata_file", path_text, None, "")
@@ -94,6 +102,7 @@ def parse_concept(entry: Iterable[tuple[Any, Any]], where: str, args: Args) -> S
         values["repeats"],
         class_prompt,
         classes,
+        given_trigger=values.get("trigger"),
         reference_dirs=tuple(values.get("reference_dir", ())),
         mask_dir=values.get("mask_dir"),
         metadata_file=values.get("metadata_file"),
@@ -135,14 +144,17 @@ def concept_folders(args: Args) -> list[str]:
     return folders
 
 
-def read_counted_folders(root: str, flag: str) -> list[Subject]:
+def read_counted_folders(root: str, flag: str, args: Args) -> list[Subject]:
     """The subjects or classes of sd-scripts' layout, in which a folder is named by its repeats and its prompt."""
     with blame(f"Cannot list {flag} {root}", "Check the path."):
-        folders = [path for path in sorted(Path(root).iterdir()) if path.is_dir()]
+        place = as_folder(root)
+        is_one_subjects_zip = is_zip(root) and place.name != Path(root).name and COUNTED_FOLDER.fullmatch(place.name)
+        folders = [place] if is_one_subjects_zip else [path for path in sorted(place.iterdir()) if path.is_dir()]
     subjects = []
     for folder in folders:
         match = COUNTED_FOLDER.fullmatch(folder.name)
-        if not match or int(match[1]) == 0:
+        is_excluded = any(matches_pattern(folder, pattern) for pattern in args.exclude or [])
+        if not match or int(match[1]) == 0 or is_excluded:
             continue
         if not is_valid_text(folder.name):
             raise UserError(f"The name of {folder} is not valid text, and so is no prompt. Rename it.")
@@ -158,7 +170,7 @@ def read_counted_folders(root: str, flag: str) -> list[Subject]:
 
 def with_reg_folders(subjects: list[Subject], args: Args) -> list[Subject]:
     """Give each subject the classes that its prompt names, or else those that no prompt names."""
-    classes = read_counted_folders(args.reg_data_dir, "--reg_data_dir")
+    classes = read_counted_folders(args.reg_data_dir, "--reg_data_dir", args)
     unnamed = [each for each in classes if not any(mentions(subject.prompt, each.trigger) for subject in subjects)]
     result = []
     for subject in subjects:
@@ -168,26 +180,34 @@ def with_reg_folders(subjects: list[Subject], args: Args) -> list[Subject]:
     return result
 
 
+def with_given_trigger(subject: Subject, trigger: str | None) -> Subject:
+    """The prompt is the caption of the photos that have none, and so gets the trigger as a caption would."""
+    trigger = " ".join((subject.given_trigger or trigger or "").split())
+    if not trigger:
+        return subject
+    subject = replace(subject, given_trigger=trigger)
+    prompt = subject.with_trigger(subject.prompt)
+    return replace(subject, prompt=prompt if subject.is_named_in(prompt) else f"{trigger}, {prompt}".strip(", "))
+
+
 def find_subjects(args: Args) -> list[Subject]:
     """What the run learns, however the options say it."""
     if args.concepts_list:
         subjects = read_concepts(args)
     else:
         if args.train_data_dir:
-            subjects = read_counted_folders(args.train_data_dir, "--train_data_dir")
+            subjects = read_counted_folders(args.train_data_dir, "--train_data_dir", args)
         elif args.dataset_name:
             subjects = [Subject(args.instance_prompt or "", args.dataset_name, "--dataset_name")]
         else:
             subjects = [Subject(args.instance_prompt or "", args.instance_data_dir, "--instance_data_dir")]
         classes = (Subject(args.class_prompt, args.class_data_dir, "--class_data_dir"),)
         subjects = [replace(subject, class_prompt=args.class_prompt, classes=classes) for subject in subjects]
+    if args.trigger and len({subject.prompt for subject in subjects}) > 1:
+        raise UserError("--trigger is for one subject. Give each subject its own trigger in --concepts_list.")
+    subjects = [with_given_trigger(subject, args.trigger) for subject in subjects]
     if args.reg_data_dir:
         return with_reg_folders(subjects, args)
     if args.with_prior_preservation:
         return subjects
     return [replace(subject, classes=()) for subject in subjects]
-
-
-def find_classes(args: Args) -> list[Subject]:
-    """The classes whose images are trained on, each once."""
-    return unique(its_class for subject in find_subjects(args) for its_class in subject.classes)

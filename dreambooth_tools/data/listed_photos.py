@@ -1,18 +1,18 @@
 """Photos and pairs from a listing whose cells are paths, as DiffSynth-Studio and musubi-tuner have them."""
 
-import json
 import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from dreambooth_tools.basics.archives import as_folder
 from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError, blame
-from dreambooth_tools.basics.files import is_valid_text, path_key, read_text
-from dreambooth_tools.basics.notes import counted, note
+from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.files import is_valid_text, path_key
+from dreambooth_tools.basics.rows import column_key, read_rows
 from dreambooth_tools.data import captions
 from dreambooth_tools.data.images import Photo
-from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
+from dreambooth_tools.data.listing import deciding_flag, leave_out, list_files
 
 Row = dict[str, Any]
 LISTING_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.json")
@@ -21,7 +21,7 @@ REFERENCE_COLUMNS = ("edit_image", "kontext_images", "control_path", "control_im
 
 def listing_path(args: Args) -> Path | None:
     source = args.dataset_name or args.instance_data_dir
-    paths = [Path(source), *(Path(source, name) for name in LISTING_NAMES)] if source else []
+    paths = [Path(source), *(as_folder(source) / name for name in LISTING_NAMES)] if source else []
     return next(
         (path for path in paths if path.is_file() and path.suffix.lower() in (".csv", ".json", ".jsonl")), None
     )
@@ -29,23 +29,13 @@ def listing_path(args: Args) -> Path | None:
 
 def result_columns(args: Args) -> list[str]:
     if args.image_column != "image":
-        return [captions.column_key(args.image_column)]
+        return [column_key(args.image_column)]
     return [*captions.FILE_COLUMNS, "image_path"]
-
-
-def read_rows(path: Path, args: Args) -> list[Row]:
-    text = read_text(path, captions.MAX_METADATA_BYTES)
-    with blame(f"Cannot parse {path}", "Give it a row for each photo, with that one's path under 'image'."):
-        if path.suffix.lower() == ".json":
-            return [{captions.column_key(key): value for key, value in dict(row).items()} for row in json.loads(text)]
-        if path.suffix.lower() == ".csv":
-            return [row for _, row in captions.read_csv(path, text, result_columns(args))]
-        return [row for _, row in captions.read_jsonl(path, text)]
 
 
 def columns_called(name: str, columns: Any) -> list[str]:
     """A column, and its numbered twins in their order: control_path_0."""
-    pattern = rf"{re.escape(captions.column_key(name))}(_?\d+)?"
+    pattern = rf"{re.escape(column_key(name))}(_?\d+)?"
     return sorted((each for each in columns if re.fullmatch(pattern, each)), key=lambda each: (len(each), each))
 
 
@@ -53,7 +43,7 @@ def listed_columns(args: Args) -> set[str]:
     """Those of the photos' listing, if they have one that can be read."""
     path = listing_path(args)
     with suppress(UserError):
-        return {column for row in read_rows(path, args) for column in row} if path else set()
+        return {name for _, row in read_rows(path, result_columns(args)) for name in row} if path else set()
     return set()
 
 
@@ -83,33 +73,15 @@ def paths_in(row: Row, columns: list[str], listing: Path) -> list[Path]:
     ]
 
 
-def caption_column(columns: set[str], listing: Path, args: Args) -> str:
-    if args.caption_column == captions.NO_COLUMN:
-        return ""
-    wanted = [captions.column_key(args.caption_column)] if args.caption_column else captions.CAPTION_COLUMNS
-    found = columns.intersection(wanted)
-    if len(found) > 1 or (args.caption_column and not found):
-        raise UserError(f"{listing} has the columns {sorted(columns)}. Choose the captions with --caption_column.")
-    return min(found, default="")
-
-
-def note_unlisted(photos: list[Photo], folder: Path, args: Args) -> None:
-    used = {path_key(Path(each.name)) for photo in photos for each in (photo, *photo.references)}
-    others = images_in(list_files(folder, "--dataset_name", folders_in_use(args)))
-    others = [path for path in others if path_key(path) not in used]
-    if others:
-        note(f"left out: {counted(others, 'picture')}, not in the listing", others)
-
-
 def listed_photos(listing: Path, args: Args) -> list[Photo]:
-    rows = read_rows(listing, args)
+    rows = [row for _, row in read_rows(listing, result_columns(args))]
     columns = {column for row in rows for column in row}
     for name in args.cond_image_column or []:
         if not columns_called(name, columns):
             raise UserError(f"--cond_image_column {name} is not in {listing}. Choose from {sorted(columns)}.")
     of_references = [column for name in args.cond_image_column or [] for column in columns_called(name, columns)]
     of_results = [column for column in result_columns(args) if column in columns][:1]
-    of_captions = caption_column(columns, listing, args)
+    of_captions = captions.caption_column(columns, set(), listing, args)
 
     photos = []
     for number, row in enumerate(rows or [{}], start=1):
@@ -120,7 +92,13 @@ def listed_photos(listing: Path, args: Args) -> list[Photo]:
             raise UserError(f"{listing}, row {number}: give one picture in --image_column, and a plain caption.")
         if of_references and not references:
             raise UserError(f"{listing}, row {number}, has no reference. Fill or drop it.")
-        photos.append(Photo(str(results[0]), " ".join(caption.split()), references=references))
+        root = listing.parent if results[0].is_relative_to(listing.parent) else results[0].parent
+        if deciding_flag(results[0], root, args) != "exclude":
+            photos.append(Photo(str(results[0]), " ".join(caption.split()), references=references))
     if listing != Path(args.dataset_name or args.instance_data_dir):
-        note_unlisted(photos, listing.parent, args)
+        used = {path_key(Path(each.name)) for photo in photos for each in (photo, *photo.references)}
+        files = list_files(listing.parent, "--dataset_name", args)
+        leave_out(files, [path for path in files if path_key(path) not in used], "not in the listing")
+    if not photos:
+        raise UserError(f"--exclude leaves no row of {listing}. Mend it.")
     return photos

@@ -1,4 +1,4 @@
-"""Pairs that lie in one folder, and are told by the endings of their names: a_start.png and a_end.png."""
+"""Pairs that are told by their names: a_start.png and a_end.png, or before/a.png and after/a.png."""
 
 import re
 from argparse import ArgumentTypeError
@@ -9,11 +9,12 @@ from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import path_key
-from dreambooth_tools.data.listing import images_in
+from dreambooth_tools.data.listing import doubt, not_included, patterns_for
 
 BEFORE = ("before", "start", "input", "in", "source", "src", "original", "orig", "old")
 CONTROL = ("control", "cond", "condition", "ref", "reference")  # on a base that cannot edit, these are by-products
 AFTER = ("after", "end", "output", "out", "target", "tgt", "dst", "result", "edit", "edited", "new")
+TO_EDIT = "To learn an edit, give the pictures from before it to --reference_dir"
 
 
 def endings_text(text: str) -> str:
@@ -59,17 +60,55 @@ def match_pairs(images: Sequence[Path], endings: str) -> dict[Path, list[Path]]:
     return pairs
 
 
-def unpaired(images: Sequence[Path], pairs: dict[Path, list[Path]]) -> list[Path]:
-    paired = {path for result, references in pairs.items() for path in (result, *references)}
-    return [path for path in images if path not in paired and not path.stem.lower().endswith("masklabel")]
+def are_mostly_pairs(images: Sequence[Path], endings: str) -> bool:
+    paired = {path for result, references in match_pairs(images, endings).items() for path in (result, *references)}
+    alone = [path for path in images if path not in paired and not path.stem.lower().endswith("masklabel")]
+    return len(alone) < 0.25 * len(images)
 
 
-def separate_references(files: Sequence[Path], args: Args) -> tuple[list[Path], dict[Path, list[Path]]]:
-    """The files without the references among them, and each result's references."""
-    pairs = match_pairs(images_in(files), args.pair_endings)
-    alone = unpaired(images_in(files), pairs)
+def in_order_of_pairs(photos: list[Path], pairs: dict[Path, list[Path]], endings: str) -> list[Path]:
+    alone = [path for path in photos if path not in pairs]
     if alone:
-        problem = f"Under --pair_endings {args.pair_endings}, these belong to no pair: {format_first_few(alone)}"
-        raise UserError(f"{problem}. Add the other half of each, or move them away.")
-    references = {path for paths in pairs.values() for path in paths}
-    return [*pairs, *(path for path in files if path not in references and path not in pairs)], pairs
+        problem = f"Under --pair_endings {endings}, these belong to no pair: {format_first_few(alone)}"
+        raise UserError(f"{problem}. Add the other half of each, or add --exclude {patterns_for(alone)} for them.")
+    return list(filter(set(photos).__contains__, pairs))
+
+
+def check_twins(texts: dict[Path, str], folder: Path, args: Args) -> None:
+    """Stop where the pictures come in twos that differ by one word, whichever it is, and only one has a caption."""
+    groups: dict[tuple[str, ...], dict[str, Path]] = {}  # by all the words of a name but one, and then by that one
+    for path in texts:
+        words = re.findall(r"\d+|[^\W\d_]+", path.relative_to(folder).with_suffix("").as_posix().casefold())
+        groups.setdefault(tuple(words), {})[""] = path
+        for index, word in enumerate(words):
+            groups.setdefault((*words[:index], *words[index + 1 :]), {})[word] = path
+    twins: dict[tuple[str, str], list[Path]] = {}  # the uncaptioned ones, by their word and their twins' word
+    for group in groups.values():
+        captioned = [word for word, path in group.items() if texts[path]]
+        for word in group.keys() - captioned if len(captioned) == 1 else ():
+            twins.setdefault((word, captioned[0]), []).append(group[word])
+    for (before, after), paths in sorted(twins.items(), key=lambda item: (-len(item[1]), item[0]))[:1]:
+        is_most = len(paths) > 1 and len(paths) >= 0.75 * sum(map(bool, texts.values()))
+        if is_most and not_included(paths, folder, args):
+            are_endings = before and are_mostly_pairs(list(texts), f"{before},{after}")
+            remedy = TO_EDIT + (f", or add --pair_endings {before},{after}" if are_endings else "")
+            problem = "These look like halves of pairs, since each has a twin with a caption"
+            doubt(args, problem, not_included(paths, folder, args), remedy, "train on all as plain photos")
+
+
+def check_suggested_pairs(images: list[Path], can_edit: bool, args: Args) -> None:
+    """Stop where the names of the files or of their folders are the usual ones of pairs."""
+    befores = (*BEFORE, *CONTROL) if can_edit else BEFORE
+    afters = (*AFTER, "", "image") if can_edit else AFTER
+    as_endings = []  # before/a.png as a_before.png
+    for image in map(Path.absolute, images):
+        as_endings.append(image.parent.with_name(f"{image.stem}_{image.parent.name.rstrip('s')}{image.suffix}"))
+    for paths in (images, as_endings):
+        words = " ".join(path.stem.lower() for path in paths)
+        originals = dict(zip(paths, images, strict=True))
+        for endings in (f"{one},{other}" for one in befores if one in words for other in afters if other in words):
+            if are_mostly_pairs(paths, endings):
+                halves = [originals[path] for own in match_pairs(paths, endings).values() for path in own]
+                remedy = TO_EDIT + (f", or add --pair_endings {endings}" if paths is images else "")
+                doubt(args, "These are named like pairs", halves, remedy, "train on all as plain photos")
+                return

@@ -5,24 +5,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from dreambooth_tools.basics.archives import as_folder
 from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import path_key, sha256
-from dreambooth_tools.basics.notes import counted, note, refuse
+from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.data.buckets import has_same_shape
-from dreambooth_tools.data.doubts import doubt
 from dreambooth_tools.data.images import Photo, decode, measure, to_mask
-from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
-from dreambooth_tools.data.pair_names import endings_text
+from dreambooth_tools.data.layouts import find_subjects
+from dreambooth_tools.data.listed_photos import REFERENCE_COLUMNS, columns_called, listed_columns
+from dreambooth_tools.data.listing import deciding_flag, doubt, images_in, list_files, not_included
+from dreambooth_tools.data.pair_names import are_mostly_pairs, check_suggested_pairs, endings_text
 from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.rules import lists_subjects
+from dreambooth_tools.options.rules import has_pairs, lists_subjects
 from dreambooth_tools.options.types import path_text
 
+CERTAIN = ("start,end", "condlabel,")  # the endings of hosted trainers' pairs, and of OneTrainer's
 MOST_REFERENCES = 10  # that are looked for under numbered names
 
 
@@ -58,6 +60,9 @@ def add_flags(parser: Parser) -> None:
         excludes=["reference_dir", "cond_image_column", *class_images],
     )
     add(
+        "--crop_references", bool, False, "Crop a reference of another shape with its photo, and do not show it whole."
+    )
+    add(
         "--paired_concepts",
         bool,
         False,
@@ -71,12 +76,11 @@ class Namesakes:
     """The images in a flag's folder, for finding those that are named like a photo. Another suffix will do."""
 
     def __init__(self, folder: str, flag: str, args: Args) -> None:
-        self.folder = Path(folder)
+        self.folder = as_folder(folder)
         self.flag = flag
-        self.args = args
         self.has_subjects = lists_subjects(args) and flag in ("--mask_dir", "--reference_dir")  # each in a subfolder
         self.by_stem: dict[str, list[Path]] = {}
-        self.unused = dict.fromkeys(images_in(list_files(self.folder, flag, folders_in_use(args))))
+        self.unused = dict.fromkeys(images_in(list_files(self.folder, flag, args)))
         for path in self.unused:
             self.by_stem.setdefault(path_key(path.with_suffix("")), []).append(path)
 
@@ -84,14 +88,15 @@ class Namesakes:
         if photo.opener:
             return self.folder / str(row)
         path = Path(photo.name).with_suffix("")
-        root = Path(photo.subject.folder).parent if self.has_subjects else Path(photo.subject.folder)
+        root = photo.subject.root.parent if self.has_subjects else photo.subject.root
         return self.folder / (path.relative_to(root) if path.is_relative_to(root) else path.name)
 
     def find(self, stem: Path, photo: Photo, noun: str) -> Photo | None:
         paths = self.by_stem.get(path_key(stem), [])
         paths = [path for path in paths if path.suffix == Path(photo.name).suffix] or paths
         if len(paths) > 1:
-            refuse(self.args, f"Each of {format_first_few(paths)} could be the {noun} of {photo.name}. Keep one.")
+            problem = f"Each of {format_first_few(paths)} could be the {noun} of {photo.name}"
+            raise UserError(f"{problem}. Keep one, or give the others to --exclude.")
         if not paths:
             return None
         self.unused.pop(paths[-1], None)
@@ -159,12 +164,12 @@ def with_references_by_name(photos: Sequence[Photo], flag: str, args: Args) -> l
 
 def with_measured_references(photos: Sequence[Photo], args: Args) -> list[Photo]:
     """A reference of its photo's shape shares the crop, so that the two line up. Any other is seen whole."""
-    measured = iter(measure([reference for photo in photos for reference in photo.references]))
+    measured = iter(measure([reference for photo in photos for reference in photo.references], args.background))
     result = []
     for photo in photos:
         references = []
         for reference in itertools.islice(measured, len(photo.references)):
-            lines_up = has_same_shape(reference.size, photo.size) or follows_earlier_rules(args)
+            lines_up = has_same_shape(reference.size, photo.size) or args.crop_references
             references.append(replace(reference, lines_up=lines_up))
         result.append(replace(photo, references=tuple(references)))
     whole = [reference.name for photo in result for reference in photo.references if not reference.lines_up]
@@ -188,8 +193,35 @@ def with_references(photos: Sequence[Photo], flag: str, args: Args) -> list[Phot
         raise UserError(f"There is no instruction for {format_first_few(without_instruction)}. {remedy}.")
 
     sidecars = [Path(reference.name).with_suffix(".txt") for photo in photos for reference in photo.references]
-    sidecars = [path for path in sidecars if path.is_file()]
+    sidecars = [path for path in sidecars if path.is_file() and deciding_flag(path, path.parent, args) != "exclude"]
     if sidecars and not any(photo.caption for photo in photos):
         remedy = "Move instructions beside the edited photos"
         doubt(args, "Captions lie beside the references", sidecars, remedy, "train without those captions")
     return photos
+
+
+def find_pairs(args: Args, can_edit: bool) -> dict[str, Any]:
+    """The options that say so, if the files leave no doubt."""
+    subjects = find_subjects(args)
+    if any(subject.reference_dirs for subject in subjects):
+        return {"paired_concepts": True}
+    if has_pairs(args):
+        return {}
+    columns = [name for name in REFERENCE_COLUMNS if columns_called(name, listed_columns(args))]
+    if columns and (args.keep_doubtful_pictures or not can_edit):
+        remedy = "Choose a base that edits, and name the column with --cond_image_column"
+        doubt(args, "The listing has references for editing", columns, remedy, "train on plain photos")
+    elif columns:
+        note(f"found: pairs, whose references are in the column {columns[0]}")
+        return {"cond_image_column": columns}
+
+    unsettled = []
+    for subject in subjects:
+        own = images_in(list_files(subject.root, subject.flag, args)) if subject.root.is_dir() else []
+        unsettled += not_included(own, subject.root, args)
+    for endings in CERTAIN if can_edit and not args.keep_doubtful_pictures else ():
+        if are_mostly_pairs(unsettled, endings):
+            note(f"found: pairs, by the endings of their names (--pair_endings {endings})")
+            return {"pair_endings": endings}
+    check_suggested_pairs(unsettled, can_edit, args)
+    return {}

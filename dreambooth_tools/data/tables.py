@@ -8,14 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from dreambooth_tools.basics.archives import as_folder
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame, require
-from dreambooth_tools.basics.notes import counted, note, refuse
+from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.data.captions import CAPTION_COLUMNS, NO_COLUMN
-from dreambooth_tools.data.doubts import doubt
-from dreambooth_tools.data.folders import folder_photos
 from dreambooth_tools.data.images import Photo
-from dreambooth_tools.data.listing import folders_in_use, images_in, list_files
+from dreambooth_tools.data.listing import doubt, images_in
 from dreambooth_tools.data.pair_names import AFTER, BEFORE, CONTROL
 from dreambooth_tools.data.subjects import mentions
 from dreambooth_tools.options.hub import hub_options
@@ -32,10 +31,9 @@ def add_flags(parser: Parser) -> None:
     add("--dataset_config_name", str, None, "Which configuration of that data set.", idle=without("dataset_name"))
 
 
-def load_train_split(args: Args, files: Sequence[Path]) -> Any:
+def load_train_split(name: str, files: Sequence[Path], args: Args) -> Any:
     """The rows to train on. `files` are those of a local data set."""
     datasets = require("datasets", "datasets", "--dataset_name")
-    name = args.dataset_name
     tables = [path for path in files if path.suffix == ".parquet" and path.stem != "metadata"]
     tables = [path for path in tables if mentions(str(path.relative_to(name)), "train")] or tables
     with blame(f"Cannot load --dataset_name {name}", "Check the name and --dataset_config_name."):
@@ -72,7 +70,7 @@ def column_photos(rows: Any, flag: str, column: str, label: str, args: Args) -> 
         if cell["bytes"]:
             return io.BytesIO(cell["bytes"])
         if "://" not in cell["path"]:
-            beside = Path(args.dataset_name, cell["path"])
+            beside = as_folder(args.dataset_name) / cell["path"]
             return str(beside) if beside.is_file() else cell["path"]
         with xopen(cell["path"], "rb", download_config=DownloadConfig(token=args.hub_token)) as file:  # as in a zip
             return io.BytesIO(file.read())
@@ -98,15 +96,15 @@ def check_further_pictures(rows: Any, args: Args) -> None:
         note(f"left out: {counted(further, 'further column')} of pictures", further)
 
 
-def dataset_photos(args: Args) -> list[Photo]:
-    """The images of --dataset_name."""
-    folder = Path(args.dataset_name)
-    files = list_files(folder, "--dataset_name", folders_in_use(args)) if folder.is_dir() else []
+def is_folder_of_images(files: Sequence[Path], args: Args) -> bool:
+    """Such a data set is read as any folder is, since `datasets` would drop some images by their names or formats."""
     has_tables = any(path.suffix in (".parquet", ".arrow", ".tar") for path in files)
-    if images_in(files) and not (has_tables or args.dataset_config_name or args.cond_image_column):
-        return folder_photos(folder, "--dataset_name", args)  # `datasets` would drop some by their names or formats
+    return bool(images_in(files)) and not (has_tables or args.dataset_config_name or args.cond_image_column)
 
-    rows = load_train_split(args, files)
+
+def dataset_photos(folder: Path, files: Sequence[Path], args: Args) -> list[Photo]:
+    """The images of --dataset_name. The folder and its files are those of a local data set."""
+    rows = load_train_split(str(folder) if folder.exists() else args.dataset_name, files, args)
     columns = [("image_column", args.image_column), ("caption_column", args.caption_column)]
     for flag, column in columns + [("cond_image_column", name) for name in args.cond_image_column or []]:
         if column not in (None, NO_COLUMN, *rows.column_names):
@@ -115,7 +113,7 @@ def dataset_photos(args: Args) -> list[Photo]:
     unused = [column for column in rows.column_names if column in CAPTION_COLUMNS]
     if unused and not args.caption_column:
         remedy = f"Add --caption_column {unused[0]} to train on them, or --caption_column {NO_COLUMN} not to."
-        refuse(args, f"The captions of --dataset_name {args.dataset_name} would go unused. {remedy}")
+        raise UserError(f"The captions of --dataset_name {args.dataset_name} would go unused. {remedy}")
     captions = list(rows[args.caption_column]) if args.caption_column in rows.column_names else [""] * len(rows)
     if not captions or not all(isinstance(caption, str | None) for caption in captions):
         raise UserError("--dataset_name is empty, or its --caption_column is not plain text. Choose another.")

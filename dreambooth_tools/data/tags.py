@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.seeds import hash_of, uniform
 from dreambooth_tools.data.images import Photo
-from dreambooth_tools.data.subjects import Subject, mentions
+from dreambooth_tools.data.subjects import Subject, words_of
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.types import SHARE, WHOLE, up_to
 
@@ -54,6 +53,12 @@ def with_captions(photo: Photo, captions: Sequence[str]) -> Photo:
     return replace(photo, caption=first, marked_captions=() if marked == (first,) else marked)
 
 
+def with_subject(photo: Photo, subject: Subject) -> Photo:
+    """The photo with its subject, and with the trigger filled into its captions."""
+    captions = [subject.with_trigger(caption) for caption in captions_of(photo)]
+    return with_captions(replace(photo, subject=subject), captions)
+
+
 def count_variants(photos: Sequence[Photo], args: Args) -> int:
     """A variant is one of a photo's captions, in one of the few arrangements of its tags."""
     return args.caption_variants * max(len(captions_of(photo)) for photo in photos)
@@ -70,7 +75,7 @@ def split_kept_tags(caption: str, subject: Subject, args: Args) -> tuple[list[st
         first, free, last, *_ = [*caption.split(KEPT_MARK, 2), ""]
         return split_tags(first), split_tags(free), split_tags(last)
     tags = split_tags(caption)
-    opens_with_trigger = args.prepend_trigger and tags[:1] == [subject.trigger]
+    opens_with_trigger = args.prepend_trigger and tags[:1] in ([subject.trigger], [subject.description])
     fixed = max(args.keep_tokens, 1 if opens_with_trigger else 0)
     return tags[:fixed], tags[fixed:], []
 
@@ -83,10 +88,9 @@ def arrange_tags(photo: Photo, variant: int, args: Args, key: tuple[object, ...]
     if not varies_tags(args):
         return without_marks(caption)
     first, free, last = split_kept_tags(caption, photo.subject, args)
-    key_words = photo.subject.key_words if args.prepend_trigger and not follows_earlier_rules(args) else []
     kept = {}
     for index, tag in enumerate(free, start=len(first)):
-        has_trigger = any(mentions(tag, word) for word in key_words)
+        has_trigger = args.prepend_trigger and words_of(tag) & photo.subject.trigger_words
         if has_trigger or uniform(*key, arrangement, index, "drop") >= args.caption_tag_dropout_rate:
             kept[index] = tag
     order = (

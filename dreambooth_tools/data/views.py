@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dreambooth_tools.basics.definitions import Size
 from dreambooth_tools.data.buckets import covering_size, size_of_that_area
-from dreambooth_tools.data.images import Photo, load_image, to_mask
+from dreambooth_tools.data.images import Photo, load_image
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class View:
         pixels = self.crop(image, Image.Resampling[interpolation.upper()]) * 2 - 1
         if not self.photo.mask:
             return pixels, None
-        mask = load_image(self.photo.mask, max(self.size), to_mask)
+        mask = load_image(self.photo.mask, max(self.size), is_mask=True)
         return pixels, self.crop(mask, Image.Resampling.BILINEAR)
 
 

@@ -18,6 +18,7 @@ from dreambooth_tools.basics.console import format_first_few, say, warn
 from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.basics.errors import UserError, require
 from dreambooth_tools.data.images import Photo
+from dreambooth_tools.data.training_set import TrainingSet
 from dreambooth_tools.data.views import PromptKey, View
 from dreambooth_tools.families.original_names import Rules
 from dreambooth_tools.families.tokens import by_reference, count_tokens, stack_text
@@ -50,7 +51,7 @@ FLOW_FLAGS = {
 CFG_FLAGS = {"validation_negative_prompt"}
 SD_FLAGS = {"clip_skip", "pretrained_vae_model_name_or_path", "output_kohya_format", "validation_sampler"}
 PAIR_FLAGS = {"reference_dir", "cond_image_column", "pair_endings", "paired_concepts"}
-EDITING_FLAGS = PAIR_FLAGS | {"validation_image", "validation_reference_dir"}
+EDITING_FLAGS = PAIR_FLAGS | {"crop_references", "validation_image", "validation_reference_dir"}
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class Family:
     has_processor: ClassVar[bool] = False  # for pictures; transformers loads none without torchvision
     encoder_flags: ClassVar[dict[str, str]] = {}  # the flag that names each text encoder's own file
     text_width_key: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
+    clip_layer: ClassVar[int] = 2  # the one that is read without --clip_skip, counted from the end as in A1111
     latents_per_patch: ClassVar[int | None] = None  # latent pixels that the denoiser takes side by side
     is_host_bound: ClassVar[bool] = False  # whether one picture leaves a GPU idle, so that a batch comes cheap
     modulation: ClassVar[tuple[str, ...]] = ()  # within a block, the large layers that turn the time into its scales
@@ -218,6 +220,11 @@ class Family:
         if len(references) > 1 and not cls.takes_several_references:
             remedy = "Keep one, or choose FLUX.2, or Qwen-Image-Edit from 2509 on."
             raise UserError(f"A {cls.pipeline} takes only one reference for a picture, and not {names}. {remedy}")
+
+    @classmethod
+    def check_data(cls, data: TrainingSet) -> None:
+        for photo in data.photos:
+            cls.check_references(photo.references)
 
     @classmethod
     def config_in_file(cls, tensors: Tensors) -> dict[str, Any]:
@@ -397,3 +404,13 @@ class Family:
     def kohya_header(self) -> dict[str, str]:
         """What tells A1111 which models the LoRA is for."""
         return {}
+
+    def a1111_settings(self, sample: Sample) -> dict[str, float]:
+        """Its CFG scale counts from 1, and Forge has a field of its own for the guidance that a model embeds."""
+        is_guided = "validation_negative_prompt" in self.flags
+        settings = {"CFG scale": max(1, sample.guidance_scale + 1 - self.no_guidance) if is_guided else 1}
+        if self.denoiser.config.get("guidance_embeds"):
+            settings["Distilled CFG Scale"] = sample.guidance_scale
+        if self.args.clip_skip:
+            settings["Clip skip"] = self.clip_layer + self.args.clip_skip
+        return settings

@@ -32,6 +32,7 @@ BUILT_IN_FAMILIES: tuple[type[Family], ...] = (
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Model")
+    add("--distilled", bool, None, "Whether a Z-Image base is Turbo. Default: as its files or its name say.")
     add("--clip_skip", WHOLE, None, "CLIP layers to skip, as diffusers counts: 1 here is 2 in A1111.")
     add("--max_sequence_length", up_to(8192), None, "Prompt length in tokens (flow models). Default: the pipeline's.")
     add(

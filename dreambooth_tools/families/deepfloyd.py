@@ -9,12 +9,11 @@ from torch import Tensor
 from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.data.class_images import missing_class_images
 from dreambooth_tools.data.images import Photo, load_image, measure
+from dreambooth_tools.data.training_set import TrainingSet
 from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import CFG_FLAGS, DDPM_FLAGS, QKVO, Family, Sample
 from dreambooth_tools.families.stable_diffusion import StableDiffusion
-from dreambooth_tools.options.values import with_values
 
 
 class DeepFloydIF(Family):
@@ -59,11 +58,14 @@ class DeepFloydIFStage2(DeepFloydIF):
         super().check_options(args)
         if (args.validation_prompt or args.final_validation_prompt) and not args.validation_images:
             raise UserError("IF stage II samples by enlarging pictures. Give some with --validation_images.")
-        if missing_class_images(with_values(args, cls.defaults)):
-            raise UserError(
-                "IF stage II cannot generate class images. Fill --class_data_dir up to --num_class_images."
-            )
         measure([Photo(path) for path in args.validation_images or []])
+
+    @classmethod
+    def check_data(cls, data: TrainingSet) -> None:
+        super().check_data(data)
+        if data.missing_class_images:
+            remedy = "Fill --class_data_dir up to --num_class_images."
+            raise UserError(f"IF stage II cannot generate class images. {remedy}")
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
         inputs = noisy.repeat(1, 2, 1, 1)

@@ -109,6 +109,7 @@ class StableDiffusion(ClipUNetFamily):
     """Stable Diffusion 1 and 2."""
 
     pipeline = "StableDiffusionPipeline"
+    clip_layer = 1
     guidance = 7.5
     clip_names = ("text_encoder",)
     flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS | {"tokenizer_max_length", "text_encoder_use_attention_mask"}

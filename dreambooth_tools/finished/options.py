@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,9 @@ from dreambooth_tools.options.config import parse_pairs, read_config
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import has_pairs
 from dreambooth_tools.options.types import BATCH_SIZE, path_text, up_to
-from dreambooth_tools.options.values import make_options, with_values
+from dreambooth_tools.options.values import flags_of, make_options, with_values
+from dreambooth_tools.run.checkpoints import read_state
+from dreambooth_tools.run.paths import states_in
 from dreambooth_tools.setup.flags import add_library_flags
 from dreambooth_tools.validation.samples import has_pictures_to_edit
 from dreambooth_tools.validation.scores import DEFAULT_SUBJECT_MODEL, subject_model
@@ -44,6 +47,7 @@ LOADING_FLAGS = (
     "prediction_type",
     "zero_terminal_snr",
     "clip_skip",
+    "distilled",
     "cache_dir",
     "mixed_precision",
     "gpu_memory_gb",
@@ -130,9 +134,46 @@ def parse_with_overrides(parser: Parser, argv: Sequence[str] | None, allowed: Se
     return args
 
 
-def read_run_options(run: Path) -> Args:
+def configs_in(folder: Path) -> list[Path]:
+    return [folder / name for name in CONFIG_NAMES if read_run_config(folder / name)]
+
+
+def folder_of_run(folder: Path) -> Path:
+    """The output folder, given that itself or a folder in it, such as best."""
+    return folder.resolve().parent if not configs_in(folder) and configs_in(folder.resolve().parent) else folder
+
+
+def working_folder(run: Path, output_dir: str) -> Path | None:
+    """Where the run was started: as far above it as its own relative name says, or else as its state records."""
+    parts = Path(output_dir).parts
+    here = run.resolve()
+    if not Path(output_dir).is_absolute() and here.parts[len(here.parts) - len(parts) :] == parts:
+        return Path(*here.parts[: len(here.parts) - len(parts)])
+    for state in [run, *(folder for _, folder in reversed(states_in(run)))]:
+        with suppress(OSError, ValueError, KeyError):
+            return Path(read_state(state)["working_folder"])
+    return None
+
+
+def with_paths_of_the_run(args: Args, run: Path) -> Args:
+    """Relative paths in a config mean what they meant in the folder that the run was started in."""
+    start = working_folder(run, args.output_dir)
+    if not start or start == Path.cwd():
+        return args
+
+    def found(name: str) -> str:
+        return str(start / name) if os.path.exists(start / name) else name
+
+    names = [name for name, flag in flags_of(args).items() if flag.is_path] + ["tokenizer_name", "class_data_dir"]
+    values = {name: getattr(args, name) for name in names if getattr(args, name)}
+    paths = {name: list(map(found, own)) if isinstance(own, list) else found(own) for name, own in values.items()}
+    return with_values(args, paths)
+
+
+def read_run_options(folder: Path) -> Args:
     """The options in a run's newest config."""
-    configs = [run / name for name in CONFIG_NAMES if read_run_config(run / name)]
+    run = folder_of_run(folder)
+    configs = configs_in(run)
     if not configs:
         raise UserError(f"{run} holds no config.yaml of a run. Give the run's --output_dir.")
     config = max(configs, key=os.path.getmtime)
@@ -142,6 +183,7 @@ def read_run_options(run: Path) -> Args:
     args = make_options(of_the_script | parser.defaults | parse_pairs(parser, pairs, str(config)), parser)
     if args.full_finetune:
         raise UserError(f"{run} is a --full_finetune, and has no LoRA. Its samples are in progress.png.")
+    args = with_paths_of_the_run(args, run)
     return with_values(args, FOR_SAMPLING | {"gpu_memory_gb": args.gpu_memory_gb or "auto", "output_dir": str(run)})
 
 
@@ -154,7 +196,9 @@ def was_distilled(family: type[Family], of_the_run: Args) -> bool:
 
 def on_another_base(of_the_run: Args, overrides: dict[str, Any]) -> Args:
     """Leave behind what belongs to the run's base. A distilled one, such as Krea 2 Turbo, samples in its own way."""
-    args = with_values(of_the_run, {"revision": None, "variant": None, "prediction_type": None} | overrides)
+    args = with_values(
+        of_the_run, {"revision": None, "variant": None, "prediction_type": None, "distilled": None} | overrides
+    )
     family = find_family(args, BUILT_IN_FAMILIES)
     distillation = family.distillation(args)
     if not (distillation or was_distilled(family, of_the_run)):

@@ -18,14 +18,15 @@ from dreambooth_tools.cache.filling import Workload, count_spare_tokens, prompts
 from dreambooth_tools.cache.memory import Cache
 from dreambooth_tools.data.views import PromptKey
 from dreambooth_tools.families.base import Family, Sample
-from dreambooth_tools.finished.options import read_run_options
+from dreambooth_tools.finished.options import folder_of_run, read_run_options
+from dreambooth_tools.fitting.recovery import until_it_fits
 from dreambooth_tools.fitting.search import SAMPLING, MemorySearch
 from dreambooth_tools.loading.memory_options import set_swapping
 from dreambooth_tools.lora.export import export_key
 from dreambooth_tools.lora.init_lora import adapted_layers, load_init_lora
 from dreambooth_tools.lora.layers import ranks_and_alphas
 from dreambooth_tools.lora.model import TrainedModel
-from dreambooth_tools.run.paths import checkpoints_in, exported_steps
+from dreambooth_tools.run.paths import exported_steps, states_in
 from dreambooth_tools.speed.budget import memory_budget
 from dreambooth_tools.validation.generation import generate_with_lora
 from dreambooth_tools.validation.samples import seeds_of
@@ -34,7 +35,7 @@ from dreambooth_tools.validation.samples import seeds_of
 def saved_steps(run: Path, output_name: str) -> dict[int, Path]:
     """A run's LoRAs, by the step in their headers."""
     paths = [path for path in exported_steps(run) if path.stem.rpartition("-")[0] == output_name]
-    for folder in (run / "best", *checkpoints_in(run).values(), run):
+    for folder in (run / "best", *(state for _, state in states_in(run)), run):
         paths.append(folder / f"{output_name}.safetensors")
     found = {}
     for path in filter(Path.is_file, paths):
@@ -47,8 +48,10 @@ def saved_steps(run: Path, output_name: str) -> dict[int, Path]:
 
 
 def best_lora(run: Path) -> Path:
-    """The file of a run's best step, or else of its latest."""
+    """The file of a run's best step, or else of its latest. Given a folder within a run, the file in that."""
     output_name = read_run_options(run).output_name
+    if folder_of_run(run) != run and (run / f"{output_name}.safetensors").is_file():
+        return run / f"{output_name}.safetensors"
     best = run / "best" / f"{output_name}.safetensors"
     return best if best.is_file() else list(saved_steps(run, output_name).values())[-1]
 
@@ -104,9 +107,10 @@ class LoraSampler:
                     self.cache.keep(prompt, encode_frozen(self.family, prompt))
         self.cache.encode_views(unique(view for sample in samples for view in sample.references))
 
+    @torch.no_grad()
     def probe(self, sample: Sample) -> None:
         with self.family.placement.using(self.components), patches.repeating_first_output(self.family.denoiser):
-            next(self.generate(sample))
+            next(generate_with_lora(self.model, self.cache, sample, seeds_of(sample, self.args)))
 
     def load(self, path: Path) -> None:
         tensors = safetensors.torch.load_file(path)
@@ -117,4 +121,15 @@ class LoraSampler:
     @torch.no_grad()
     def generate(self, sample: Sample) -> Iterator[Image.Image]:
         """A sample's pictures, from the seeds that the run's own samples have."""
-        yield from generate_with_lora(self.model, self.cache, sample, seeds_of(sample, self.args))
+        seeds = seeds_of(sample, self.args)
+        done = 0
+
+        def next_batch() -> list[Image.Image]:
+            self.family.placement.to_device(self.components)
+            end = done + self.args.sample_batch_size
+            return list(generate_with_lora(self.model, self.cache, sample, seeds[:end], first=done))
+
+        while done < len(seeds):
+            images = until_it_fits(self.family, None, SAMPLING, next_batch)
+            done += len(images)
+            yield from images

@@ -11,8 +11,7 @@ from functools import partial
 import torch
 
 from dreambooth_tools.basics.console import say
-from dreambooth_tools.basics.definitions import GIB, Args
-from dreambooth_tools.data.layouts import find_classes
+from dreambooth_tools.basics.definitions import GIB
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.fitting.probes import (
     BackwardPass,
@@ -22,7 +21,8 @@ from dreambooth_tools.fitting.probes import (
     probe_step,
     reserving_optimizer_memory,
 )
-from dreambooth_tools.fitting.search import SAMPLING, STEP, MemorySearch
+from dreambooth_tools.fitting.recovery import sampling_that_fits
+from dreambooth_tools.fitting.search import SAMPLING, STEP, MemorySearch, as_flags
 from dreambooth_tools.fitting.smaller_steps import fit_smaller_steps
 from dreambooth_tools.loading.memory_options import relax_memory_options, set_swapping, stop_swapping
 from dreambooth_tools.loading.quantization import multiplies_in_int8, quantization_of
@@ -37,13 +37,13 @@ from dreambooth_tools.validation.validator import Validation
 
 
 @contextmanager
-def fitted_for_class_images(family: Family) -> Iterator[None]:
+def fitted_for_class_images(family: Family, prompt: str) -> Iterator[None]:
     """Class images are generated before the run is built, with memory options of their own."""
     args = family.args
     as_given = dict(vars(args))
     set_swapping(family)
     if args.gpu_memory_gb or args.dry_run:
-        sample, texts = class_sample(find_classes(args)[0].prompt, family)
+        sample, texts = class_sample(prompt, family)
         probe = partial(probe_class_images, family, sample, texts)
         if memory_budget(args, family.device):
             MemorySearch(family, None, {SAMPLING: probe}).choose()
@@ -56,29 +56,9 @@ def fitted_for_class_images(family: Family) -> Iterator[None]:
     stop_swapping(family)  # a hook may yet unfreeze some of those weights
 
 
-def as_flags(args: Args) -> list[str]:
-    """The memory options of a step."""
-    flags = []
-    if args.blocks_to_swap:
-        flags.append(f"--blocks_to_swap {args.blocks_to_swap}")
-    if args.swap_modulation:
-        flags.append("--swap_modulation")
-    if args.gradient_checkpointing:
-        flags.append("--gradient_checkpointing")
-    if 0 < args.gradient_checkpointing_share < 1:
-        flags.append(f"--gradient_checkpointing_share {args.gradient_checkpointing_share:g}")
-    if args.batch_splits > 1:
-        flags.append(f"--batch_splits {args.batch_splits}")
-    if args.joint_preservation:
-        flags.append("--joint_preservation")
-    return flags
-
-
 def say_memory_options(run: Run, given_sample_batch_size: int) -> None:
     args = run.args
     flags = as_flags(args)
-    if args.offload:
-        flags.append("--offload")
     if args.sample_batch_size < given_sample_batch_size:
         flags.append(f"--sample_batch_size {args.sample_batch_size}")
     budget = memory_budget(args, run.family.device)
@@ -132,7 +112,7 @@ def try_sampling(run: Run, validation: Validation) -> None:
     """Probe the sampling before the first step, unless the fitting has."""
     if run.accelerator.is_main_process and SAMPLING not in run.family.memory.peaks:
         with run.family.memory.phase(SAMPLING):
-            probe_sampling(run, validation)
+            sampling_that_fits(run, partial(probe_sampling, run, validation))
 
 
 def time_batch(run: Run, backward_pass: BackwardPass, kind: StepKind) -> float:

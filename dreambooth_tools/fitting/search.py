@@ -11,7 +11,7 @@ import torch
 from dreambooth_tools.basics.console import progress_bar
 from dreambooth_tools.basics.definitions import GIB, Args
 from dreambooth_tools.basics.devices import release_memory, shares_main_memory
-from dreambooth_tools.basics.errors import UserError, is_out_of_device_memory
+from dreambooth_tools.basics.errors import UserError, has_no_engine, is_out_of_device_memory
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.memory_options import denoiser_plan, set_checkpointing, set_swapping
 from dreambooth_tools.options.rules import uses_cuda_graphs
@@ -33,6 +33,28 @@ class MemoryOption:
 
     phases: set[str]  # those that it bears on
     choices: Choices
+
+
+def as_flags(args: Args, with_sampling: bool = False) -> list[str]:
+    """The memory options of a step, and perhaps of sampling."""
+    flags = []
+    if args.blocks_to_swap:
+        flags.append(f"--blocks_to_swap {args.blocks_to_swap}")
+    if args.swap_modulation:
+        flags.append("--swap_modulation")
+    if args.gradient_checkpointing:
+        flags.append("--gradient_checkpointing")
+    if 0 < args.gradient_checkpointing_share < 1:
+        flags.append(f"--gradient_checkpointing_share {args.gradient_checkpointing_share:g}")
+    if args.batch_splits > 1:
+        flags.append(f"--batch_splits {args.batch_splits}")
+    if args.joint_preservation:
+        flags.append("--joint_preservation")
+    if args.offload:
+        flags.append("--offload")
+    if with_sampling:
+        flags.append(f"--sample_batch_size {args.sample_batch_size}")
+    return flags
 
 
 def swapping_choices(family: Family) -> Choices:
@@ -114,8 +136,8 @@ class MemorySearch:
             self.family.placement.to_device(self.run.cache.still_needed)
         self.run.model.place_on_device()
 
-    def fits(self, settings: dict[str, Any], phases: Collection[str]) -> bool:
-        """Probe some phases with these settings."""
+    def fits(self, settings: dict[str, Any], phases: Collection[str], is_the_last: bool = False) -> bool:
+        """Probe some phases with these settings. If they are the last to try, a missing kernel is taken for one."""
         trial = MemoryLog(self.family.memory.meter, self.family.device)
         try:
             self.apply(settings)
@@ -124,7 +146,7 @@ class MemorySearch:
                     with trial.phase(phase), torch.compiler.set_stance("force_eager"):
                         probe()
         except RuntimeError as error:
-            if not is_out_of_device_memory(error):
+            if not is_out_of_device_memory(error) or (is_the_last and has_no_engine(error)):
                 raise
             return False
         self.family.memory.peaks |= trial.peaks
@@ -145,11 +167,17 @@ class MemorySearch:
         settings = {}
         for option in options:
             settings.update(option.choices[-1])
-        if not self.fits(settings, self.probes):
-            self.refuse("more than the GPU has free")
+        limit_memory(self.budget, self.family.device)  # which counts the allocator's gaps, as the peaks do not
+        is_within_limit = self.fits(settings, self.probes)
+        if not is_within_limit:
+            limit_memory(math.inf, self.family.device)
+            if not self.fits(settings, self.probes, is_the_last=True):
+                self.refuse("more than the GPU has free")
         needed = max(peak["GPU"] for peak in self.family.memory.peaks.values()) / MARGIN
         if needed > self.budget:
             self.refuse(f"{1.01 * needed / GIB:.3g} GiB")
+        if not is_within_limit:
+            self.refuse("more than that, with the gaps that the allocator leaves")
 
     def fewest_to_swap(self, choices: Choices) -> int:
         """The first choice whose blocks have room beside the step that was probed with the last."""

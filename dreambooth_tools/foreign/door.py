@@ -9,6 +9,7 @@ from typing import Any
 
 from dreambooth_tools.basics.console import say
 from dreambooth_tools.basics.definitions import Args
+from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import to_yaml
 from dreambooth_tools.basics.notes import Note
 from dreambooth_tools.basics.sequences import unique
@@ -138,9 +139,9 @@ def is_toml(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
-def read_their_toml(path: Path | None, parser: Parser) -> dict[str, Any]:
+def read_their_toml(path: Path, parser: Parser) -> dict[str, Any]:
     """The keys of sd-scripts' file. Nothing for another file, or for a TOML that has our flags and none of its."""
-    if not (path and is_toml(path)):
+    if not is_toml(path):
         return {}
     keys = without_sections(read_toml(path))
     known = sd_scripts.TABLE.keys
@@ -148,35 +149,52 @@ def read_their_toml(path: Path | None, parser: Parser) -> dict[str, Any]:
     return {} if is_ours else keys
 
 
+def config_paths(names: Sequence[str]) -> list[Path]:
+    """sd-scripts lets one leave the suffix out."""
+    return [
+        Path(f"{name}.toml" if not Path(name).exists() and Path(f"{name}.toml").exists() else name) for name in names
+    ]
+
+
 def read_given(
     parser: Parser, words: Sequence[str], families: Sequence[type[Family]]
 ) -> tuple[dict[str, Any], list[Note], list[str]]:
-    """The options that the command line and its config set, the notes on those, and all that is wrong with them."""
+    """The options that the command line and its configs set, the notes on those, and all that is wrong with them."""
     groups, theirs, problems = sort_flags(parser, split_flags(words))
     own, unknown = parser.read_flags(groups)
     problems += unknown
-    path = Path(own["config"]) if "config" in own else None
-    if path and not path.exists() and Path(f"{path}.toml").exists():  # as sd-scripts lets one leave the suffix out
-        path = Path(f"{path}.toml")
-    keys = read_their_toml(path, parser)
-    process = ai_toolkit.read_job(path) if path and not is_toml(path) else None
-    below: dict[str, Any] = {}
+    below: dict[str, Any] = {}  # our configs, up to another trainer's
+    above: dict[str, Any] = {}  # those after it, which count as the command line does
+    keys: dict[str, Any] = {}
+    processes = []
+    foreign = []
+    for path in config_paths(own.get("config", [])):
+        own_keys = read_their_toml(path, parser)
+        process = None if is_toml(path) else ai_toolkit.read_job(path)
+        if own_keys or process:
+            keys |= own_keys
+            processes += [process] if process else []
+            foreign.append(str(path))
+        else:
+            (above if foreign else below).update(read_our_config(path, parser))
+    if processes and len(foreign) > 1:
+        raise UserError(f"--config {' and '.join(foreign)} are separate jobs. Give one, and any changes as flags.")
+    own = above | own
+    origin = f"--config {' with '.join(foreign)} is"
     notes = []
-    if process:
+    if processes:
         job = Translation(ai_toolkit.TABLE, parser, families, own, is_whole=True)
-        ai_toolkit.translate(job, process)
-        below = finish(job, f"--config {path} is", problems)
+        job.lay_over(below)
+        ai_toolkit.translate(job, processes[0])
+        below = finish(job, origin, problems)
         notes += job.notes()
-    elif path and not keys:
-        below = read_our_config(path, parser)
     if keys or theirs:
         is_whole = "network_module" in keys | theirs or bool(keys and "datasets" not in keys)  # not a data set alone
         job = Translation(sd_scripts.TABLE, parser, families, own, is_whole)
         job.typed = set(theirs)
-        job.options = dict(below)
-        job.sources = dict.fromkeys(below, "config")
+        job.lay_over(below)
         sd_scripts.translate(job, keys | theirs)
-        below = finish(job, f"--config {path} is" if keys else "This command is in part", problems)
+        below = finish(job, origin if keys else "This command is in part", problems)
         notes += job.notes()
     return below | own, notes, problems
 
@@ -196,6 +214,13 @@ def parse_options(parser: Parser, argv: Sequence[str] | None, families: Sequence
     """The defaults, overridden by --config, overridden by the command line."""
     table = sd_scripts.TABLE
     parser.advice = ADVICE | {key: f"Did you mean --{flag}?" for key, flag in table.renamed.items()}
+    for rule in table.rules:  # where its meaning opens with a flag for each of its first keys
+        meanings = [re.match(r"`--(\w+)`", part.strip()) for part in rule.meaning.split(";")]
+        parser.advice |= {
+            key: f"Did you mean --{flag[1]}?"
+            for key, flag in zip(rule.keys, meanings, strict=False)
+            if flag and key not in parser.flags
+        }
     for key in table.keys - parser.advice.keys() - parser.flags.keys():
         parser.advice[key] = f"That is sd-scripts' name. Give --{key} on the command line, or use that trainer's TOML."
     given, notes, problems = read_given(parser, sys.argv[1:] if argv is None else argv, families)

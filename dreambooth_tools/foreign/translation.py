@@ -109,6 +109,11 @@ class Translation:
         self.overridden: list[str] = []  # options
         self.problems: list[str] = []
 
+    def lay_over(self, options: dict[str, Any]) -> None:
+        """Start from the options of an earlier config."""
+        self.options = dict(options)
+        self.sources = dict.fromkeys(options, "config")
+
     def get(self, key: str, default: Any = None) -> Any:
         return self.keys.get(key, default if self.is_whole else None)
 

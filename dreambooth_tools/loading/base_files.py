@@ -7,14 +7,23 @@ from pathlib import Path
 import huggingface_hub
 import torch
 
+from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.definitions import DTYPES, Args, Tensors
 from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.process import once_a_run
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.encoder_files import encoder_files, encoder_tensors
 from dreambooth_tools.loading.single_file import components_in_file
-from dreambooth_tools.options.hub import hub_options
+from dreambooth_tools.options.hub import cache_folder
 from dreambooth_tools.options.rules import is_single_file
-from dreambooth_tools.sources.configs import blame_model, component_names, pipeline_source
+from dreambooth_tools.sources.configs import (
+    blame_model,
+    component_names,
+    pinned_source,
+    pipeline_file,
+    pipeline_source,
+    placeholder_model,
+)
 from dreambooth_tools.sources.weight_files import (
     COMPONENT_PREFIXES,
     WeightFile,
@@ -28,15 +37,18 @@ from dreambooth_tools.sources.weight_files import (
 QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1.0, "int8": 0.0}
 
 
-def pipeline_file_names(source: str, revision: str | None, args: Args) -> list[str]:
+@once_a_run
+def files_on_the_hub(repo_id: str, commit: str, token: str | None, cache_dir: Path) -> list[str]:
+    with suppress(Exception):  # the Hub's client has many kinds for it
+        return huggingface_hub.list_repo_files(repo_id, revision=commit, token=token)
+    return []
+
+
+def pipeline_file_names(source: str, commit: str | None, args: Args) -> list[str]:
     """The files in a pipeline's folders. Without a connection to the Hub, those that were downloaded."""
-    folder = Path(source)
-    if not folder.is_dir():
-        with suppress(Exception):  # the Hub's client has many kinds for it
-            return huggingface_hub.list_repo_files(source, revision=revision, token=args.hub_token)
-        index = huggingface_hub.hf_hub_download(source, "model_index.json", revision=revision, **hub_options(args))
-        folder = Path(index).parent
-    return [path.relative_to(folder).as_posix() for path in folder.glob("*/*") if path.is_file()]
+    names = [] if Path(source).is_dir() else files_on_the_hub(source, commit or "", args.hub_token, cache_folder(args))
+    folder = pipeline_file(args, "model_index.json").parent
+    return names or [path.relative_to(folder).as_posix() for path in folder.glob("*/*") if path.is_file()]
 
 
 def weight_file_names(names: list[str], component: str, variant: str | None) -> list[str]:
@@ -60,19 +72,22 @@ class BaseFiles:
         self.family = family
         self.files: list[WeightFile] = []
         self.components: dict[str, Tensors] = {}
+        self.copied = 0  # the weights that diffusers' converter copies, as it splits a single file's fused layers
         self.has_variant = True  # whether every component has it
         self.variants: set[str] = set()  # that any has
         self.absent: dict[str, list[str]] = {}  # the components that have no weights, with the variants that they have
         for name in encoder_files(args, family):
             self.components[name] = encoder_tensors(name, args, family)
         if is_single_file(args):
-            self.add_single_file(inspect_single_file(args))
+            self.add_single_file(inspect_single_file(args), args)
         self.add_pipeline_files(args, None if is_single_file(args) else variant)
 
-    def add_single_file(self, file: WeightFile) -> None:
+    def add_single_file(self, file: WeightFile, args: Args) -> None:
         self.files.append(file)
         denoiser, *others = components_in_file(file.tensors, self.family)
         self.components[denoiser] = denoiser_tensors(file.tensors)
+        with suppress(Exception):  # a file that cannot be converted is reported as it loads
+            self.copied = patches.count_copied_weights(placeholder_model(args, denoiser), self.components[denoiser])
         for component in others:
             prefixes = COMPONENT_PREFIXES[component]
             self.components[component] = {
@@ -80,7 +95,7 @@ class BaseFiles:
             }
 
     def add_pipeline_files(self, args: Args, variant: str | None) -> None:
-        source, options = pipeline_source(args)
+        source, options = pinned_source(args)
         revision = options.get("revision")
         replaced = set(self.components)
         if args.pretrained_vae_model_name_or_path:
@@ -134,7 +149,9 @@ class BaseFiles:
     def private_bytes(self, dtype: torch.dtype, quantization: str | None = None) -> float:
         """The main memory of the weights that are cast or quantized. The others stay mapped from their files."""
         uncast = self.large_bf16_encoders() if dtype == torch.float16 and quantization == "int8" else []
-        total = 0.0
+        denoiser = self.components.get(self.family.denoiser_name, {})
+        is_cast = any(tensor.ndim == 2 and tensor.dtype != dtype for tensor in denoiser.values())
+        total = 0.0 if is_cast and not quantization else self.copied * dtype.itemsize  # or those count below
         for component in self.components.keys() - uncast:
             for key, tensor in self.components[component].items():
                 keeps_fp32 = dtype == torch.float16 and (component == "vae" or ".wo." in key)  # T5 keeps that layer so

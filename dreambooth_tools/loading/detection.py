@@ -8,7 +8,6 @@ from packaging.version import Version
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.devices import best_precision
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import note, warn_of_no_effect
 from dreambooth_tools.families.base import Family, check_channels
@@ -120,7 +119,7 @@ def usual_sampling(args: Args, family: type[Family]) -> tuple[int, float]:
 
 def in_working_precision(args: Args, family: type[Family], device: torch.device) -> Args:
     """The options with another precision in the place of fp16, for a family that overflows in that."""
-    if family.works_in_fp16 or follows_earlier_rules(args):
+    if family.works_in_fp16:
         return args
     for flag in ("mixed_precision", "prior_generation_precision"):
         if getattr(args, flag) == "fp16":

@@ -4,8 +4,10 @@ import math
 import mmap
 import os
 import platform
+import re
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,8 +16,7 @@ import torch
 from dreambooth_tools.basics.console import warn
 from dreambooth_tools.basics.definitions import DTYPES, GIB, Args
 from dreambooth_tools.basics.devices import why_no_gpu
-from dreambooth_tools.basics.errors import ADD_SWAP, UserError
-from dreambooth_tools.data.class_images import missing_class_images
+from dreambooth_tools.basics.errors import ADD_SWAP, UserError, advisory
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.base_files import BaseFiles
 from dreambooth_tools.loading.int8_weights import int8_bytes
@@ -28,12 +29,16 @@ CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
+def text_of(path: Path) -> str:
+    """Containers offer only some of these files: gVisor has no memory.stat."""
+    with suppress(OSError, ValueError):
+        return path.read_text().strip()
+    return ""
+
+
 def cgroup_folders() -> Iterator[Path]:
     """The control groups that may limit this process's memory, in either of Linux's two versions of them."""
-    if not OWN_CGROUPS.exists():
-        return
-    for line in OWN_CGROUPS.read_text().splitlines():
-        _, controllers, name = line.split(":", 2)
+    for controllers, name in re.findall(r"(?m)^\d+:([^:\n]*):(.*)", text_of(OWN_CGROUPS)):
         if controllers in ("", "memory"):
             own = Path(name.lstrip("/"))
             for folder in (own, *own.parents):
@@ -43,7 +48,7 @@ def cgroup_folders() -> Iterator[Path]:
 def cgroup_limit(*paths: Path) -> float:
     """The bytes in the first of these files that sets a limit."""
     for path in paths:
-        text = path.read_text().strip() if path.exists() else ""
+        text = text_of(path)
         if text.isdigit():
             return int(text)
     return math.inf
@@ -58,7 +63,7 @@ def free_main_memory() -> float:
         limit += min(swap, cgroup_limit(folder / "memory.swap.max"))
         limit = min(limit, cgroup_limit(folder / "memory.memsw.limit_in_bytes"))
         if limit < math.inf:
-            usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            usage = dict(re.findall(r"(\w+) (\d+)", text_of(folder / "memory.stat")))
             free = min(free, limit - int(usage.get("anon") or usage.get("total_rss") or 0))  # cached files give way
     return free
 
@@ -90,9 +95,11 @@ def loads_only_in_int8(args: Args, family: type[Family], dtype: torch.dtype) -> 
     """Whether `check_main_memory` would refuse the base as it is, and not under --quantize int8."""
     if platform.system() != "Linux":
         return False
-    files = BaseFiles(args, family, args.variant)
-    room = free_main_memory() / local_processes()
-    return files.private_bytes(dtype, "int8") <= room < files.private_bytes(dtype)
+    with advisory("Checking this machine"):
+        files = BaseFiles(args, family, args.variant)
+        room = free_main_memory() / local_processes()
+        return files.private_bytes(dtype, "int8") <= room < files.private_bytes(dtype)
+    return False
 
 
 def check_main_memory(files: BaseFiles, args: Args, device: torch.device, dtype: torch.dtype) -> None:
@@ -144,8 +151,9 @@ def check_disk(files: BaseFiles, args: Args) -> None:
         raise UserError(f"{problem}, and {folder} has {free / GIB:.3g} GiB free. {remedy}")
 
 
-def check_machine(args: Args, family: type[Family], device: torch.device) -> None:
-    """Say what this machine lacks for the base, from the headers of its files."""
+@advisory("Checking this machine")
+def check_machine(args: Args, family: type[Family], device: torch.device, generates: bool = False) -> None:
+    """Say what this machine lacks for the base, from the headers of its files. It may `generate` class images."""
     files = BaseFiles(args, family, args.variant)
     if device.type == "cpu" and sum(file.size for file in files.files) > GIB:
         warn(f"This model is about to train on the CPU, which takes hours or days. {why_no_gpu()}")
@@ -153,7 +161,7 @@ def check_machine(args: Args, family: type[Family], device: torch.device) -> Non
         files.components = {family.denoiser_name: files.components.get(family.denoiser_name, {})}
     dtype, class_image_dtype = loading_dtypes(args)
     check_main_memory(files, args, device, dtype)
-    if class_image_dtype != dtype and missing_class_images(args):
+    if class_image_dtype != dtype and generates:
         check_main_memory(files, args, device, class_image_dtype)
     check_mapping(files, args, dtype)
     check_disk(files, args)

@@ -25,7 +25,7 @@ from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import is_single_file, names_a_file
 from dreambooth_tools.options.types import path_text
-from dreambooth_tools.sources.configs import blame_model, pipeline_source, placeholder_model, read_index
+from dreambooth_tools.sources.configs import blame_model, pinned_source, placeholder_model, read_index
 from dreambooth_tools.sources.weight_files import BASE_FLAG, inspect_single_file, open_weights
 from dreambooth_tools.speed.budget import MemoryLog
 
@@ -97,7 +97,7 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype, ready: d
     if quantization and quantization.load_in_4bit:
         quantization.llm_int8_enable_fp32_cpu_offload = True  # or diffusers refuses a model that rests in main memory
 
-    source, options = pipeline_source(args)
+    source, options = pinned_source(args)
     if is_single_file(args):
         file = args.pretrained_model_name_or_path
         tensors, _ = open_weights(file, BASE_FLAG, args)
@@ -120,11 +120,10 @@ def load_pipeline(args: Args, family: type[Family], dtype: torch.dtype, ready: d
             mapping = {family.denoiser_name: quantization}
             options["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=mapping)
 
-    options |= family.left_out | components
+    options |= family.left_out | components | {patches.dtype_keyword(): dtypes}
     try:
         with blame_model(args), patches.refusing_missing_tensors(), patches.quantizing_in_main_memory():
-            # `torch_dtype` is the older name, but diffusers 0.39 takes `dtype` and loads fp32.
-            return getattr(diffusers, family.pipeline).from_pretrained(source, torch_dtype=dtypes, **options)
+            return getattr(diffusers, family.pipeline).from_pretrained(source, **options)
     except UserError:
         BaseFiles(args, family, args.variant).explain_failure(args)
         raise

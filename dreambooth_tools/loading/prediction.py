@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import torch
 
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import note
 from dreambooth_tools.data.images import Photo
@@ -71,7 +70,7 @@ def measure_prediction(family: Family) -> str | None:
 def settle_prediction(family: Family) -> None:
     """Measure what a single file predicts, unless the user has said so or its records agree."""
     args = family.args
-    if family.flow_matching or args.prediction_type or not is_single_file(args) or follows_earlier_rules(args):
+    if family.flow_matching or args.prediction_type or not is_single_file(args):
         return
     recorded = recorded_predictions(args)
     if len(set(recorded.values())) == 1:

@@ -15,7 +15,9 @@ from dreambooth_tools.options.config import MAX_CONFIG_BYTES
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import is_single_file
 from dreambooth_tools.options.types import lower_case
+from dreambooth_tools.options.values import with_values
 from dreambooth_tools.sources.addresses import local_file
+from dreambooth_tools.sources.configs import SCHEDULER_CONFIG, read_json
 from dreambooth_tools.sources.weight_files import BASE_FLAG, open_weights
 
 
@@ -82,6 +84,21 @@ def settings_in_file(args: Args) -> dict[str, Any]:
     if recorded:
         settings["prediction_type"] = recorded[0]
     return settings
+
+
+def recorded_prediction(args: Args) -> list[object] | None:
+    """What a local base's files say that it predicts. Two bases may differ in nothing else."""
+    if not Path(args.pretrained_model_name_or_path).exists():
+        return None
+    settings = {}
+    with suppress(UserError):  # loading it reports that
+        is_file = is_single_file(args)
+        settings = (
+            settings_in_file(with_values(args, {"prediction_type": None}))
+            if is_file
+            else read_json(args, SCHEDULER_CONFIG)
+        )
+    return [settings.get("prediction_type"), bool(settings.get("rescale_betas_zero_snr"))]
 
 
 def correct_scheduler(pipe: Any, args: Args) -> None:

@@ -104,6 +104,14 @@ def diffusers_header(model: TrainedModel) -> dict[str, str]:
     return {"lora_adapter_metadata": json.dumps(metadata)}
 
 
+def with_sorted_header(content: bytes) -> bytes:
+    """safetensors writes the header's keys in a random order, which would give one LoRA several checksums."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + content[end:]
+
+
 def serialize(tensors: Tensors, header: dict[str, str], args: Args) -> bytes:
     """A safetensors file in --save_dtype. Copies are cast, never the live weights."""
     if not tensors:
@@ -114,7 +122,7 @@ def serialize(tensors: Tensors, header: dict[str, str], args: Args) -> bytes:
         copies[key] = value.to("cpu", dtype).contiguous()
         if not copies[key].isfinite().all():
             raise UserError(f"The weights are too large for --save_dtype {args.save_dtype}. Choose fp32 or bf16.")
-    return safetensors.torch.save(copies, {"format": "pt", "written_by": SIGNATURE, **header})
+    return with_sorted_header(safetensors.torch.save(copies, {"format": "pt", "written_by": SIGNATURE, **header}))
 
 
 def try_export(model: TrainedModel, export_files: Callable[..., dict[str, bytes]]) -> list[str]:

@@ -37,15 +37,16 @@ def add_flags(parser: Parser) -> None:
 
 
 def lora_file(name: str, flag: str, args: Args) -> Path:
-    """The file that a flag means: in a folder, the one that its run named, or else the only one."""
+    """The file that a flag means: in a run's folder its best step, in another the only one."""
     path = Path(local_file(name, flag, args))
     if not path.is_dir():
         return path
     files = sorted(file for file in path.glob("*.safetensors") if file.name != EXTRA_PARAMETERS)
     configs = [read_run_config(folder / name) for folder in (path, path.parent) for name in CONFIG_NAMES]
     for stem in [*(config.get("output_name") for config in configs), "pytorch_lora_weights", args.output_name]:
-        if path / f"{stem}.safetensors" in files:
-            return path / f"{stem}.safetensors"
+        for file in (path / "best" / f"{stem}.safetensors", path / f"{stem}.safetensors"):
+            if file.is_file():
+                return file
     files = [file for file in files if not file.stem.endswith("_kohya")] or files
     if len(files) != 1:
         content = format_first_few([file.name for file in files]) or "no LoRA"

@@ -15,7 +15,6 @@ from torch import nn
 from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args, Tensors
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.families.base import Family
@@ -55,7 +54,7 @@ def add_flags(parser: Parser) -> None:
 
 def leave_out_weights(keys: Sequence[str], problem: str, remedy: str, args: Args) -> None:
     """Stop, unless the user has allowed a LoRA to be used in part."""
-    if not (args.allow_partial_lora or follows_earlier_rules(args)):
+    if not args.allow_partial_lora:
         raise UserError(f"{problem}: {format_first_few(keys)}. {remedy}, or add {PARTIAL_FLAG} to go on without them.")
     note(f"left out: {counted(keys, 'tensor')} of a LoRA that was given", keys)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame, require
-from dreambooth_tools.basics.notes import note, refuse, warn_of_no_effect
+from dreambooth_tools.basics.notes import note, warn_of_no_effect
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.optimisation.arguments import as_declared_type, parse_optimizer_args
 from dreambooth_tools.optimisation.plan import Plan
@@ -205,14 +205,24 @@ def text_encoder_spec(args: Args, family: type[Family], plan: Plan, denoiser: Op
     return OptimizerSpec(name, settings, schedule)
 
 
+def check_size_of_rate(spec: OptimizerSpec, flag: str) -> None:
+    """Adam and its like move each weight by about the rate. For the others it may be a factor near 1."""
+    rate = spec.settings["lr"]
+    if rate > (1 if spec.name in (*ADAMW, "lion", "adafactor", "came") else 9):
+        problem = f"--{flag} gives {spec.name} a learning rate of {rate:g}, which would destroy the LoRA"
+        raise UserError(f"{problem}. A usual one is 1e-4, with the minus sign.")
+
+
 def check_rate(part: str, spec: OptimizerSpec, args: Args) -> None:
     """An optimizer that finds its own rate learns next to nothing under one that was meant for AdamW."""
     flag = "text_encoder_lr" if part == "text_encoder" and args.text_encoder_lr else "learning_rate"
     rate = getattr(args, flag)
+    check_size_of_rate(spec, flag if rate else "optimizer_args")
     if re.search("prodigy|dadapt", spec.name) and rate and rate == spec.settings["lr"] and rate < 0.1:
         arguments = "text_encoder_optimizer_args" if part == "text_encoder" else "optimizer_args"
         problem = f"{spec.name} finds its own rate, which --{flag} {rate:g} would scale down"
-        refuse(args, f"{problem}. Remove that flag, or, if you mean it, write --{arguments} lr={rate:g} in its place.")
+        remedy = f"Remove that flag, or, if you mean it, write --{arguments} lr={rate:g} in its place."
+        raise UserError(f"{problem}. {remedy}")
 
 
 def check_warmup(spec: OptimizerSpec, args: Args, plan: Plan) -> None:
@@ -223,7 +233,8 @@ def check_warmup(spec: OptimizerSpec, args: Args, plan: Plan) -> None:
         if args.allow_unfinished_warmup:
             note("chosen: a warm-up that outlasts the run, so that the rate is never reached")
         else:
-            refuse(args, f"{problem}. Lower --{flag}, or give --lr_decay_steps to run the start of a longer schedule.")
+            remedy = f"Lower --{flag}, or give --lr_decay_steps to run the start of a longer schedule."
+            raise UserError(f"{problem}. {remedy}")
 
 
 def make_optimizer_specs(args: Args, family: type[Family], plan: Plan) -> dict[str, OptimizerSpec]:

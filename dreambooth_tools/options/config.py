@@ -10,7 +10,7 @@ import yaml
 from dreambooth_tools.basics.definitions import MIB
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import read_text
-from dreambooth_tools.options.parser import Parser
+from dreambooth_tools.options.parser import Parser, refuse_all, split_flags
 from dreambooth_tools.options.types import path_text
 
 MAX_CONFIG_BYTES = MIB
@@ -18,9 +18,8 @@ MAX_CONFIG_BYTES = MIB
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Model", resume="unrecorded")
-    add(
-        "--config", path_text, None, "YAML or JSON keyed by flag name, or another trainer's config. Flags override it."
-    )
+    text = "YAML or JSON keyed by flag name, or another trainer's config. A later one overrides it, and so do flags."
+    add("--config", list, None, text, type=path_text, action="append", nargs=None, metavar="PATH")
 
 
 def unwrap_yaml(node: yaml.Node | None, depth: int) -> Any:
@@ -64,18 +63,22 @@ def read_config(path: Path) -> list[tuple[str, Any]]:
 def parse_pairs(parser: Parser, pairs: list[tuple[str, Any]], where: str) -> dict[str, Any]:
     """The options that a file sets, checked by the same parser as the command line."""
     words: list[str] = []
+    problems = []
     seen: dict[str, Any] = {}
     for key, value in pairs:
         takes_list = key in parser.flags and parser.flags[key].is_list
         items = value if isinstance(value, list) and takes_list else [value]
         if not all(isinstance(item, str | bool | float | None) for item in items):
-            wanted = "a flat list" if takes_list else "one plain value"
-            raise UserError(f"{where}: the value of {key} is nested. Give it {wanted}.")
-        if key == "config" or seen.setdefault(key, value) is not value:
-            raise UserError(f"{where}: {key} is given twice. Keep one.")
-        if value is not None or key not in parser.flags:
+            remedy = "Give it a flat list." if takes_list else "Give it one plain value."
+            if f"{key}s" in parser.flags and parser.flags[f"{key}s"].is_list:
+                remedy = f"Give it one plain value, or give several to --{key}s."
+            problems.append(
+                f"the value of {key} is nested. {remedy if key in parser.flags else parser.advice_for(key)}"
+            )
+        elif key == "config" or seen.setdefault(key, value) is not value:
+            problems.append(f"{key} is given twice. Keep one.")
+        elif value is not None or key not in parser.flags:
             words += [f"--{key}={item}" for item in items]
-    try:
-        return parser.parse_given(words)
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from None
+    values, unread = parser.read_flags(split_flags(words))
+    refuse_all([f"{where}: {problem}" for problem in problems + unread])
+    return values

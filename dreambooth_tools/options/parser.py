@@ -11,14 +11,14 @@ from typing import Any, Literal, NoReturn
 
 from dreambooth_tools import __version__
 from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.errors import SeveralErrors, UserError
 from dreambooth_tools.basics.files import is_valid_text
 from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.options.types import lower_case, path_text
 
 Conditions = dict[str, Callable[[Args], object]]  # the words for a case, and the test for it
 RULES = ("needs", "excludes", "refused", "idle", "resume")
-ONE_FOLDER = {  # the flags of which a second value would drop the first one's pictures, and what to do instead
+ONE_FOLDER = {  # the flags of which a second value would drop the first one's files, and what to do instead
     "instance_data_dir": "List the folders in --concepts_list, or put them in one",
     "train_data_dir": "Put the subjects' folders in one",
     "concepts_list": "Make one list of the two",
@@ -27,6 +27,7 @@ ONE_FOLDER = {  # the flags of which a second value would drop the first one's p
     "reg_data_dir": "Put the classes' folders in one",
     "validation_data_dir": "Put the two in one",
     "mask_dir": "Put the two in one",
+    "init_lora": "A run starts from one LoRA. Keep one",
 }
 
 
@@ -45,11 +46,11 @@ def name_of(group: Sequence[str]) -> str:
 
 
 def refuse_all(problems: Sequence[str]) -> None:
-    """One line for everything that is wrong, so that a long command takes one more try."""
+    """A line for each thing that is wrong, all at once, so that a long command takes one more try."""
     problems = unique(problems)
     if len(problems) > 1:
-        listed = " ".join(f"({number}) {problem}" for number, problem in enumerate(problems, start=1))
-        raise UserError(f"{len(problems)} things need mending. {listed}")
+        lines = [f"  {' '.join(problem.splitlines())}" for problem in problems]
+        raise SeveralErrors("\n".join([f"{len(problems)} things need mending.", *lines]))
     if problems:
         raise UserError(problems[0])
 
@@ -104,6 +105,11 @@ class Parser(argparse.ArgumentParser):
     def defaults(self) -> dict[str, Any]:
         return {name: flag.default for name, flag in self.flags.items()}
 
+    @property
+    def common_flags(self) -> list[str]:
+        """Those that the description lists, which a short name most likely means."""
+        return [name for name in re.findall(r"(?m)^ +--(\w+) .*  ", self.description or "") if name in self.flags]
+
     def section(self, title: str, **shared_rules: Any) -> Callable[..., None]:
         """Open a group of flags, or reopen it, and return the function that adds one: add(flag, kind, default, help).
 
@@ -137,14 +143,17 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message[0].upper()}{message[1:]}. See --help.")
 
     def advice_for(self, name: str) -> str:
-        """For an unknown flag: its equivalent, or a spelling that is off by a letter or two, but never a guess."""
+        """For an unknown flag: its equivalent, a spelling that is off by a letter or two, or one with its words."""
         if name in self.advice:
             return self.advice[name]
+        words = set(name.split("_"))
+        near = [flag for flag in self.common_flags if words <= set(flag.split("_"))]
+        near += [flag for flag in self.flags if words <= set(flag.split("_")) or flag == name.partition("_")[0]]
         for known in difflib.get_close_matches(name, [*self.flags, *self.advice], cutoff=0.75):
             edits = [change for change in difflib.ndiff(name, known) if change[0] != " "]
-            if len(edits) <= 2:
+            if len(edits) <= 2 and not (near and known not in self.flags):
                 return f"Did you mean --{known}?"
-        return "Remove it, or see --help."
+        return f"Did you mean --{near[0]}? If not, see --help." if near else "Remove it, or see --help."
 
     def parse_flag(self, group: list[str], given: Args) -> None:
         """Add one flag and its values to those that are given."""

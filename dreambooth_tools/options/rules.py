@@ -35,7 +35,7 @@ def has_pairs(args: Args) -> bool:
 def needs_no_prompt(args: Args) -> bool:
     """Pairs have instructions of their own, and photos may turn out to be pairs once their files are looked at."""
     source = args.instance_data_dir or args.dataset_name
-    if not source or has_pairs(args) or os.path.isfile(source):
+    if not source or args.trigger or has_pairs(args) or os.path.isfile(source):
         return True
     return any(any(Path(source).glob(pattern)) for pattern in ("*[-_]start.*", "*-condlabel.*", "metadata.*"))
 

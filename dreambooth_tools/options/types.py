@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import PurePosixPath
 from typing import Any
 
 
@@ -70,6 +71,14 @@ def path_text(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("expected a path, not empty text")
     return os.path.expanduser(text)
+
+
+def path_pattern(text: str) -> str:
+    """A pattern for --include or --exclude, without the parts that every pattern implies."""
+    parts = PurePosixPath(path_text(text).replace("\\", "/")).parts
+    if not set(parts) - {"**"}:
+        raise argparse.ArgumentTypeError(f"expected the name of a file or a folder, not {text!r}")
+    return str(PurePosixPath(*(part for part in parts if part != "**")))
 
 
 def lower_case(text: str) -> str:

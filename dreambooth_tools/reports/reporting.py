@@ -21,9 +21,9 @@ from dreambooth_tools.reports.snippet import usage_snippet
 from dreambooth_tools.reports.upload import push_to_hub
 from dreambooth_tools.reports.verdict import verdict
 from dreambooth_tools.run.checkpoints import update_states
-from dreambooth_tools.run.exports import export_best, export_named_copy, keep_step, write_best
+from dreambooth_tools.run.exports import export_best, export_chosen_lora, export_named_copy, keep_step, write_best
 from dreambooth_tools.run.metrics import write_metrics
-from dreambooth_tools.run.paths import folder_to_use, model_card_path, named_copy, result_names
+from dreambooth_tools.run.paths import last_state_path, model_card_path, named_copy, result_names
 from dreambooth_tools.run.state import Run
 from dreambooth_tools.run.trackers import log_images, log_values
 from dreambooth_tools.validation.samples import first_references
@@ -69,12 +69,14 @@ def show_validation(run: Run, validation: Validation, record: dict[str, Any]) ->
 
 
 def write_reports(run: Run, validation: Validation) -> None:
-    """Write the last progress.png, and the model card."""
+    """Bring the result up to date with the last validation, and write progress.png and the model card."""
     if not run.accelerator.is_main_process:
         return
     with run.lock:
         if run.has_stale_best:
             write_best(run)
+        if run.best_step:
+            export_chosen_lora(run)
         export_named_copy(run)
         update_progress_picture(run, validation)
         with side_job("Writing the model card"):
@@ -102,11 +104,13 @@ def generating_command(run: Run) -> str | None:
 
 def say_how_to_use(run: Run) -> None:
     names = file_names(run.args)
-    folder = folder_to_use(run)
+    folder = run.folder
     result = folder / names.lora if names.lora in run.model.exported_names else folder
     say(f"\nDone. The result is {result}.")
     if run.progress.best:
         say(verdict(run.progress))
+    if run.best_step not in (None, run.progress.step):
+        say(f"The result is step {run.best_step}. The last step's LoRA is in {last_state_path(run)}.")
     for_comfyui = [run.folder / name for name in named_copy(run.args)] + [folder / names.kohya]
     for_comfyui = [path for path in for_comfyui if path.exists()]
     if for_comfyui:

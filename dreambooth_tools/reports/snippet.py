@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.definitions import DTYPES, GIB
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.encoder_files import COMFYUI_PREFIX, encoder_files
@@ -23,7 +24,8 @@ FURTHER_MODULES = ("huggingface_hub", "re", "safetensors.torch", "transformers")
 
 def diffusers_call(function: str, first: str, options: dict[str, object]) -> str:
     """Python for a call of diffusers. The values are Python too."""
-    arguments = [first, *(f"{key}={value}" for key, value in options.items())]
+    names = {"torch_dtype": patches.dtype_keyword()} if "Pipeline." in function else {}
+    arguments = [first, *(f"{names.get(key, key)}={value}" for key, value in options.items())]
     return f"diffusers.{function}({', '.join(arguments)})"
 
 

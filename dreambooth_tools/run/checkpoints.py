@@ -21,10 +21,8 @@ from dreambooth_tools.basics.files import (
     with_retries,
     write_file,
 )
-from dreambooth_tools.loading.detection import SAMPLING_FLAGS
-from dreambooth_tools.lora.training_adapter import NO_ADAPTER
 from dreambooth_tools.options.values import flags_of, recorded_options
-from dreambooth_tools.run.fingerprints import DIFFERENCES
+from dreambooth_tools.run.identity import IDENTITY_KEYS, Identity
 from dreambooth_tools.run.paths import (
     LAST_STEP,
     checkpoints_in,
@@ -37,7 +35,7 @@ from dreambooth_tools.run.paths import (
 )
 from dreambooth_tools.run.state import Progress, Run, check_finite
 
-CHECKPOINT_FORMAT = 3
+CHECKPOINT_FORMAT = 4
 MAX_STATE_BYTES = 512 * MIB  # state.json grows by some 30 bytes a step
 
 
@@ -48,7 +46,7 @@ class Checkpoint:
     folder: Path
     options: dict[str, Any]
     progress: Progress
-    fingerprints: dict[str, int]  # see `job_fingerprints`; the earlier formats lack some
+    identity: Identity
     results: list[str] | None  # the exported names, if the run ended at this step with nothing left to do
 
     def is_in(self, output_dir: str) -> bool:
@@ -59,25 +57,16 @@ class DamagedCheckpoint(UserError):
     """A checkpoint that `latest` skips."""
 
 
-def with_earlier_rules(options: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's options. Those of formats 1 and 2 get what their defaults then were, to keep on a resume."""
-    if "earlier_rules" in options:
-        return options
-    decay_steps = options.get("lr_decay_steps")
-    settled = {
-        "lr_warmup_steps": decay_steps // 50 if decay_steps else 500,
-        "prepend_trigger": False,
-        "reuse_class_images": True,
-        "training_adapter": NO_ADAPTER,
-        "class_inference_steps": 25,
-        "validation_inference_steps": 25,
-    }
-    settled |= {name: options[name] for name in (*settled, *SAMPLING_FLAGS) if options.get(name) is not None}
-    return options | settled | {"earlier_rules": True, "settled_values": settled}
-
-
 def read_state(folder: Path) -> dict[str, Any]:
     return json.loads(read_start(folder / "state.json", MAX_STATE_BYTES))
+
+
+def add_lora(run: Run, folder: Path) -> None:
+    """Put this step's LoRA beside its state. A resume needs none of these files."""
+    with side_job("Exporting a checkpoint's LoRA"):
+        for name, content in run.recipe.export_files(run.model, run.weights.exported(), run.progress.step).items():
+            if not (folder / name).exists():
+                write_file(folder / name, content)
 
 
 def write_state(run: Run, folder: Path, with_lora: bool) -> None:
@@ -90,15 +79,14 @@ def write_state(run: Run, folder: Path, with_lora: bool) -> None:
             torch.save({"weights": run.weights.state_dict(), "optimizer": run.optimizer.state_dict()}, file)
         is_slow_to_export = run.args.use_dora and run.args.blocks_to_swap  # it reads every weight, on the CPU
         if with_lora and not (run.is_stopping and is_slow_to_export):
-            with side_job("Exporting a checkpoint's LoRA"):
-                for name, content in run.recipe.export_files(run.model, run.weights.exported(), step).items():
-                    write_file(temporary / name, content)
+            add_lora(run, temporary)
         (temporary / "config.yaml").write_bytes(to_yaml(run.config).encode())
         state = {
             "format_version": CHECKPOINT_FORMAT,
             "sha256": sha256(temporary / "state.pt"),
             "options": recorded_options(run.args),
-            **run.fingerprints,
+            "working_folder": str(Path.cwd()),
+            **run.identity,
             "progress": asdict(run.progress),
             "results": None,
         }
@@ -114,8 +102,8 @@ def update_states(run: Run, results: list[str] | None = None) -> None:
             continue
         with side_job(f"Updating {folder}"):  # a resume would only do that work again
             state = read_state(folder)
-            state["format_version"] = CHECKPOINT_FORMAT
-            state["options"] = with_earlier_rules(state["options"]) | accepted
+            state["format_version"] = max(state["format_version"], 2)  # the first that has `results`
+            state["options"] |= accepted
             state["progress"] = asdict(run.progress)
             state["results"] = results
             write_file(folder / "state.json", json.dumps(state))
@@ -134,12 +122,14 @@ def delete_state(folder: Path, args: Args) -> None:
 
 
 def write_last_state(run: Run) -> None:
-    """Save the state at the last step, from which the run can be made longer."""
+    """Save the last step's LoRA, and the state from which the run can be made longer."""
     folder = last_state_path(run)
     if folder.exists():
+        if not run.args.full_finetune:  # it may have had another name, or none in an earlier format
+            add_lora(run, folder)
         return
     with side_job("Saving the last step's state"):
-        write_state(run, folder, with_lora=False)
+        write_state(run, folder, with_lora=not run.args.full_finetune)
         for other in numbered_folders(run.folder, LAST_STEP).values():
             if other != folder:
                 delete_state(other, run.args)
@@ -161,12 +151,12 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             raise UserError(f"{folder} was written by a later version of this script. Update the script.")
         if sha256(folder / "state.pt") != state["sha256"]:
             raise ValueError("state.pt does not match its checksum")
-        options = with_earlier_rules(state["options"])
+        options = dict(state["options"])
         progress = Progress(**state["progress"])
         if state["format_version"] == 1:
             state["results"] = results_of_format_1(folder, options, progress.step)
-        fingerprints = {name: state[name] for name in DIFFERENCES if name in state}
-        return Checkpoint(folder, options, progress, fingerprints, state["results"])
+        identity = {name: state[name] for name in IDENTITY_KEYS if name in state}
+        return Checkpoint(folder, options, progress, identity, state["results"])
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedCheckpoint(f"{folder} is damaged, or not from this script ({error}).") from error
 

@@ -1,7 +1,6 @@
 """Writing the trained model into the output folder: at the end, at the best step, and along the way."""
 
 import json
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,13 @@ from torch import nn
 from dreambooth_tools.basics import manifest
 from dreambooth_tools.basics.definitions import DTYPES, Tensors
 from dreambooth_tools.basics.errors import side_job
-from dreambooth_tools.basics.files import PARTIAL, atomic_write, remove, with_retries
+from dreambooth_tools.basics.files import PARTIAL, atomic_write, has_content, remove, with_retries
 from dreambooth_tools.lora.export import file_names
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import validates
 from dreambooth_tools.options.types import COUNT, or_auto
 from dreambooth_tools.run.checkpoints import write_last_state
-from dreambooth_tools.run.paths import folder_to_use, named_copy
+from dreambooth_tools.run.paths import named_copy
 from dreambooth_tools.run.state import Run, check_finite
 
 
@@ -39,7 +38,7 @@ def add_flags(parser: Parser) -> None:
         "--output_named_copy",
         bool,
         False,
-        "Also write the best step's file for ComfyUI under the name of --output_dir.",
+        "Also write the result's file for ComfyUI under the name of --output_dir.",
         excludes=["full_finetune"],
     )
 
@@ -48,6 +47,8 @@ def export_lora(run: Run, weights: Tensors, step: int, prefix: str = "") -> None
     """Write the script's files. All are whole on disk before the first takes its name."""
     with ExitStack() as stack:
         for name, content in run.recipe.export_files(run.model, weights, step).items():
+            if has_content(run.folder / (prefix + name), content) and manifest.is_ours(run.folder / (prefix + name)):
+                continue
             temporary = stack.enter_context(manifest.writing(run.folder, prefix + name))
             temporary.write_bytes(content)
             subfolder, separator, _ = name.partition("/")
@@ -56,9 +57,9 @@ def export_lora(run: Run, weights: Tensors, step: int, prefix: str = "") -> None
 
 
 def write_best(run: Run) -> None:
-    if run.progress.best and run.weights.best:
+    if run.best_step:
         run.has_stale_best = True
-        export_lora(run, run.weights.best, run.progress.best["step"], prefix="best/")
+        export_lora(run, run.weights.best, run.best_step, prefix="best/")
         run.has_stale_best = False
 
 
@@ -90,12 +91,19 @@ def export_step(run: Run, is_validated: bool) -> None:
         keep_step(run)
 
 
+def export_chosen_lora(run: Run) -> None:
+    """The files at the top of the folder are those of the best step, or of the last if the run has no best."""
+    if run.best_step:
+        export_lora(run, run.weights.best, run.best_step)
+    else:
+        export_lora(run, run.weights.exported(), run.progress.step)
+
+
 def export_named_copy(run: Run) -> None:
     names = file_names(run.args)
     sources = [name for name in (names.kohya, names.lora) if name in run.model.exported_names]
     for name in named_copy(run.args) if sources else []:
-        with manifest.writing(run.folder, name) as temporary:
-            shutil.copyfile(folder_to_use(run) / sources[0], temporary)
+        manifest.write(run.folder, name, (run.folder / sources[0]).read_bytes())
 
 
 def remove_local_paths(folder: Path) -> None:
@@ -135,8 +143,8 @@ def export_result(run: Run) -> None:
     """At the last step: the state and the result. Neither needs the other."""
     check_finite(run.weights.exported(), run.progress.step)
     write_last_state(run)
-    if run.args.full_finetune:
+    if not run.args.full_finetune:
+        export_chosen_lora(run)
+    elif not (run.folder / "model_index.json").exists():  # or the run has ended before, and is only being uploaded
         with run.weights.averaged(run.lock):
             export_pipeline(run)
-    else:
-        export_lora(run, run.weights.exported(), run.progress.step)

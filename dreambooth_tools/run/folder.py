@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from dreambooth_tools.basics.definitions import KIB, Args
 from dreambooth_tools.basics.earlier_releases import CONFIG_NAMES
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.files import PARTIAL, has_content, read_start, remove, to_yaml, with_retries
+from dreambooth_tools.data.listing import images_in
 from dreambooth_tools.lora.export import file_names
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.options.config import MAX_CONFIG_BYTES
@@ -30,11 +32,13 @@ from dreambooth_tools.run.paths import (
     exported_steps,
     input_paths,
     input_within,
+    last_state_path,
     model_card_path,
     named_copy,
     result_names,
     states_in,
 )
+from dreambooth_tools.run.resuming import CONTENT_FLAGS
 from dreambooth_tools.run.state import Run
 
 ELSEWHERE = "Move it, or choose another --output_dir."
@@ -72,7 +76,7 @@ def expected_results(args: Args) -> list[str]:
     if args.output_kohya_format:
         expected.append(names.kohya)
     if args.validation_data_dir or (args.subject_score_model not in (None, "none") and generates_samples(args)):
-        expected.append("best")
+        expected += [f"best/{name}" for name in expected if name not in named_copy(args)]
     return expected
 
 
@@ -98,11 +102,17 @@ def check_folder(args: Args, results: Sequence[str], checkpoint: Checkpoint | No
             unnumbered = path.stem.rpartition("-")[0] + path.suffix
             if step > start and unnumbered in file_names(args):
                 paths.append(path)
+    subfolders = []
     if generates_samples(args):
         paths += folder.glob("samples/step-*.png")
-        flag = input_within(folder / "samples", inputs)
+        subfolders.append(folder / "samples")
+    if any(name.startswith("best/") for name in results):
+        paths += images_in(folder.glob("best/*"))  # then it is somebody's choice of photos. Any other file may stay
+        subfolders.append(folder / "best")
+    for subfolder in subfolders:
+        flag = input_within(subfolder, inputs)
         if flag:
-            raise UserError(f"The run would write into {folder / 'samples'}, which --{flag} reads. {ELSEWHERE}")
+            raise UserError(f"The run would write into {subfolder}, which --{flag} reads. {ELSEWHERE}")
 
     for path in filter(os.path.lexists, paths):
         flag = input_within(path, inputs)
@@ -164,9 +174,9 @@ def files_in_the_way(run: Run, checkpoint: Checkpoint | None) -> list[Path]:
     paths += [folder / name for name in sorted({*result_names(run), *file_names(run.args), *copies})]
     paths = [path for path in paths if path.exists()]
 
-    has_stale_best = (folder / "best").exists() and not run.progress.best
-    if paths or not is_continued or has_later_metrics(run) or has_stale_best:
-        paths += [folder / name for name in ("metrics.jsonl", "progress.png", "best")]
+    in_best = [path for path in folder.glob("best/*") if manifest.is_ours(path)]
+    if paths or not is_continued or has_later_metrics(run) or (in_best and not run.progress.best):
+        paths += [folder / "metrics.jsonl", folder / "progress.png", *in_best]
         paths += [model_card_path(folder), *(folder / name for name in CONFIG_NAMES)]
     elif checkpoint and has_edited_config(run, checkpoint):
         paths.append(config_path(run.args))
@@ -189,6 +199,11 @@ def set_earlier_files_aside(run: Run, checkpoint: Checkpoint | None) -> None:
         destination = target / path.relative_to(folder)
         destination.parent.mkdir(parents=True, exist_ok=True)
         with_retries(path.rename, destination)
+    with suppress(OSError):
+        (folder / "best").rmdir()  # if it is empty
+    last_step = last_state_path(run)
+    if last_step.is_dir() and run.best_step not in (None, run.progress.step):  # a longer run's will take its place
+        shutil.copytree(last_step, target / last_step.name, ignore=shutil.ignore_patterns("state.*"))
     manifest.replace_all(target, [target / path.relative_to(folder) for path in listed if not path.exists()])
     manifest.replace_all(folder, [path for path in listed if path.exists()])
     say(f"Moved an earlier run's files to {target}: {format_first_few([path.name for path in paths])}.")
@@ -199,11 +214,21 @@ def write_config(run: Run) -> None:
     text = to_yaml(run.config)
     path = config_path(run.args)
     if path.name != "config.yaml":
-        given = Path(run.args.config or "")
-        if has_content(given, text.encode()) and given.parent.samefile(run.folder):
+        given = map(Path, run.args.config or [])
+        if any(has_content(each, text.encode()) and each.parent.samefile(run.folder) for each in given):
             return
         say(f"{run.folder / 'config.yaml'} stays as it is. This run's options are in {path}.")
     manifest.write(run.folder, path.name, text)
+
+
+def holds_its_result(run: Run, checkpoint: Checkpoint | None) -> bool:
+    """Whether the run has ended here, and its files are as the options ask. It may still have to be uploaded."""
+    if not checkpoint or step_reached_here(checkpoint, run.args) != run.plan.steps:
+        return False
+    if any(step > run.plan.steps for step, _ in states_in(run.folder)):  # then the files are of a longer run
+        return False
+    is_as_asked = all(checkpoint.options.get(flag) == getattr(run.args, flag) for flag in CONTENT_FLAGS)
+    return is_as_asked and all((run.folder / name).exists() for name in result_names(run))
 
 
 def take_over_folder(run: Run, checkpoint: Checkpoint | None) -> None:
@@ -213,7 +238,10 @@ def take_over_folder(run: Run, checkpoint: Checkpoint | None) -> None:
         return
     check_folder(run.args, result_names(run), checkpoint, run.plan)
     remove_unfinished_files(run.folder)
-    set_earlier_files_aside(run, checkpoint)
-    write_config(run)
+    if holds_its_result(run, checkpoint):
+        manifest.replace_all(run.folder, files_of_runs(run))
+    else:
+        set_earlier_files_aside(run, checkpoint)
+        write_config(run)
     write_metrics(run)
     export_best(run)

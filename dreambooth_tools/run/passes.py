@@ -93,6 +93,22 @@ def load_passes(run: Run, batches: Iterable[list[Example]]) -> Iterator[Pass]:
     return threaded_map(load, plan_passes(run, iter(batches)), run.args.dataloader_num_workers)
 
 
+class Passes(Iterator[Pass]):
+    """Those of this process, from where the run stands to its end."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.restart()
+
+    def restart(self) -> None:
+        """Plan them anew from the start of the step, under the memory options as they now are."""
+        run = self.run
+        self.stream = load_passes(run, run.dataset.remaining_batches(run.progress, run.plan, run.accelerator))
+
+    def __next__(self) -> Pass:
+        return next(self.stream)
+
+
 def next_step(run: Run, passes: Iterator[Pass]) -> Iterator[tuple[list[Example], LoadedImages]]:
     """The passes of one step. Their number varies, so accelerate is told it anew."""
     first = next(passes)

@@ -55,13 +55,13 @@ def exported_steps(folder: Path) -> dict[Path, int]:
 def input_paths(args: Args, resumes: bool = False) -> dict[Path, str]:
     """The files and folders that a run reads, each with its flag. A checkpoint is not one: it is there to rotate."""
     left_out = {"output_dir", "logging_dir", "resume_from_checkpoint", "init_lora"}
-    if args.config and Path(args.config).with_name("state.json").exists():
-        left_out.add("config")
     inputs = {Path(folder).resolve(): "concepts_list" for folder in concept_folders(args)}
     for name, flag in flags_of(args).items():
         value = getattr(args, name)
         if not (value and flag.is_path) or name in left_out or (name == "concepts_list" and is_inline(value)):
             continue
+        if name == "config":
+            value = [path for path in value if not Path(path).with_name("state.json").exists()]
         if name == "training_adapter":
             value = "/".join(value)
         for path in value if isinstance(value, list) else [value]:
@@ -69,7 +69,7 @@ def input_paths(args: Args, resumes: bool = False) -> dict[Path, str]:
     if args.init_lora and not resumes:
         with suppress(UserError):  # it may be gone by now
             file = lora_file(args.init_lora, "--init_lora", args)
-            for path in (file, file.with_name(EXTRA_PARAMETERS)):
+            for path in (file, file.with_name(EXTRA_PARAMETERS), Path(args.init_lora, file.name)):
                 if path.exists():
                     inputs[path.resolve()] = "init_lora"
     return inputs
@@ -104,11 +104,6 @@ def named_copy(args: Args) -> list[str]:
     """The name of the copy that tells this run's LoRA from others in one folder, if it writes one."""
     name = f"{Path(args.output_dir).resolve().name}.safetensors"
     return [name] if args.output_named_copy and name not in file_names(args) else []
-
-
-def folder_to_use(run: Run) -> Path:
-    """Where the best step's files are."""
-    return run.folder / "best" if run.progress.best and run.weights.best else run.folder
 
 
 def result_names(run: Run) -> list[str]:

@@ -7,25 +7,18 @@ from typing import Any, NoReturn
 from dreambooth_tools.basics.console import say, warn
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.sequences import unique
+from dreambooth_tools.loading.scheduler import recorded_prediction
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.options.values import flags_of, recorded_options, settle, with_values
 from dreambooth_tools.run.checkpoints import Checkpoint, DamagedCheckpoint
-from dreambooth_tools.run.fingerprints import DIFFERENCES
+from dreambooth_tools.run.identity import Difference, Identity
 from dreambooth_tools.run.paths import LAST_STEP, states_in
 from dreambooth_tools.run.state import Progress
 from dreambooth_tools.sources.identity import base_fingerprint
 
-EXPORT_FLAGS = (
-    "output_name",
-    "output_named_copy",
-    "save_dtype",
-    "output_kohya_format",
-    "push_to_hub",
-    "hub_model_id",
-    "hub_public",
-)
-BOOKKEEPING = ("preset_values", "settled_values", "earlier_rules", "generator_key")  # kept among the options
+CONTENT_FLAGS = ("output_name", "save_dtype", "output_kohya_format")
+EXPORT_FLAGS = (*CONTENT_FLAGS, "output_named_copy", "push_to_hub", "hub_model_id", "hub_public")
+BOOKKEEPING = ("preset_values", "settled_values", "migrated_values", "generator_key")  # kept among the options
 FOUND_FROM_THE_BASE = ("prediction_type", "training_adapter")
 FOR_THE_MACHINE = ("variant", "prior_generation_precision", "single_file_config")
 FINGERPRINTED = (  # what these give is compared, and not how they are spelt
@@ -41,6 +34,8 @@ FINGERPRINTED = (  # what these give is compared, and not how they are spelt
     "reg_data_dir",
     "keep_doubtful_pictures",
     "prepend_trigger",
+    "include",
+    "exclude",
 )
 
 
@@ -68,38 +63,45 @@ def find_checkpoint(args: Args, read_checkpoint: Callable[[Path], Checkpoint]) -
         raise UserError(f"{error} Give --resume_from_checkpoint another, or latest.") from error
 
 
-def has_same_base(checkpoint: Checkpoint, base: int, args: Args) -> bool:
-    """An earlier format has only the base's name, so that base is looked at, if it is still there."""
-    if "base" in checkpoint.fingerprints:
-        return checkpoint.fingerprints["base"] == base
-    name = checkpoint.options["pretrained_model_name_or_path"]
-    earlier = with_values(args, {"pretrained_model_name_or_path": name, "revision": checkpoint.options["revision"]})
-    base_path = Path(args.pretrained_model_name_or_path)
-    has_moved = base_path.exists() and not Path(name).exists() and Path(name).name == base_path.name
-    return has_moved or base_fingerprint(earlier) == base
+def identity_of_base(args: Args) -> Identity:
+    return {"base": base_fingerprint(args), "predicts": recorded_prediction(args)}
 
 
-def with_settled_values(args: Args, given: Args, checkpoint: Checkpoint | None, base: int) -> Args:
+def has_same_base(checkpoint: Checkpoint, identity: Identity, args: Args) -> bool:
+    """For what an earlier format lacks, the base that it names is looked at, if that is still there."""
+    stored = checkpoint.identity
+    if "predicts" not in stored:
+        name = checkpoint.options["pretrained_model_name_or_path"]
+        options = {"pretrained_model_name_or_path": name, "revision": checkpoint.options["revision"]}
+        base_path = Path(args.pretrained_model_name_or_path)
+        has_moved = base_path.exists() and not Path(name).exists()
+        is_known = has_moved and ("base" in stored or Path(name).name == base_path.name)
+        stored = (identity if is_known else identity_of_base(with_values(args, options))) | stored
+    return stored["base"] == identity["base"] and bool(
+        args.prediction_type or stored["predicts"] == identity["predicts"]
+    )
+
+
+def with_settled_values(args: Args, given: Args, checkpoint: Checkpoint | None, is_same_base: bool) -> Args:
     """The options with what the checkpoint's run had found for itself, where the user has given nothing."""
     args = with_values(args, {"settled_values": {}})
     if not checkpoint:
         return args
-    of_another_base = () if has_same_base(checkpoint, base, args) else FOUND_FROM_THE_BASE
+    of_another_base = () if is_same_base else FOUND_FROM_THE_BASE
     for name, value in checkpoint.options.get("settled_values", {}).items():
         if getattr(given, name) is None and name not in of_another_base:
             settle(args, name, value)
     return args
 
 
-def job_differences(checkpoint: Checkpoint, fingerprints: dict[str, int], args: Args) -> list[str]:
-    """In what the checkpoint's job is another than this one."""
-    differences = [] if has_same_base(checkpoint, fingerprints["base"], args) else [DIFFERENCES["base"]]
-    differences += [
-        DIFFERENCES[name] for name, value in checkpoint.fingerprints.items() if value != fingerprints[name]
-    ]
+def job_differences(checkpoint: Checkpoint, identity: Identity, args: Args) -> list[Difference]:
+    """In what the checkpoint's job is another than this one, apart from its base and its photos."""
+    differences = []
     if checkpoint.options["instance_prompt"] != args.instance_prompt:
-        differences.insert(0, "another --instance_prompt")
-    return unique(differences)
+        differences.append(Difference("another --instance_prompt"))
+    if checkpoint.identity.get("preset") not in (None, identity["preset"]):
+        differences.append(Difference("another --preset", f"it was {checkpoint.identity['preset']}"))
+    return differences
 
 
 def refuse_other_job(checkpoint: Checkpoint, difference: str, plan: Plan) -> NoReturn:
@@ -152,22 +154,22 @@ def changes_the_recipe(name: str, args: Args) -> bool:
 
 
 def check_resume(
-    checkpoint: Checkpoint, earlier: dict[str, Any], args: Args, plan: Plan, fingerprints: dict[str, int]
+    checkpoint: Checkpoint, earlier: dict[str, Any], args: Args, plan: Plan, differences: list[Difference]
 ) -> None:
     """Refuse another job's checkpoint unless the user has named it, and any change that no step is left to apply."""
     progress = checkpoint.progress
     has_steps_left = progress.step < plan.steps
-    differences = job_differences(checkpoint, fingerprints, args)
     if differences and (args.resume_from_checkpoint == "latest" or not has_steps_left):
-        refuse_other_job(checkpoint, differences[0], plan)
+        text, details = differences[0]
+        refuse_other_job(checkpoint, f"{text} ({details})" if details else text, plan)
     changed = changed_options(checkpoint, earlier, args)
     if progress.step > plan.steps:
         raise UserError(f"{checkpoint.folder} is past this run's {plan.steps} steps. Raise --max_train_steps.")
     check_scoring(progress, earlier, args, has_steps_left)
 
     if has_steps_left:
-        for difference in differences:
-            progress.note(f"changed: to {difference}, at step {progress.step}")
+        for text, details in differences:
+            progress.note(f"changed: to {text}, at step {progress.step}", [details])
         for name in changed:
             progress.note(
                 f"changed: --{name}, at step {progress.step}", [f"from {earlier[name]!r} to {vars(args)[name]!r}"]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from dreambooth_tools.basics import patches
+from dreambooth_tools.basics.archives import remove_unpacked
 from dreambooth_tools.basics.console import say
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.run.folder import unlock
@@ -112,6 +113,7 @@ class SaveOnSignal:
                 if self.run.accelerator.is_main_process:
                     unlock(self.run.folder / LOCK_FILE)
             finally:
+                remove_unpacked()
                 os._exit(exit_code)
 
     def restore_handlers(self) -> None:

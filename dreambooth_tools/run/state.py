@@ -22,6 +22,7 @@ from dreambooth_tools.optimisation.joint import JointOptimizer
 from dreambooth_tools.optimisation.plan import Plan
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.types import FRACTION
+from dreambooth_tools.run.identity import Identity
 from dreambooth_tools.speed.budget import Meter
 
 
@@ -155,7 +156,7 @@ class Run:
     weights: Weights
     optimizer: JointOptimizer
     progress: Progress
-    fingerprints: dict[str, int]  # of the base and the data
+    identity: Identity
     options_by_kind: dict[Any, dict[str, Any]] = field(default_factory=dict)  # the fitting's, for smaller steps
     lock: Any = field(default_factory=threading.RLock)  # held while the state is not that of a whole step
     may_be_saved: bool = True  # false after a divergence, or a crash in the middle of an update
@@ -168,6 +169,11 @@ class Run:
     def __repr__(self) -> str:
         prompts = format_first_few([repr(prompt) for prompt in self.model.prompts])
         return f"<Run of {prompts}: step {self.progress.step} of {self.plan.steps}, in {self.folder}>"
+
+    @property
+    def best_step(self) -> int | None:
+        """The best step, if there is one and its weights are kept. It is then the run's result."""
+        return self.progress.best["step"] if self.progress.best and self.weights.best else None
 
     @property
     def family(self) -> Family:

@@ -3,18 +3,20 @@
 import gc
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import torch
 
 from dreambooth_tools.basics.devices import release_memory
 from dreambooth_tools.basics.errors import UserError
+from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.cache.edits import record_encoders
-from dreambooth_tools.data.class_images import class_image_paths, find_class_photos, missing_class_images, number_of
+from dreambooth_tools.data.class_images import number_of
 from dreambooth_tools.data.images import Photo
-from dreambooth_tools.data.layouts import find_classes
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.fitting.fit import fitted_for_class_images
+from dreambooth_tools.fitting.recovery import until_it_fits
+from dreambooth_tools.fitting.search import SAMPLING
 from dreambooth_tools.loading.memory_options import set_checkpointing, set_swapping
 from dreambooth_tools.loading.pipeline import load_family, loading_dtypes
 from dreambooth_tools.lora.export import try_export
@@ -58,7 +60,7 @@ def postponed_components(job: Job) -> list[str]:
     trained = job.family.clip_names if args.train_text_encoder else ()
     present = component_names(args)
     names = [name for name in present if name.startswith("text_encoder") and name not in trained]
-    decodes = generates_samples(args) or missing_class_images(args)
+    decodes = generates_samples(args) or job.data.missing_class_images
     if "vae" in present and not (decodes or args.pretrained_vae_model_name_or_path):
         names.append("vae")
     return names
@@ -71,21 +73,24 @@ def load_base(job: Job) -> Family:
     meter = job.recipe.memory_meter if args.dry_run or args.gpu_memory_gb else None
     memory = MemoryLog(meter, accelerator.device)
     dtype, class_image_dtype = loading_dtypes(args)
-    missing = missing_class_images(args)
-    paths = missing[accelerator.process_index :: accelerator.num_processes]
+    missing = job.data.missing_class_images
+    paths = list(missing)[accelerator.process_index :: accelerator.num_processes]
     accelerator.wait_for_everyone()  # all have counted before any generates
 
     postponed = postponed_components(job)
     family = load_family(args, job.family, class_image_dtype if paths else dtype, memory, postponed)
     if paths:
-        with fitted_for_class_images(family):
-            generate_class_images([] if args.dry_run else paths, max(number_of(path) for path in missing), family)
+        own = {} if args.dry_run else {path: missing[path] for path in paths}
+        with fitted_for_class_images(family, missing[paths[0]].prompt):
+            generating = partial(generate_class_images, own, max(map(number_of, missing)), family)
+            until_it_fits(family, None, SAMPLING, generating)
+            del generating  # it would keep this family in memory beside the next
     if family.dtype != dtype:  # a cast would leave the weights rounded
         del family
         release_memory()
         family = load_family(args, job.family, dtype, memory, postponed)
     accelerator.wait_for_everyone()
-    if missing_class_images(args) and not args.dry_run:
+    if not (args.dry_run or all(path.exists() for path in missing)):
         raise UserError("Some class images were generated on another machine. Put --class_data_dir on a shared disk.")
     if args.disk_cache_dir:
         record_encoders(family)
@@ -95,12 +100,11 @@ def load_base(job: Job) -> Family:
 
 def all_class_photos(job: Job) -> list[Photo]:
     """The class images, now that the missing ones have been generated."""
-    args = job.args
-    is_unchanged = [Path(photo.name) for photo in job.class_photos] == class_image_paths(args)
-    photos = job.class_photos if is_unchanged else find_class_photos(args)
-    if args.dry_run:  # it has generated none, so a photo takes their place
-        return photos + [replace(job.photos[0], subject=its_class, caption="") for its_class in find_classes(args)]
-    return photos
+    data = job.data
+    if job.args.dry_run:  # it has generated none, so a photo takes their place
+        classes = unique(data.missing_class_images.values())
+        return data.class_photos + [replace(data.photos[0], subject=its_class, caption="") for its_class in classes]
+    return data.with_class_images(job.args).class_photos if data.missing_class_images else data.class_photos
 
 
 def finish_model(model: TrainedModel, job: Job) -> None:

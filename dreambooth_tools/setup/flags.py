@@ -7,11 +7,10 @@ from dreambooth_tools.cache import memory
 from dreambooth_tools.data import (
     buckets,
     caption_texts,
-    captioner,
     captions,
     class_images,
-    doubts,
     layouts,
+    listing,
     pairing,
     photos,
     tables,
@@ -26,7 +25,7 @@ from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.types import COUNT
 from dreambooth_tools.reports import upload
 from dreambooth_tools.run import exports, passes, state, steps
-from dreambooth_tools.setup import preset
+from dreambooth_tools.setup import captioner, preset
 from dreambooth_tools.sources import configs
 from dreambooth_tools.speed import blocks, budget, placement, tuned_layers
 from dreambooth_tools.validation import held_out, prior, samples, scores, validator
@@ -44,7 +43,7 @@ The flags that most people need:
 
   --preset subject                  Good settings for this base and this GPU; or person, or style
   --pretrained_model_name_or_path   The base: a Hub id, a folder or a .safetensors file
-  --instance_data_dir               The folder of photos
+  --instance_data_dir               The folder or ZIP of photos
   --instance_prompt                 Names the subject with a rare word
   --class_prompt                    Names its class, which is then kept as it was
   --output_dir                      Where the LoRA is written
@@ -74,7 +73,7 @@ MODULES_WITH_FLAGS = (
     caption_texts,
     captioner,
     photos,
-    doubts,
+    listing,
     tags,
     buckets,
     pairing,

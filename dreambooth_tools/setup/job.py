@@ -11,14 +11,14 @@ import torch
 from dreambooth_tools import __version__
 from dreambooth_tools.basics.console import say, warn
 from dreambooth_tools.basics.definitions import Args, Size, Tensors
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import keep_as_said, note
 from dreambooth_tools.basics.seeds import hash_of
 from dreambooth_tools.basics.sequences import split_commas
-from dreambooth_tools.data.buckets import make_buckets
+from dreambooth_tools.data.buckets import make_buckets, note_large_crops
 from dreambooth_tools.data.images import Photo
-from dreambooth_tools.data.pair_signs import find_pairs
+from dreambooth_tools.data.pairing import find_pairs
+from dreambooth_tools.data.training_set import TrainingSet
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.detection import (
     SAMPLING_FLAGS,
@@ -51,16 +51,25 @@ from dreambooth_tools.options.values import (
     with_values,
 )
 from dreambooth_tools.run.checkpoints import Checkpoint
-from dreambooth_tools.run.fingerprints import job_fingerprints
 from dreambooth_tools.run.folder import check_folder, expected_results
-from dreambooth_tools.run.resuming import check_resume, find_checkpoint, is_finished, with_settled_values
+from dreambooth_tools.run.identity import Difference, Identity, inventory_differences
+from dreambooth_tools.run.passes import smallest_batch
+from dreambooth_tools.run.resuming import (
+    check_resume,
+    find_checkpoint,
+    has_same_base,
+    identity_of_base,
+    is_finished,
+    job_differences,
+    with_settled_values,
+)
 from dreambooth_tools.run.state import Progress, Recipe
+from dreambooth_tools.setup import migrations
 from dreambooth_tools.setup.accelerator import start_accelerator
-from dreambooth_tools.setup.photos import caption_missing, check_data
+from dreambooth_tools.setup.captioner import caption_missing
 from dreambooth_tools.setup.preset import with_preset
 from dreambooth_tools.sources.addresses import public_name
 from dreambooth_tools.sources.configs import placeholder_model
-from dreambooth_tools.sources.identity import base_fingerprint
 from dreambooth_tools.speed.budget import memory_budget
 from dreambooth_tools.validation.validator import Validation
 
@@ -74,8 +83,7 @@ class Job:
     recipe: Recipe
     accelerator: Any
     family: type[Family]
-    photos: list[Photo]
-    class_photos: list[Photo]  # before any are generated
+    data: TrainingSet  # before any class images are generated
     buckets: list[Size]
     plan: Plan
     optimizer_specs: dict[str, OptimizerSpec]
@@ -83,9 +91,17 @@ class Job:
     init_lora: Tensors
     training_adapter: Tensors
     checkpoint: Checkpoint | None
-    fingerprints: dict[str, int]  # of the base and the data
+    identity: Identity
     progress: Progress  # the checkpoint's, or that of a new run
     is_finished: bool  # whether this very run has ended in this folder
+
+    @property
+    def photos(self) -> list[Photo]:
+        return self.data.photos
+
+    @property
+    def class_photos(self) -> list[Photo]:
+        return self.data.class_photos
 
 
 def with_seed(args: Args, checkpoint: Checkpoint | None, random_seed: int) -> Args:
@@ -95,15 +111,8 @@ def with_seed(args: Args, checkpoint: Checkpoint | None, random_seed: int) -> Ar
     return with_values(args, {"seed": checkpoint.options["seed"] if checkpoint else random_seed})
 
 
-def under_its_rules(args: Args, checkpoint: Checkpoint | None) -> Args:
-    """The options with what `follows_earlier_rules` reads."""
-    return with_values(args, {"earlier_rules": bool(checkpoint and checkpoint.options["earlier_rules"])})
-
-
 def with_found_pairs(args: Args, family: type[Family]) -> Args:
     """The options, which say so if the photos are pairs."""
-    if follows_earlier_rules(args):
-        return args
     args = with_given(args, find_pairs(args, can_edit=family.references != "none"))
     check_args(args)
     return args
@@ -159,6 +168,21 @@ def earlier_options(checkpoint: Checkpoint, args: Args, family: type[Family], re
     return options | {name: [options[name]] for name in lists if isinstance(options[name], str)}
 
 
+def read_data(args: Args, family: type[Family], checkpoint: Checkpoint | None, accelerator: Any) -> TrainingSet:
+    if args.caption_missing and checkpoint and not checkpoint.options.get("caption_missing"):
+        remedy = "Remove it, or start a new run without --resume_from_checkpoint."
+        raise UserError(f"--caption_missing would change the captions that {checkpoint.folder} began with. {remedy}")
+    if args.caption_missing:
+        caption_missing(args, accelerator)
+    data = TrainingSet.read(args)
+    family.check_data(data)
+    if args.batch_splits > smallest_batch(data.photos, args):
+        raise UserError(
+            f"--batch_splits is over the {smallest_batch(data.photos, args)} pictures of a batch. Lower it."
+        )
+    return data
+
+
 def check_job(given: Args, recipe: Recipe) -> Job:
     """Lay the preset, the hook's changes, --init_lora and the family's defaults around the user's options."""
     say(f"train-dreambooth-lora {__version__}: checking the base and the photos")  # before the slow imports
@@ -166,10 +190,10 @@ def check_job(given: Args, recipe: Recipe) -> Job:
     accelerator = start_accelerator(given)
     checkpoint = find_checkpoint(given, recipe.read_checkpoint)
     family = find_family(given, recipe.families)
-    given = in_working_precision(under_its_rules(given, checkpoint), family, accelerator.device)
+    given = migrations.migrate_options(given, checkpoint, family)
+    given = in_working_precision(given, family, accelerator.device)
     given = with_found_pairs(given, family)
-    if given.preset:
-        given = with_preset(given, family, checkpoint, accelerator.device)
+    given = with_preset(given, family, checkpoint, accelerator.device)
     given = with_family_rank(given, family)
 
     (random_seed,) = accelerate.utils.broadcast_object_list([secrets.randbits(32)])
@@ -179,7 +203,8 @@ def check_job(given: Args, recipe: Recipe) -> Job:
         family = find_family(given, recipe.families)
         if "output_dir" in changes or "resume_from_checkpoint" in changes:
             checkpoint = find_checkpoint(given, recipe.read_checkpoint)
-        given = in_working_precision(under_its_rules(given, checkpoint), family, accelerator.device)
+            given = migrations.migrate_options(given, checkpoint, family)
+        given = in_working_precision(given, family, accelerator.device)
     if changes or given.mixed_precision not in (None, accelerator.mixed_precision):
         accelerator = start_accelerator(given)
 
@@ -188,26 +213,39 @@ def check_job(given: Args, recipe: Recipe) -> Job:
         warn("The crops follow the seed. Give --seed, for the next run to find them in --disk_cache_dir.")
     given = with_seed(given, checkpoint, random_seed)
     args = check_options_for(family, given, recipe, accelerator.device)
-    base = base_fingerprint(args)
-    args = with_settled_values(args, given, checkpoint, base)
-    args.generator_key = generator_key(given, base)
+    identity = identity_of_base(args)
+    identity["preset"] = args.preset or (checkpoint.identity.get("preset") if checkpoint else None)
+    is_same_base = checkpoint is None or has_same_base(checkpoint, identity, args)
+    args = with_settled_values(args, given, checkpoint, is_same_base)
+    args.generator_key = generator_key(given, identity["base"])
     choose_training_adapter(args, family)
 
     buckets = make_buckets(args, family.multiple)
-    if args.caption_missing:
-        caption_missing(args, checkpoint, accelerator)
-    photos, class_photos = check_data(args, checkpoint)
-    for photo in photos:
-        family.check_references(photo.references)
-    fingerprints = job_fingerprints(base, photos, class_photos, args)
+    if checkpoint and migrations.is_old(checkpoint):
+        flags = migrations.migrate_photos(args, checkpoint)
+        given, args = (migrations.with_migrated(each, checkpoint, flags) for each in (given, args))
+    data = read_data(args, family, checkpoint, accelerator)
+    photos = data.photos
+    note_large_crops(photos, buckets, args)
+    identity["inventory"] = data.inventory()
     plan = Plan.of(args, sum(photo.subject.repeats for photo in photos), accelerator.num_processes)
     if args.lr_warmup_steps is None:  # so that it stays as it is when the run is made longer
         settle(args, "lr_warmup_steps", default_warmup(args, plan))
     has_ended = False
     if checkpoint:
         earlier = earlier_options(checkpoint, args, family, recipe)
-        check_resume(checkpoint, earlier, args, plan, fingerprints)
+        differences = job_differences(checkpoint, identity, args) + (
+            [] if is_same_base else [Difference("another base")]
+        )
+        if migrations.is_old(checkpoint):
+            differences += migrations.hash_differences(data, checkpoint, args)
+        else:
+            differences += inventory_differences(checkpoint.identity["inventory"], identity["inventory"], args)
+        check_resume(checkpoint, earlier, args, plan, differences)
         has_ended = is_finished(checkpoint, earlier, args, plan)
+    progress = checkpoint.progress if checkpoint else Progress()
+    if args.init_lora and not checkpoint:
+        progress.note(f"started: from the LoRA {public_name(args.init_lora)}, by --init_lora")
     optimizer_specs = make_optimizer_specs(args, family, plan)
     validation = Validation(args, family, plan, photos, recipe.view_class, accelerator)
     if accelerator.is_main_process:
@@ -219,8 +257,7 @@ def check_job(given: Args, recipe: Recipe) -> Job:
         recipe=recipe,
         accelerator=accelerator,
         family=family,
-        photos=photos,
-        class_photos=class_photos,
+        data=data,
         buckets=buckets,
         plan=plan,
         optimizer_specs=optimizer_specs,
@@ -228,8 +265,8 @@ def check_job(given: Args, recipe: Recipe) -> Job:
         init_lora=init_lora,
         training_adapter=read_training_adapter(args, family),
         checkpoint=checkpoint,
-        fingerprints=fingerprints,
-        progress=checkpoint.progress if checkpoint else Progress(),
+        identity=identity,
+        progress=progress,
         is_finished=has_ended,
     )
 

@@ -1,14 +1,12 @@
 """Captions that are longer than the text encoder reads. Only the loaded tokenizer can tell."""
 
-import re
 from functools import partial
 
-from dreambooth_tools.basics.earlier_releases import follows_earlier_rules
 from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.photos import any_caption, with_trigger_in_front
-from dreambooth_tools.data.subjects import Subject, whole_word_pattern
+from dreambooth_tools.data.subjects import WORD, Subject, words_of
 from dreambooth_tools.data.tags import (
     captions_of,
     split_kept_tags,
@@ -21,13 +19,12 @@ from dreambooth_tools.options.values import settle
 
 def reaches_encoder(text: str, subject: Subject, family: Family) -> bool:
     """Whether the trigger stands in the part of a text that the encoder reads."""
-    ends = [0]
-    for word in subject.key_words:
-        match = re.search(whole_word_pattern(word), text, re.IGNORECASE)
-        if not match:
-            return False
-        ends.append(match.end())
-    return family.spare_tokens(text[: max(ends)]) >= 0
+    lacking = subject.trigger_words
+    for word in WORD.finditer(text):
+        lacking -= words_of(word[0])
+        if not lacking:
+            return family.spare_tokens(text[: word.end()]) >= 0
+    return False
 
 
 def may_lose_trigger(caption: str, subject: Subject, family: Family) -> bool:
@@ -43,8 +40,6 @@ def may_lose_trigger(caption: str, subject: Subject, family: Family) -> bool:
 def fit_captions(photos: list[Photo], family: Family) -> list[Photo]:
     """Have the encoder read as much of the captions as it can, and the trigger in any case."""
     args = family.args
-    if follows_earlier_rules(args):
-        return photos
     texts = [without_marks(caption) or photo.subject.prompt for photo in photos for caption in captions_of(photo)]
     is_too_long = any(family.spare_tokens(text) < 0 for text in texts)
     if is_too_long and not args.tokenizer_max_length and family.longest_prompt():

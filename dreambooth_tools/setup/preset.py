@@ -14,6 +14,7 @@ from dreambooth_tools.basics.errors import UserError
 from dreambooth_tools.basics.files import to_yaml
 from dreambooth_tools.basics.notes import note
 from dreambooth_tools.data.layouts import find_subjects
+from dreambooth_tools.data.subjects import words_of
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.base_files import prefers_fp16_files
 from dreambooth_tools.loading.detection import native_resolutions, usual_sampling
@@ -25,11 +26,21 @@ from dreambooth_tools.optimisation.optimizers import ADAMW
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import has_pairs
-from dreambooth_tools.options.values import changed_flags, check_args, flags_of, given_flags, with_given, with_values
+from dreambooth_tools.options.values import (
+    changed_flags,
+    check_args,
+    flags_of,
+    given_flags,
+    make_options,
+    parser_of,
+    with_given,
+    with_values,
+)
 from dreambooth_tools.run.checkpoints import Checkpoint
 from dreambooth_tools.sources.configs import placeholder_model
 from dreambooth_tools.speed.budget import can_limit_memory
 from dreambooth_tools.validation.embedder import Embedder
+from dreambooth_tools.validation.samples import WHOLE_PROMPT
 from dreambooth_tools.validation.scores import DEFAULT_SUBJECT_MODEL
 
 PRESET_STEPS = 2000
@@ -37,13 +48,13 @@ PRESET_RANK = 16
 EXPORTS = 8  # every second one is validated
 PRESERVATION_INTERVAL = 4
 DRAFT_STEPS = 15
+PACE = ("export_steps", "validation_steps", "validation_epochs")
 NEW_PLACES = ("in the snow", "on a city street at night", "in a library")
 PRESETS: dict[str, dict[str, Any]] = {  # where each departs from the values of `subject_preset`
     "subject": {},
     "person": {
         "class_prompt": "a photo of a person",
         "random_flip": False,  # no face is symmetric
-        "validation_prompt": [f"a close-up portrait photo of [trigger] {place}" for place in NEW_PLACES],
     },
     "style": {
         "class_prompt": "a picture",
@@ -80,12 +91,20 @@ def expected_steps(args: Args) -> int | None:
     return args.max_train_steps or (None if args.num_train_epochs else PRESET_STEPS)
 
 
-def average_decay(args: Args) -> float:
-    """At batch 1, any one step is a lottery. The average spans the steps from one export to the next."""
+def values_of_length(args: Args) -> dict[str, Any]:
+    """All that follows from the run's length, and so changes when the run is made longer."""
     steps = expected_steps(args)
+    values: dict[str, Any] = {"export_steps": args.validation_steps or "auto"}
+    values["output_preservation_interval"] = min(PRESERVATION_INTERVAL, steps or PRESET_STEPS)
     if not steps:
-        return 0.99
-    return round(min(max(0.0, 1 - EXPORTS / steps), 0.999), 4)
+        return values | {"ema_decay": 0.99, "validation_epochs": math.ceil(2 * args.num_train_epochs / EXPORTS)}
+    # At batch 1, any one step is a lottery. The average spans the steps from one export to the next.
+    values["ema_decay"] = round(min(max(0.0, 1 - EXPORTS / steps), 0.999), 4)
+    values["final_resolution_steps"] = math.ceil(steps / 10)
+    if given_flags(args).isdisjoint(["validation_steps", "validation_epochs"]):
+        values["export_steps"] = math.ceil(steps / EXPORTS)
+        values["validation_steps"] = 2 * values["export_steps"]
+    return values
 
 
 def training_values(args: Args, family: type[Family], denoiser: Any) -> dict[str, Any]:
@@ -95,15 +114,15 @@ def training_values(args: Args, family: type[Family], denoiser: Any) -> dict[str
     values["max_train_steps"] = PRESET_STEPS
     values["train_batch_size"] = 1
     values["use_aspect_ratio_buckets"] = not args.aspect_ratio_buckets
-    values["ema_decay"] = average_decay(args)
+    by_length = values_of_length(args)
+    values["ema_decay"] = by_length["ema_decay"]
     if not has_pairs(args):
         values["bare_prompt_share"] = 0.5
     if family.flow_matching:
         values["resolutions"] = [",".join(str(side) for side in native_resolutions(args, family))]
-        steps = expected_steps(args)
-        if steps:  # or it is not known when to go over to the largest
+        if expected_steps(args):  # or it is not known when to go over to the largest
             values["lower_resolution_repeats"] = 2
-            values["final_resolution_steps"] = math.ceil(steps / 10)
+            values["final_resolution_steps"] = by_length["final_resolution_steps"]
         values["weighting_scheme"] = "logit_normal"
         values["timestep_shift"] = "auto"
     else:
@@ -116,7 +135,7 @@ def training_values(args: Args, family: type[Family], denoiser: Any) -> dict[str
         values["guidance_scale"] = 1.0
     if all(subject.class_prompt and not subject.classes for subject in find_subjects(args)):
         values["output_preservation_weight"] = 1.0
-        values["output_preservation_interval"] = min(PRESERVATION_INTERVAL, expected_steps(args) or PRESET_STEPS)
+        values["output_preservation_interval"] = by_length["output_preservation_interval"]
     return values
 
 
@@ -137,6 +156,16 @@ def device_values(args: Args, family: type[Family], device: torch.device) -> dic
     return values
 
 
+def sample_template(args: Args) -> str:
+    """Only a short name reads well after "a photo of". Any other prompt has an opening of its own, and keeps it."""
+    subjects = find_subjects(args)
+    are_names = all(len(words_of(subject.trigger)) <= 2 for subject in subjects)
+    if args.preset == "person":  # the face should decide the score
+        return "a close-up portrait photo of [trigger] {place}" if are_names else WHOLE_PROMPT + " {place}, close-up"
+    are_plain = all(subject.prompt in (subject.trigger, f"a photo of {subject.trigger}") for subject in subjects)
+    return "a photo of [trigger] {place}" if are_names and are_plain else WHOLE_PROMPT + " {place}"
+
+
 def validation_values(args: Args, family: type[Family]) -> dict[str, Any]:
     """Samples of the subject in places that its photos are unlikely to show, each scored and kept."""
     values: dict[str, Any] = {}
@@ -145,7 +174,7 @@ def validation_values(args: Args, family: type[Family]) -> dict[str, Any]:
         if instructions:
             values["validation_prompt"] = instructions
     elif "validation_images" not in family.flags or args.validation_images:
-        values["validation_prompt"] = [f"a photo of [trigger] {place}" for place in NEW_PLACES]
+        values["validation_prompt"] = [sample_template(args).format(place=place) for place in NEW_PLACES]
     values["num_validation_images"] = 2
     values["subject_score_model"] = DEFAULT_SUBJECT_MODEL
     values["validate_class"] = not has_pairs(args)
@@ -155,14 +184,8 @@ def validation_values(args: Args, family: type[Family]) -> dict[str, Any]:
     if usual_sampling(args, family)[0] > DRAFT_STEPS:
         values["draft_inference_steps"] = DRAFT_STEPS
 
-    steps = expected_steps(args)
-    values["export_steps"] = args.validation_steps or "auto"
-    if not steps:
-        values["validation_epochs"] = math.ceil(2 * args.num_train_epochs / EXPORTS)
-    elif given_flags(args).isdisjoint(["validation_steps", "validation_epochs"]):
-        values["export_steps"] = math.ceil(steps / EXPORTS)
-        values["validation_steps"] = 2 * values["export_steps"]
-    return values
+    by_length = values_of_length(args)
+    return values | {name: by_length[name] for name in PACE if name in by_length}
 
 
 def subject_preset(args: Args, family: type[Family], device: torch.device) -> dict[str, Any]:
@@ -213,9 +236,29 @@ def can_load_scorer(name: str, args: Args) -> bool:
     return True
 
 
+def at_new_length(stored: dict[str, Any], given: Args, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Those of a stored run's values that follow from its length, if it is given another."""
+    lengths = {name: getattr(given, name) for name in ("max_train_steps", "num_train_epochs")}
+    if not any(lengths.values()) or all(checkpoint.options[name] == value for name, value in lengths.items()):
+        return {}
+    own = {name: getattr(given, name) for name in PACE if name not in stored}
+    values = values_of_length(make_options(parser_of(given).defaults | lengths | own, parser_of(given)))
+    return {name: value for name, value in values.items() if name in stored}
+
+
 def with_preset(given: Args, family: type[Family], checkpoint: Checkpoint | None, device: torch.device) -> Args:
-    """The options with the preset laid under them. A resumed run keeps the values that it began with."""
-    stored = checkpoint.options.get("preset_values") if checkpoint else None
+    """The options with any preset laid under them. A resumed run keeps its values, but for those of its length."""
+    stored = checkpoint.options.get("preset_values", {}) if checkpoint else {}
+    if checkpoint and given.preset and checkpoint.identity.get("preset") not in (None, given.preset):
+        stored = {}
+    renewed = at_new_length(stored, given, checkpoint) if checkpoint else {}
+    if given.config:  # a run's own config holds the preset's values as if they were the user's
+        given = with_values(
+            given, {name: value for name, value in renewed.items() if getattr(given, name) == stored[name]}
+        )
+    stored = stored | renewed
+    if not given.preset:
+        return with_values(given, {"preset_values": stored}) if stored else given
     args = given
     chosen = {}
     for name, value in (stored or subject_preset(given, family, device)).items():

@@ -6,13 +6,14 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
+from dreambooth_tools.basics.archives import as_shown
 from dreambooth_tools.basics.console import format_first_few, say
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.notes import note, say_notes
-from dreambooth_tools.data.class_images import missing_class_images
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.photos import trigger_prompts
 from dreambooth_tools.data.subjects import Subject
+from dreambooth_tools.data.views import Example
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.options.rules import has_pairs, lists_subjects, training_resolutions
 from dreambooth_tools.setup.job import Job
@@ -29,7 +30,7 @@ def describe_folders(photos: Sequence[Photo], args: Args) -> None:
     for (folder, subject), members in itertools.islice(groups.items(), MOST_FOLDERS):
         repeats = subject.repeats * args.repeats
         count = f"{len(members)} x {repeats}" if repeats > 1 else len(members)
-        facts = [f"{count} in {folder}"]
+        facts = [f"{count} in {as_shown(folder)}"]
         masked = [photo for photo in members if photo.mask]
         if masked:
             facts.append(f"{len(masked)} masked")
@@ -46,7 +47,7 @@ def describe_data(job: Job) -> None:
     args = job.args
     captioned = [photo for photo in job.photos if photo.caption]
     data = f"{len(job.photos)} {'pairs' if has_pairs(args) else 'photos'} ({len(captioned)} with captions)"
-    class_images = len(job.class_photos) + len(missing_class_images(args))
+    class_images = len(job.class_photos) + len(job.data.missing_class_images)
     if class_images:
         data += f" and {class_images} class images"
     sizes = args.aspect_ratio_buckets or format_first_few(training_resolutions(args))
@@ -73,7 +74,8 @@ def describe_job(job: Job) -> None:
         warmup = f", {spec.schedule.warmup:g} steps of warm-up" if spec.schedule.warmup else ""
         say(f"  {part}: {spec.name}({settings}), {spec.schedule.name} schedule{warmup}")
     if args.clip_skip:
-        say(f"  --clip_skip {args.clip_skip} is diffusers' count: it is {args.clip_skip + 1} in sd-scripts and A1111")
+        in_a1111 = job.family.clip_layer + args.clip_skip
+        say(f"  --clip_skip {args.clip_skip} is diffusers' count: it is {in_a1111} in sd-scripts and A1111")
     say_notes()
 
 
@@ -85,6 +87,32 @@ def describe_prediction(family: Family) -> None:
     if "prediction_type" in family.args.settled_values:
         note(f"found: the base predicts {family.args.prediction_type}, by its output. Its file does not tell")
     say(f"  predicts: {prediction}")
+
+
+def describe_prompts(examples: Sequence[Example], job: Job) -> None:
+    """One prompt of each kind, as the text encoder will get it. The run will train on `examples`."""
+    prompts: dict[str, str] = {}
+    for example in sorted(examples, key=lambda each: each.prompt == each.view.photo.subject.class_prompt):
+        photo = example.view.photo
+        if example.preserves_class:
+            prompts.setdefault("keeping the class", example.prompt)
+        elif example.is_class:
+            prompts.setdefault("a class image", example.prompt)
+        elif example.prompt:
+            prompts.setdefault(
+                "the bare prompt" if example.prompt == photo.subject.prompt else "a caption", example.prompt
+            )
+    for example in job.validation.held_out[:1]:
+        prompts["a held-out photo"] = example.prompt
+    for sample in job.validation.samples:
+        is_class = any(sample.prompt == subject.class_prompt for subject in job.data.subjects)
+        prompts.setdefault("a sample of the class" if is_class else "a sample", sample.prompt)
+    words = sorted({word for subject in job.data.subjects for word in subject.trigger_words})
+    say(
+        f"  prompts, with the trigger words {', '.join(words)}:" if words and not has_pairs(job.args) else "  prompts:"
+    )
+    for kind, prompt in prompts.items():
+        say(f"    {kind}: {prompt!r}")
 
 
 def say_nothing_to_do(job: Job) -> None:

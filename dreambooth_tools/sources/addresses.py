@@ -10,7 +10,8 @@ import huggingface_hub
 
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame
-from dreambooth_tools.options.hub import hub_options
+from dreambooth_tools.basics.process import once_a_run
+from dreambooth_tools.options.hub import cache_folder
 from dreambooth_tools.options.rules import names_a_file
 
 
@@ -35,12 +36,19 @@ def blame_fetching(address: str, flag: str) -> AbstractContextManager[None]:
     return blame(f"Cannot fetch {flag} {address}", remedy)
 
 
+@once_a_run
+def downloaded(repo_id: str, filename: str, revision: str | None, token: str | None, cache_dir: Path) -> Path:
+    return Path(
+        huggingface_hub.hf_hub_download(repo_id, filename, revision=revision, token=token, cache_dir=cache_dir)
+    )
+
+
 def local_file(name: str, flag: str, args: Args) -> str:
     """A path as it is, or the downloaded copy of a file on the Hub."""
     file = hub_file(name)
     if file:
         with blame_fetching(name, flag):
-            return huggingface_hub.hf_hub_download(**file, **hub_options(args))
+            return str(downloaded(**file, token=args.hub_token, cache_dir=cache_folder(args)))
     if re.match("https?://", name):
         remedy = "Download the file and give its path, or give a Hub id such as owner/name."
         raise UserError(f"{flag} {name} is not the address of a file on the Hub. {remedy}")

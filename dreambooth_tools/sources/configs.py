@@ -1,7 +1,8 @@
 """A pipeline's index and its components' configs."""
 
+import json
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,16 @@ import torch
 from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame
-from dreambooth_tools.options.hub import hub_options
+from dreambooth_tools.basics.files import read_start
+from dreambooth_tools.options.config import MAX_CONFIG_BYTES
+from dreambooth_tools.options.hub import cache_folder, hub_options
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import is_single_file
 from dreambooth_tools.options.types import path_text
-from dreambooth_tools.sources.addresses import local_file, model_names, still_published
-from dreambooth_tools.sources.weight_files import BASE_FLAG, inspect_single_file
+from dreambooth_tools.sources.addresses import downloaded, local_file, model_names, still_published
+from dreambooth_tools.sources.weight_files import BASE_FLAG, inspect_single_file, open_weights
+
+SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 
 
 def add_flags(parser: Parser) -> None:
@@ -61,17 +66,37 @@ def pipeline_source(args: Args) -> tuple[str, dict[str, Any]]:
     return still_published(guess["pretrained_model_name_or_path"]), hub_options(args)
 
 
+def pinned_source(args: Args) -> tuple[str, dict[str, Any]]:
+    """The same, at the Hub's present commit. The Hub's client then asks for no file that it already has."""
+    source, options = pipeline_source(args)
+    if Path(source).is_dir():
+        return source, options
+    with blame_model(args):
+        index = downloaded(source, "model_index.json", options.get("revision"), args.hub_token, cache_folder(args))
+    return source, options | {"revision": index.parent.name}
+
+
+def pipeline_file(args: Args, name: str) -> Path:
+    """A local copy of one of the pipeline's small files."""
+    source, options = pinned_source(args)
+    if Path(source).is_dir():
+        return Path(source, name)
+    return Path(huggingface_hub.hf_hub_download(source, name, **options))
+
+
+def read_json(args: Args, name: str) -> dict[str, Any]:
+    with blame_model(args):
+        return dict(json.loads(read_start(pipeline_file(args, name), MAX_CONFIG_BYTES)))
+
+
 def read_index(args: Args) -> dict[str, Any]:
     """The pipeline's model_index.json."""
-    import diffusers
-
-    source, options = pipeline_source(args)
+    source, _ = pipeline_source(args)
     files = sorted(Path(source).glob("*.safetensors"))
     if files and not Path(source, "model_index.json").exists():
         remedy = f"If its model is one file, name that: {format_first_few(files)}."
         raise UserError(f"{source} has no model_index.json. {remedy}")
-    with blame_model(args):
-        return diffusers.DiffusionPipeline.load_config(source, **options)
+    return read_json(args, "model_index.json")
 
 
 def component_names(args: Args) -> list[str]:
@@ -84,13 +109,9 @@ def class_and_config_folder(args: Args, component: str) -> tuple[Any, str]:
     import diffusers
     import transformers
 
-    source, options = pipeline_source(args)
     with blame_model(args):
         library, class_name = read_index(args)[component]
-        if Path(source).is_dir():
-            folder = Path(source, component)
-        else:
-            folder = Path(huggingface_hub.hf_hub_download(source, f"{component}/config.json", **options)).parent
+        folder = pipeline_file(args, f"{component}/config.json").parent
         module = transformers if library == "transformers" else diffusers
         return getattr(module, class_name), str(folder)
 
@@ -123,3 +144,24 @@ def is_called(args: Args, pattern: str) -> bool:
     if is_single_file(args) and args.single_file_config:
         names += model_names(args.single_file_config)
     return any(re.search(pattern, name, re.IGNORECASE) for name in names)
+
+
+def own_names(args: Args, denoiser: str) -> list[str]:
+    """What a local copy says that it is, or was made from: in its header, its configs, its card or its git remote."""
+    base = Path(args.pretrained_model_name_or_path)
+    if base.is_file():
+        _, header = open_weights(str(base), BASE_FLAG, args)
+        return [header[key] for key in ("modelspec.title", "modelspec.architecture", "name") if key in header]
+    places = [
+        ("model_index.json", r'"_name_or_path": *"([^"]+)'),
+        (f"{denoiser}/config.json", rf'"_name_or_path": *"([^"]+?)(?:/{denoiser})?"'),
+        ("README.md", r"""(?m)^base_model:[-\s"']*([^\s"']+)"""),
+        ("README.md", r"(?m)^# (.+)"),  # the first of each counts, since a card names its siblings further down
+        ("README.md", r"""from_pretrained\(\s*["']([^"']+)"""),
+        (".git/config", r"url *= *\S*/(\S+)"),
+    ]
+    names = []
+    for name, pattern in places:
+        with suppress(OSError):
+            names += re.findall(pattern, read_start(base / name, MAX_CONFIG_BYTES).decode(errors="replace"))[:1]
+    return [each for name in names for each in (model_names(name) if Path(name).is_absolute() else [name])]

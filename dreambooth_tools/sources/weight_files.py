@@ -2,18 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
 import safetensors.torch
 import torch
 
-from dreambooth_tools.basics.definitions import Args, Tensors
-from dreambooth_tools.basics.errors import UserError, blame
-from dreambooth_tools.options.hub import hub_options
+from dreambooth_tools.basics.definitions import Args, T, Tensors
+from dreambooth_tools.basics.errors import UserError, blame, error_chain
+from dreambooth_tools.basics.process import once_a_run
+from dreambooth_tools.options.hub import cache_folder
 from dreambooth_tools.sources.addresses import blame_fetching, hub_file, local_file
 
 BASE_FLAG = "--pretrained_model_name_or_path"
@@ -56,14 +58,38 @@ class WeightFile:
     is_downloaded: bool = True
 
 
-@lru_cache(maxsize=64)
-def remote_tensors(repo_id: str, filename: str, commit: str, token: str | None) -> Tensors:
-    """Meta tensors for those of a file on the Hub, from its header."""
-    header = huggingface_hub.parse_safetensors_file_metadata(repo_id, filename, revision=commit, token=token)
+def is_passing(error: BaseException) -> bool:
+    """Whether a request may succeed later: the Hub did not answer, or was overloaded."""
+    statuses = [getattr(getattr(link, "response", None), "status_code", None) for link in error_chain(error)]
+    return all(status is None or status == 429 or status >= 500 for status in statuses)
+
+
+def with_patience(request: Callable[[], T]) -> T | None:
+    """The answer, or None after three tries. The Hub's client retries its downloads, but not these requests."""
+    for pause in (0, 1, 3):
+        time.sleep(pause)
+        try:
+            return request()
+        except Exception as error:  # its client has many kinds
+            if not is_passing(error) or huggingface_hub.constants.HF_HUB_OFFLINE:
+                raise
+    return None
+
+
+@once_a_run
+def remote_file(repo_id: str, filename: str, revision: str | None, token: str | None, cache_dir: Path) -> WeightFile:
+    """With meta tensors, from its header. If the Hub does not give that, it has none, and no check counts them."""
+    where = {"repo_id": repo_id, "filename": filename, "revision": revision, "token": token}
+    remote = with_patience(partial(huggingface_hub.hf_hub_download, **where, cache_dir=cache_dir, dry_run=True))
+    if not remote:
+        return WeightFile(f"{repo_id}/{filename}", 0, {})
+    header = None
+    if not filename.endswith(".bin"):
+        header = with_patience(partial(huggingface_hub.parse_safetensors_file_metadata, **where))
     tensors = {}
-    for name, entry in header.tensors.items():
+    for name, entry in header.tensors.items() if header else ():
         tensors[name] = torch.empty(entry.shape, dtype=FLOAT_TYPES.get(entry.dtype, torch.uint8), device="meta")
-    return tensors
+    return WeightFile(f"{repo_id}/{filename}", remote.file_size, tensors, remote.is_cached)
 
 
 def inspect_local(path: Path, args: Args) -> WeightFile:
@@ -75,10 +101,7 @@ def inspect_remote(args: Args, repo_id: str, filename: str, revision: str | None
     path = huggingface_hub.try_to_load_from_cache(repo_id, filename, args.cache_dir, revision)
     if isinstance(path, str):
         return inspect_local(Path(path), args)
-    remote = huggingface_hub.hf_hub_download(repo_id, filename, revision=revision, dry_run=True, **hub_options(args))
-    has_header = not filename.endswith(".bin")
-    tensors = remote_tensors(repo_id, filename, remote.commit_hash, args.hub_token) if has_header else {}
-    return WeightFile(f"{repo_id}/{filename}", remote.file_size, tensors, remote.is_cached)
+    return remote_file(repo_id, filename, revision, args.hub_token, cache_folder(args))
 
 
 def inspect_single_file(args: Args) -> WeightFile:
@@ -88,7 +111,8 @@ def inspect_single_file(args: Args) -> WeightFile:
     address = hub_file(base)
     if address:
         with blame_fetching(base, BASE_FLAG):
-            return inspect_remote(args, **address)
+            file = inspect_remote(args, **address)
+        return file if file.tensors else inspect_local(Path(local_file(base, BASE_FLAG, args)), args)
     tensors, _ = open_weights(base, BASE_FLAG, args)
     return WeightFile(base, os.path.getsize(base), tensors)
 

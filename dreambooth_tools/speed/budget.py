@@ -15,6 +15,8 @@ from dreambooth_tools.basics.process import at_end_of_run
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.types import POSITIVE, or_auto
 
+MACS_OWN_LIMIT = 1.7  # torch's, as a multiple of what macOS recommends
+
 
 def add_flags(parser: Parser) -> None:
     add = parser.section("Speed and memory")
@@ -63,7 +65,7 @@ def memory_budget(args: Args, device: torch.device) -> float:
 
 def lift_the_macs_limit(device: torch.device) -> None:
     """Go back to torch's own limit, since Metal's own allocations count too, and grow with each new shape."""
-    default = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", 1.7))
+    default = float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO", MACS_OWN_LIMIT))
     torch.get_device_module(device).set_per_process_memory_fraction(default)
 
 
@@ -71,7 +73,7 @@ def limit_memory(limit: float, device: torch.device) -> None:
     """Have an allocation beyond the limit fail. On Windows it would spill into main memory, and crawl."""
     backend = torch.get_device_module(device)
     if shares_main_memory(device):
-        backend.set_per_process_memory_fraction(limit / backend.recommended_max_memory())
+        backend.set_per_process_memory_fraction(min(MACS_OWN_LIMIT, limit / backend.recommended_max_memory()))
         at_end_of_run.callback(lift_the_macs_limit, device)
         return
     index = backend.current_device() if device.index is None else device.index

@@ -10,9 +10,22 @@ from PIL import Image
 from torch import Tensor
 
 from dreambooth_tools.basics.definitions import T
+from dreambooth_tools.basics.process import once_a_run
 from dreambooth_tools.speed.moving import move_model
 
 CHUNK_SIZE = 8
+
+
+@once_a_run
+def load_model(name: str, **hub: Any) -> tuple[Any, Any]:
+    """A model and its image processor. The preset tries whether they can be had before the scorer takes them."""
+    import transformers
+
+    # Under its short name, transformers 5.15 hands this out only where torchvision is installed.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, **hub).requires_grad_(False)
+    return model, AutoImageProcessor.from_pretrained(name, **hub)
 
 
 class Embedder:
@@ -21,12 +34,8 @@ class Embedder:
     def __init__(self, name: str, device: torch.device, texts: bool = False, **hub: Any) -> None:
         import transformers
 
-        # Under its short name, transformers 5.15 hands this out only where torchvision is installed.
-        from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
         self.device = torch.device("cpu")
-        self.model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, **hub).requires_grad_(False)
-        self.processor = AutoImageProcessor.from_pretrained(name, **hub)
+        self.model, self.processor = load_model(name, **hub)
         self.has_text = hasattr(self.model, "get_text_features")
         if texts and not self.has_text:
             raise ValueError("it is not a model of both images and text")

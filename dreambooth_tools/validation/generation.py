@@ -23,7 +23,7 @@ from dreambooth_tools.validation.samples import SAMPLERS
 
 A1111_SAMPLERS = {  # by our names, and by the classes of the models' own
     "dpmpp_2m": "DPM++ 2M",
-    "dpmpp_2m_karras": "DPM++ 2M Karras",
+    "dpmpp_2m_karras": "DPM++ 2M",
     "unipc": "UniPC",
     "euler": "Euler",
     "euler_a": "Euler a",
@@ -34,6 +34,7 @@ A1111_SAMPLERS = {  # by our names, and by the classes of the models' own
     "EulerDiscreteScheduler": "Euler",
     "FlowMatchEulerDiscreteScheduler": "Euler",
 }
+A1111_SCHEDULES = {"dpmpp_2m": "Uniform", "dpmpp_2m_karras": "Karras"}  # without one, A1111 takes Karras
 
 
 def repeat_text(text: Tensors, count: int, family: Family) -> Tensors:
@@ -84,19 +85,23 @@ def generate_batch(
 
 
 @torch.no_grad()
-def generate(family: Family, sample: Sample, texts: Sequence[Tensors], seeds: list[int]) -> Iterator[Image.Image]:
-    """A picture for each seed. `texts` is the encoded prompt and negative prompt."""
+def generate(
+    family: Family, sample: Sample, texts: Sequence[Tensors], seeds: list[int], first: int = 0
+) -> Iterator[Image.Image]:
+    """A picture for each seed from the `first` on. `texts` is the encoded prompt and negative prompt."""
     import diffusers
 
     class_name, changes = SAMPLERS.get(sample.sampler, (type(family.scheduler).__name__, {}))
     family.pipe.scheduler = getattr(diffusers, class_name).from_config(family.scheduler.config, **changes)
     batch_size = 1 if family.generates_singly else family.args.sample_batch_size
-    for start in range(0, len(seeds), batch_size):
+    for start in range(first, len(seeds), batch_size):
         numbers = range(start, min(start + batch_size, len(seeds)))
         yield from generate_batch(family, sample, texts, seeds, numbers)
 
 
-def generate_with_lora(model: TrainedModel, cache: Cache, sample: Sample, seeds: list[int]) -> Iterator[Image.Image]:
+def generate_with_lora(
+    model: TrainedModel, cache: Cache, sample: Sample, seeds: list[int], first: int = 0
+) -> Iterator[Image.Image]:
     """One prompt's pictures, from the model that trains."""
     family = model.family
     prompts = prompts_of_sample(sample, family)
@@ -107,19 +112,21 @@ def generate_with_lora(model: TrainedModel, cache: Cache, sample: Sample, seeds:
     with autocast, lora_strength(model, sample.lora_scale):
         with family.placement.using(cache.encoders_for(prompts)):
             text, negative = (model.encode([prompt], cache.text(prompt)) for prompt in prompts)
-        yield from generate(family, sample, [text | references, negative], seeds)
+        yield from generate(family, sample, [text | references, negative], seeds, first)
 
 
-def a1111_parameters(sample: Sample, seed: int, strengths: dict[str, float], model: str) -> str:
+def a1111_parameters(sample: Sample, seed: int, strengths: dict[str, float], model: str, family: Family) -> str:
     """The settings as A1111 writes them, which viewers and model sites read. `strengths` are by the LoRAs' names."""
     loras = [f"<lora:{name}:{strength:g}>" for name, strength in strengths.items()]
     lines = [" ".join([sample.prompt, *loras])]
     if sample.negative_prompt:
         lines.append(f"Negative prompt: {sample.negative_prompt}")
+    sampler = type(family.scheduler).__name__ if sample.sampler == "model" else sample.sampler
     fields = {
         "Steps": sample.steps,
-        "Sampler": A1111_SAMPLERS.get(sample.sampler, sample.sampler),
-        "CFG scale": f"{sample.guidance_scale:g}",
+        "Sampler": A1111_SAMPLERS.get(sampler, sampler),
+        **({"Schedule type": A1111_SCHEDULES[sampler]} if sampler in A1111_SCHEDULES else {}),
+        **{name: f"{value:g}" for name, value in family.a1111_settings(sample).items()},
         "Seed": seed,
         "Size": f"{sample.width}x{sample.height}",
         "Model": json.dumps(model, ensure_ascii=False) if re.search('[,:"\n]', model) else model,

@@ -1,7 +1,6 @@
 """Generating class images with the untouched base."""
 
 import itertools
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ from dreambooth_tools.basics.definitions import Tensors
 from dreambooth_tools.basics.files import atomic_write
 from dreambooth_tools.basics.seeds import hash_of
 from dreambooth_tools.data.class_images import class_image_settings
-from dreambooth_tools.data.layouts import find_classes
+from dreambooth_tools.data.subjects import Subject
 from dreambooth_tools.families.base import Family, Sample
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import NO_GENERATED_CLASS_IMAGES
@@ -44,11 +43,11 @@ def class_sample(prompt: str, family: Family) -> tuple[Sample, list[Tensors]]:
         return sample, [family.encode_prompt(prompt), family.encode_prompt("")]
 
 
-def generate_class_images(paths: Sequence[Path], last_number: int, family: Family) -> None:
+def generate_class_images(classes: dict[Path, Subject], last_number: int, family: Family) -> None:
     """Each picture records the `last_number` that any process is to generate, for `first_free_number`."""
     args = family.args
-    prompts = {Path(its_class.folder): its_class.prompt for its_class in find_classes(args)}
-    for prompt, group in itertools.groupby(paths, lambda path: prompts[path.parent]):
+    paths = [path for path in classes if not path.exists()]  # some do, after a try that ran out of memory
+    for prompt, group in itertools.groupby(paths, lambda path: classes[path].prompt):
         sample, texts = class_sample(prompt, family)
         settings = class_image_settings(prompt, args) | {"last_number": last_number}
         seeds = {path: hash_of(args.seed, path.name) for path in group}

@@ -20,6 +20,7 @@ from dreambooth_tools.options.rules import NO_SAMPLES, generates_samples, has_pa
 from dreambooth_tools.options.types import AMOUNT, IMAGE_SIDE, REAL, SAMPLING_STEPS, SEED, path_text
 from dreambooth_tools.sources.addresses import local_file
 
+WHOLE_PROMPT = "[instance_prompt]"
 SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {  # name: (scheduler class, changes to the model's config)
     "dpmpp_2m": ("DPMSolverMultistepScheduler", {}),
     "dpmpp_2m_karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
@@ -157,10 +158,11 @@ def parse_samples(texts: Sequence[str], args: Args, family: type[Family], view_c
 
 
 def fill_in_triggers(texts: Sequence[str], subjects: Sequence[Subject]) -> list[str]:
-    """Each text, once for each subject that its [trigger] may stand for."""
+    """Each text, once for each subject that its [trigger] or [instance_prompt] may stand for."""
     filled = []
     for text in texts:
-        filled += unique(subject.with_trigger(text) for subject in subjects)
+        own = [each.with_trigger(text).replace(WHOLE_PROMPT, each.prompt.rstrip(".。 ")) for each in subjects]
+        filled += unique(own)
     return filled
 
 

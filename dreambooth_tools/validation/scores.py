@@ -13,7 +13,7 @@ from dreambooth_tools.basics.definitions import Args
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.data.images import Photo, load_image, subjects_of
-from dreambooth_tools.data.subjects import mentions, without_subjects
+from dreambooth_tools.data.subjects import mentions, trigger_words_in, without_subjects
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import NEEDS_CLASS_PROMPT, NO_SAMPLES, has_pairs, without
@@ -133,19 +133,24 @@ class Scorer:
             embedder.device = torch.device("cpu")
 
     def triggers_in(self, prompt: str) -> list[str]:
-        """The subjects that a prompt names. If no prompt names a run's only subject, each is taken to mean it."""
+        """The subjects that a prompt names. If none names a run's only subject, all but the class's stand for it."""
         triggers = unique(subject.trigger for subject in self.subjects)
         if len(triggers) == 1 and not self.is_ever_named:
-            return triggers
-        named_in_full = [trigger for trigger in triggers if mentions(prompt, trigger)]
-        return named_in_full or unique(subject.trigger for subject in self.subjects if subject.is_named_in(prompt))
+            return [] if any(prompt == subject.class_prompt for subject in self.subjects) else triggers
+        named = [subject for subject in self.subjects if subject.is_named_in(prompt)]
+        named_in_full = [subject for subject in named if mentions(prompt, subject.description)]
+        return unique(subject.trigger for subject in named_in_full or named)
+
+    def is_unclear(self, prompt: str) -> bool:
+        """With only some of a trigger's words, a prompt may ask for the subject or for its class."""
+        return not self.triggers_in(prompt) and bool(trigger_words_in(prompt, self.subjects))
 
     def likeness(self, prompt: str, vector: Tensor, likeness_vector: Tensor) -> Scores:
         """A sample against the photos of the subjects that it should show, or else of the one that it is most like."""
         alike = {name: (photos @ likeness_vector).mean().item() for name, photos in self.likeness_vectors.items()}
         triggers = self.triggers_in(prompt)
         if not triggers:
-            return {"class_score": max(alike.values())}
+            return {} if self.is_unclear(prompt) else {"class_score": max(alike.values())}
         nearest = {trigger: (self.photo_vectors[trigger] @ vector).max().item() for trigger in triggers}
         scores = {
             "subject_score": fmean(alike[trigger] for trigger in triggers),

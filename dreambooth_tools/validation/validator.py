@@ -96,6 +96,10 @@ def warn_of_unscored_subjects(samples: list[Sample], scorer: Scorer) -> None:
     unnamed = [repr(trigger) for trigger in scorer.photo_vectors if trigger not in named]
     if unnamed:
         warn(f"No --validation_prompt names {format_first_few(unnamed)}, so that is not scored.")
+    unclear = [repr(sample.prompt) for sample in samples if scorer.dino and scorer.is_unclear(sample.prompt)]
+    if unclear:
+        problem = f"These prompts have only some words of the trigger, and are not scored: {format_first_few(unclear)}"
+        warn(f"{problem}. Write [trigger] in them, or name your own words with --trigger.")
 
 
 class Validation:

@@ -12,7 +12,8 @@ def test_only_a_listed_file_that_is_as_it_was_written_is_ours(tmp_path):
     for name in ("README.md", "samples/a\nb.png", "best/a.json", "metrics.jsonl"):
         manifest.write(tmp_path, name, "ours")
         assert manifest.is_ours(tmp_path / name)
-    assert manifest.is_ours(tmp_path / "best")
+    (tmp_path / "README.md").write_text("mine")  # of the same length
+    assert not manifest.is_ours(tmp_path / "README.md")
     for name in ("README.md", "best/mine.json", "metrics.jsonl", "other.json"):
         (tmp_path / name).write_text("the user's")
     ours = {path.name for path in tmp_path.iterdir() if manifest.is_ours(path)}

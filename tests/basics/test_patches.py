@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import threading
+import warnings
 
 import accelerate
 import diffusers
@@ -48,6 +49,18 @@ def test_the_recompile_limit_is_a_setting_that_torch_has():
     with torch._dynamo.config.patch(recompile_limit=8):  # which refuses a name that it does not know
         patches.set_recompile_limit(9)
         assert torch._dynamo.config.recompile_limit == 9
+
+
+def test_the_allocator_takes_a_setting_and_refuses_nonsense():
+    patches.set_allocator("expandable_segments:False")
+    with pytest.raises((RuntimeError, ValueError)):
+        patches.set_allocator("expandable_segments:perhaps")
+
+
+def test_a_pipeline_loads_in_the_precision_that_the_keyword_gives_without_a_warning():
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base", **{patches.dtype_keyword(): torch.bfloat16})
+    assert pipe.unet.dtype == torch.bfloat16 and not [each for each in warned if "dtype" in str(each.message)]
 
 
 def test_ddp_reads_the_names_that_it_is_to_ignore():

@@ -7,11 +7,12 @@ import subprocess
 import pytest
 from matplotlib import cbook
 from PIL import Image
-from runs import DATA, PROMPT, PYTHON, ROOT, assert_same, options, snapshot, train, trainer
+from runs import DATA, PROMPT, PYTHON, ROOT, assert_same, checked_job, options, snapshot, train, trainer, words
 
 from dreambooth_tools import caption
-from dreambooth_tools.data.captioner import Captioner
+from dreambooth_tools.basics.archives import remove_unpacked
 from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.setup.captioner import Captioner
 
 SMALL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MEDIUM_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
@@ -29,7 +30,7 @@ def write(folder, *more):
 
 
 def captions_in(folder):
-    photos = find_photos(options(f"--instance_data_dir {folder}"))
+    photos = find_photos(options(f"--instance_data_dir {folder} --class_prompt ball"))
     return {os.path.relpath(photo.name, folder): photo.caption for photo in photos}
 
 
@@ -131,7 +132,7 @@ def test_a_mistake_writes_nothing(photos):
 def test_a_real_model_makes_up_nothing_for_a_close_up(name, real_model, tmp_path):
     Image.open(PORTRAIT).crop((190, 150, 330, 290)).resize((512, 512)).save(tmp_path / "face.png")
     write(tmp_path, "--model", real_model(name), "--preset", "person", "--instance_prompt", "ohwx woman")
-    assert (tmp_path / "face.txt").read_text() == "ohwx woman\n"
+    assert (tmp_path / "face.txt").read_text() == "[trigger]\n"
 
 
 @pytest.mark.evaluation
@@ -145,10 +146,38 @@ def test_a_real_model_describes_a_photo_and_makes_up_nothing_for_a_drawing(real_
         [*PYTHON, "-m", "dreambooth_tools.caption", *flags], cwd=ROOT, capture_output=True, text=True
     )
     assert result.returncode == 0 and "Captions: 100%" in result.stderr
-    assert (tmp_path / "drawing.txt").read_text() == "sks ball\n"
+    assert (tmp_path / "drawing.txt").read_text() == "[trigger]\n"
     (tmp_path / "photo.txt").unlink()
     write(tmp_path, "--model", model, "--preset", "person", "--instance_prompt", "ohwx woman")
     text = (tmp_path / "photo.txt").read_text()
-    assert text.startswith("ohwx woman, wearing ") and any(word in text for word in ("uniform", "blazer", "jacket")), (
+    assert text.startswith("[trigger], wearing ") and any(word in text for word in ("uniform", "blazer", "jacket")), (
         text
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", "{}"),
+        ("--caption_prefix new, --caption_suffix ,last", "new, {} ,last"),
+        ("--caption_extension tags --caption_column text", "{}"),
+        ("--no_prepend_trigger --caption_lines first", "{}"),
+    ],
+)
+def test_written_captions_serve_another_trigger_and_any_flag(flags, expected, photos, tmp_path, monkeypatch):
+    script_answers(monkeypatch, ANSWERS)
+    flags = f"--instance_data_dir {photos} --caption_missing {flags} "
+    first = checked_job(words(tmp_path / "out", flags))
+    second = checked_job(words(tmp_path / "out", flags + "--instance_prompt 'a photo of zwx ball'"))
+    assert {photo.caption for photo in first.photos} == {expected.format(WRITTEN)}
+    assert {photo.caption for photo in second.photos} == {expected.format(WRITTEN.replace("sks", "zwx"))}
+
+
+def test_the_captions_of_a_zip_are_kept_beside_it(photos, tmp_path, monkeypatch):
+    script_answers(monkeypatch, ANSWERS)
+    archive = shutil.make_archive(tmp_path / "dog", "zip", tmp_path, "photos")
+    write(archive)
+    remove_unpacked()  # as the end of the process does
+    (tmp_path / "dog-captions" / "photos" / "0.txt").write_text("sks ball, edited")
+    found = [photo.caption for photo in find_photos(options(f"--instance_data_dir {archive}"))]
+    assert found == ["sks ball, edited", *[WRITTEN] * 4]

@@ -52,7 +52,8 @@ def test_the_pictures_are_the_stock_pipelines_and_hold_their_settings_as_a1111_w
     assert distance(second, stock({run / LORA: 0.6}, "sks ball at night", 8, **settings)) <= 1
     assert second.text["parameters"] == (
         "sks ball at night <lora:rex:0.6>\nNegative prompt: a box\n"
-        "Steps: 2, Sampler: DPM++ 2M, CFG scale: 3, Seed: 8, Size: 48x32, Model: base, RNG: CPU"
+        "Steps: 2, Sampler: DPM++ 2M, Schedule type: Uniform, CFG scale: 3, "
+        "Seed: 8, Size: 48x32, Model: base, RNG: CPU"
     )
     pictures(run, flags)
     assert sorted(snapshot(tmp_path / "generated")) == ["00000-7.png", "00001-8.png", "00002-7.png", "00003-8.png"]
@@ -99,6 +100,22 @@ def test_each_family_generates_as_its_run_did_from_the_run_and_from_the_file(nam
     sample = Image.open(run / "samples/step-000002-prompt-0-0.png")
     assert distance(*pictures(run, given), sample) <= 1
     assert distance(*pictures(run / LORA, given + base + "--steps 2 --width 16 --height 16"), sample) <= 1
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize(
+    ("name", "flags", "settings"),
+    [
+        ("z_image", "--guidance 4", "CFG scale: 5, Seed"),  # its pipeline adds that many differences to the prompt's
+        ("flux", "--guidance 4", "CFG scale: 1, Distilled CFG Scale: 4, Seed"),
+        ("krea2", "--guidance 0", "CFG scale: 1, Seed"),
+        ("sd", "--sampler dpmpp_2m_karras --clip_skip 1", "2M, Schedule type: Karras, CFG scale: 7.5, Clip skip: 2,"),
+    ],
+)
+def test_the_settings_mean_in_a1111_what_they_meant_here(name, flags, settings, tiny_model, pictures, tmp_path):
+    run = train(tmp_path / "run", f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16").folder
+    (picture,) = pictures(run, "a --steps 2 " + flags)
+    assert settings in picture.text["parameters"]
 
 
 @pytest.mark.parametrize(

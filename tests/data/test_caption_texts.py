@@ -1,5 +1,6 @@
 """Captions as other trainers and taggers write them. One that is not used is lost."""
 
+import json
 import shutil
 
 import pillow_heif
@@ -13,7 +14,7 @@ from dreambooth_tools.data.photos import find_photos
 def prompts_of_the_first(photos, text, flags="", epochs=12):
     """The prompts that the first photo is trained under, in their order."""
     (photos / "0.txt").write_text(text)
-    args = options(f"--instance_data_dir {photos} --train_batch_size 1 {flags}")
+    args = options(f"--instance_data_dir {photos} --train_batch_size 1 --trigger sks {flags}")
     dataset = trainer.DreamBoothDataset(args, find_photos(args), [], [(32, 32)])
     prompts = [each.prompt for (each,) in batches_of(dataset, 5 * epochs) if each.view.photo is dataset.photos[0]]
     assert set(prompts) <= dataset.all_prompts()
@@ -24,7 +25,9 @@ def prompts_of_the_first(photos, text, flags="", epochs=12):
     ("text", "expected", "reading"),
     [
         ("sks ball, red, wet\na photo of sks ball\n", ["sks ball, red, wet", "a photo of sks ball"], "each"),
-        ("sks ball in snow\r\nit lies on the grass", ["sks ball in snow", "sks ball, it lies on the grass"], "each"),
+        ("sks ball in snow\r\nit lies on the grass", ["sks ball in snow it lies on the grass"], "join"),
+        ("A sks ball.\nIt is red.\nIt is wet.", ["A sks ball. It is red. It is wet."], "join"),
+        ("Subject: sks ball\nPose: lying", ["Subject: sks ball Pose: lying"], "join"),
         (
             "sks 一个红色的球在草地上\n雪地里的 sks 球和一棵树",
             ["sks 一个红色的球在草地上", "雪地里的 sks 球和一棵树"],
@@ -87,3 +90,21 @@ def test_a_picture_is_opened_by_its_content(photos, tmp_path):
         tmp_path / "out", f"--instance_data_dir {photos} --dry_run", PYTHON
     )  # which has opened no HEIC yet
     assert result.returncode == 0 and "6 photos" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "\nNegative prompt: blurry,\nlowres\nSteps: 20, Sampler: Euler a, CFG scale: 7, Seed: 1",
+        " <lora:old:0.8>\r\nSteps: 20, Sampler: Euler a, CFG scale: 7",
+    ],
+)
+def test_a1111s_record_gives_its_prompt_alone(rest, photos):
+    assert set(prompts_of_the_first(photos, f"sks ball, red{rest}")) == {"sks ball, red"}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_caption_in_json_is_text(indent, photos):
+    text = json.dumps({"subject": "sks ball", "style": "warm|soft"}, indent=indent)
+    assert set(prompts_of_the_first(photos, text)) == {" ".join(text.split())}
+    assert set(prompts_of_the_first(photos, "sks {a|b}", "--no_caption_wildcards")) == {"sks {a|b}"}

@@ -14,7 +14,7 @@ EXPECTED = ['sks, "é" 狗', "None", "", "", ""]
 
 
 def captions(photos, flags=""):
-    return [photo.caption for photo in find_photos(options(f"--instance_data_dir {photos} {flags}"))]
+    return [photo.caption for photo in find_photos(options(f"--instance_data_dir {photos} --trigger sks {flags}"))]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -83,8 +83,9 @@ def test_photos_that_were_converted_keep_their_captions(photos):
 @pytest.mark.parametrize("name", ["IMG_4.png", "old/4.png"])
 def test_a_row_without_its_photo_is_refused_if_a_photo_lacks_its_row(name, photos):
     write_metadata(photos, ["0.png", "1.png", "2.png", "3.png", name])
-    with pytest.raises(trainer.UserError, match=f"{name}. Mend its file names, or add --keep_doubtful_pictures"):
+    with pytest.raises(trainer.UserError, match=f"{name}, which is not there.* Mend its file names, or add --keep"):
         captions(photos)
+    assert captions(photos, "--include 4.png")[3:] == ["sks 3", ""]
     assert captions(photos, "--keep_doubtful_pictures")[3:] == ["sks 3", ""]
     (photos / "4.png").unlink()
     assert len(captions(photos)) == 4 and "left out: 1 row of the metadata" in noted()

@@ -70,7 +70,8 @@ def test_another_programs_samples_are_left_out_unless_they_are_kept_or_listed(ot
     (tmp_path / other / "x.txt").write_text("sks, Steps: 20")
     assert found(tmp_path) == ["a.png", "sampler/b.png"]
     assert len(found(tmp_path, more=KEEP)) == 3
-    (tmp_path / "metadata.csv").write_text(f"file_name,text\na.png,sks\n{other}/x.png,sks")
+    (tmp_path / "metadata.csv").write_text(f"file_name,text\na.png,sks\n{other}/x.png,sks ball")
+    (tmp_path / other / "x.txt").unlink()
     assert set(found(tmp_path)) == {"a.png", f"{other}/x.png"}
 
 
@@ -98,7 +99,7 @@ def test_nothing_that_this_project_made_is_a_photo(photos, tmp_path, monkeypatch
     shutil.copy(tmp_path / "class" / "class-00000.png", photos)
     own = [f"{index}.png" for index in range(5)]
     assert [name for name in found(photos) if not name.startswith("run/")] == found(photos) == own
-    assert "left out: 4 pictures, made by this trainer" in noted()
+    assert "left out: 9 pictures, made by this trainer" in noted()  # those four, and five in the run's folder
     assert "nice.png" in found(photos, more=KEEP) and "run-comparison.png" not in found(photos, more=KEEP)
 
 
@@ -203,7 +204,7 @@ def test_a_data_set_of_tables_gives_its_rows_and_not_its_cover(form, tmp_path):
         saved = rows if form == "saved" else datasets.DatasetDict(test=rows.select([0]), train=rows)
         saved.save_to_disk(tmp_path / "set")
     lay_out(tmp_path / "set", ["front.png", "back.png"])
-    flags = f"--dataset_name {tmp_path / 'set'} --caption_column text --cache_dir {tmp_path / 'cache'}"
+    flags = f"--dataset_name {tmp_path / 'set'} --trigger sks --caption_column text --cache_dir {tmp_path / 'cache'}"
     assert [photo.caption for photo in find_photos(options(flags))] == rows["text"]
 
 

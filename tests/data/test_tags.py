@@ -40,7 +40,7 @@ def test_dot_caption_files_and_the_trigger(photos):
     assert f"in front of 1 caption without it: {photos / '2.png'}" in noted()
     assert captions(photos, r"--instance_prompt '\1 \g'")[0] == r"\1 \g on a sofa"
     (photos / "0.txt").write_text("sks")
-    assert captions(photos)[0] == "sks" and "of two captions" in noted()
+    assert captions(photos)[0] == "sks ball, sks" and "of two captions" in noted()
 
 
 def test_class_images_may_have_captions(tmp_path):

@@ -1,12 +1,34 @@
 """The trigger reaches the text encoder in every example that is meant to have it."""
 
+import re
+import shutil
+
 import pytest
 from huggingface_hub import ModelCard
-from runs import DATA, assert_same, batches_of, checked_job, differ, noted, options, train, trainer, words
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from runs import (
+    DATA,
+    PROMPT,
+    SAMPLES,
+    assert_same,
+    batches_of,
+    checked_job,
+    differ,
+    noted,
+    options,
+    prior,
+    train,
+    trainer,
+    words,
+)
 
-from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.data.images import Photo
+from dreambooth_tools.data.photos import find_photos, with_prompts
+from dreambooth_tools.data.subjects import Subject, without_subjects
 
 pytestmark = pytest.mark.usefixtures("no_plot")
+PRESERVING = options("--train_batch_size 1 --output_preservation_weight 1 --class_prompt any")
 
 
 def caption_all(photos, caption):
@@ -34,20 +56,141 @@ def test_a_card_names_no_trigger_that_no_example_had(photos, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "caption", "expected"),
+    ("prompt", "flags", "caption", "expected"),
     [
-        ("a photo of dog sks", "a dog on a sofa", "dog sks, a dog on a sofa"),
-        ("a cute ohwx dog", "a cute puppy", "cute ohwx dog, a cute puppy"),
-        ("an icon in the style of TOK", "an icon of a key", "icon in the style of TOK, an icon of a key"),
-        ("an icon in the style of TOK", "a key, tok style", "a key, tok style"),
-        ("a photo of Rexford dog", "a dog", "Rexford dog, a dog"),
-        ("a photo of Rexford dog", "rexford at home", "rexford at home"),
-        ("sks狗的照片", "沙滩上的sks狗", "沙滩上的sks狗"),
+        ("a photo of dog sks", "", "a dog on a sofa", "dog sks, {}"),
+        ("a photo of my cat Tom", "", "a cat on a sofa", "cat Tom, {}"),
+        ("a photo of my cat Tom", "--trigger Tom", "a cat on a sofa", "Tom, {}"),
+        ("a photo of a cat", "--trigger Tom", "tom's bed", "{}"),
+        ("ein Foto von Maria", "", "ein Foto im Garten", "ein Foto von Maria, {}"),
+        ("a cute ohwx dog", "", "a cute puppy", "cute ohwx dog, {}"),
+        ("an icon in the style of TOK", "", "an icon of a key", "icon in the style of TOK, {}"),
+        ("an icon in the style of TOK", "--class_prompt icon", "a key, tok style", "{}"),
+        ("a photo of Rexford dog", "", "rexford at home", "Rexford dog, {}"),
+        ("a photo of Rexford dog", "--class_prompt dog", "rexford at home", "{}"),
+        ("sks狗的照片", "--class_prompt 狗的照片", "沙滩上的sks狗", "{}"),
+        ("猫のタマの写真", "--class_prompt 猫の写真", "ソファの上の猫", "猫のタマの写真, {}"),
+        ("Mu\u0308ller", "", "M\xfcller im Park", "{}"),
     ],
 )
-def test_it_is_the_rare_word_that_counts_wherever_it_stands(prompt, caption, expected, photos):
-    flags = caption_all(photos, caption) + f"--instance_prompt '{prompt}'"
-    assert find_photos(options(flags))[0].caption == expected
+def test_a_caption_that_lacks_any_of_its_words_gets_it(prompt, flags, caption, expected, photos):
+    flags = caption_all(photos, caption) + f"--instance_prompt '{prompt}' {flags}"
+    assert find_photos(options(flags))[0].caption == expected.format(caption)
+
+
+def examples_of(subject, caption):
+    """A photo's prompt, and the one that preserves its class."""
+    (photo,) = with_prompts([Photo("a.png", caption, size=(32, 32))], subject, PRESERVING)
+    example, preserving = trainer.DreamBoothDataset(PRESERVING, [photo], [], [(32, 32)]).batch(0)
+    return example.prompt, preserving.prompt
+
+
+@pytest.mark.parametrize(
+    ("prompt", "class_prompt", "caption", "expected"),
+    [
+        ("a painting in sks style", "a picture", "a painting of a boat, sks style", "a picture"),
+        ("sks style", "a picture", "a sks style boat", "a picture"),
+        ("a headshot of ohwx woman", "a person", "ohwx woman in a park", "a person"),
+        ("a headshot of ohwx woman", "a person", "a headshot of ohwx woman, smiling", "a person, smiling"),
+        ("a photo of my dog Rex", "a photo of dog", "Rex on a sofa", "dog on a sofa"),
+        ("a photo of my dog Rex", "a photo of dog", "a dog on grass", "dog, a dog on grass"),
+        ("猫のタマの写真", "猫の写真", "ソファの上のタマ", "猫の写真"),
+        ("철수 사진", "남자 사진", "철수가 공원에 있다", "남자 사진"),
+    ],
+)
+def test_the_class_takes_its_place_cleanly_or_the_bare_class_prompt_is_used(prompt, class_prompt, caption, expected):
+    assert examples_of(Subject(prompt, class_prompt=class_prompt), caption)[1] == expected
+
+
+FILLER = ["a", "the", "of", "in", "my", "photo", "style"]
+SPACED = [
+    *FILLER,
+    "sks",
+    "Tom",
+    "TOK",
+    "cat",
+    "woman",
+    "headshot",
+    "von",
+    "Foto",
+    "Müller",
+    "Мария",
+    "p3rs0n",
+    "desks",
+]
+UNSPACED = list("猫犬のタマ写真上แมว")
+
+
+@st.composite
+def prompts_and_captions(draw):
+    """A prompt, a class prompt and a caption, each with the set of its words, which is known from how it was made."""
+    is_spaced = draw(st.booleans())
+    words = st.sampled_from(SPACED if is_spaced else [*UNSPACED, " sks "])
+    texts = []
+    for longest, gaps in ((6, [" "]), (3, [" "]), (9, [" ", " ", ", ", "-", ". "])):
+        own = draw(st.lists(words, min_size=1, max_size=longest))
+        text = "".join(word + (draw(st.sampled_from(gaps)) if is_spaced else "") for word in own)
+        texts.append((" ".join(text.split()).strip(", "), {word.strip().casefold() for word in own}))
+    if draw(st.booleans()):  # as most captions do, it holds the prompt
+        texts[2] = (f"{texts[0][0]}, {texts[2][0]}", texts[0][1] | texts[2][1])
+    return texts
+
+
+def has_word(text, word):
+    return word in text if word in UNSPACED else word in re.split(r"[^\w]|[猫犬のタマ写真上แมว]", text.casefold())
+
+
+@settings(max_examples=400)
+@given(prompts_and_captions())
+def test_every_example_has_all_its_words_and_no_prompt_of_the_class_has_any(texts):
+    (prompt, of_prompt), (class_prompt, of_class), (caption, of_caption) = texts
+    words = of_prompt - of_class - set(FILLER)
+    subject = Subject(prompt, class_prompt=class_prompt)
+    trained, preserving = examples_of(subject, caption)
+    assert all(has_word(trained, word) for word in words)
+    assert trained.endswith(caption) and (trained == caption) == (words <= of_caption)
+    for text in (preserving, without_subjects(caption, [subject])):  # the second is what prompt_score reads
+        assert not [word for word in words if has_word(text, word)]
+
+
+def test_no_class_image_or_sample_with_one_of_its_words_stands_for_the_class(tiny_model, tmp_path, capsys):
+    classes = shutil.copytree(DATA / "held_out", tmp_path / "class")
+    for number, text in enumerate(["a headshot of a ball", "a red ball", "a blue ball"]):
+        (classes / f"{number}.txt").write_text(text)
+    flags = prior(classes) + f"--instance_prompt 'a headshot of sks ball' --subject_score_model {tiny_model('dino')} "
+    flags += SAMPLES + "--validation_prompt 'a headshot of sks ball' --validate_class --num_validation_images 1"
+    run = train(tmp_path / "out", flags)
+    assert [photo.caption for photo in run.dataset.class_photos] == ["a photo of ball", "a red ball", "a blue ball"]
+    scores = {each["prompt"]: set(each["scores"]) for each in run.progress.validations[-1]["samples"]}
+    assert scores[PROMPT] == set() and scores["a photo of ball"] == {"class_score"}
+    assert f"only some words of the trigger, and are not scored: {PROMPT!r}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--instance_prompt 'a close-up photo of sks dog'", "a close-up photo of sks dog in the snow"),
+        ("--instance_prompt 'ein Foto von Maria.'", "ein Foto von Maria in the snow"),
+        ("--instance_prompt 'sks dog'", "a photo of sks dog in the snow"),
+        (
+            "--instance_prompt 'a headshot of ohwx woman' --preset person",
+            "a headshot of ohwx woman in the snow, close-up",
+        ),
+    ],
+)
+def test_the_presets_samples_read_well(flags, expected, tmp_path):
+    job = checked_job(words(tmp_path, f"--preset subject --subject_score_model none --max_train_steps 9 {flags}"))
+    assert job.validation.samples[0].prompt == expected
+
+
+def test_the_summary_shows_a_prompt_of_each_kind_as_the_encoder_gets_it(photos, tmp_path, capsys, monkeypatch):
+    encoded, encode = set(), trainer.encode_prompt
+    monkeypatch.setattr(trainer, "encode_prompt", lambda family, text: encoded.add(text) or encode(family, text))
+    flags = caption_all(photos, "on the grass") + SAMPLES + "--output_preservation_weight 1 --bare_prompt_share 0.5 "
+    train(tmp_path / "out", flags + "--class_prompt 'a photo of ball' --validate_class --max_train_steps 3")
+    shown = dict(re.findall(r"(?m)^    ([a-z ]+): '(.*)'$", capsys.readouterr().out))
+    assert shown["a caption"] == "sks ball, on the grass" and shown["keeping the class"] == "ball, on the grass"
+    assert len(shown) == 5 and set(shown.values()) <= encoded
 
 
 def test_a_held_out_caption_gets_it_too(photos, tmp_path):

@@ -179,7 +179,8 @@ def test_all_that_cannot_be_honoured_is_named_at_once(project):
         parsed(project, keys, "--lerning_rate 1 --polish --rank 0 --do_edm_style_training")
     names = ["color_aug", "algo lokr", "module_dropout", "network_dim", "vae", "Did you mean --learning_rate?"]
     names += ["--polish", "--rank", "--do_edm_style_training"]
-    assert [name for name in names if name not in str(error.value)] == [] and "\n" not in str(error.value)
+    assert [name for name in names if name not in str(error.value)] == []
+    assert len(str(error.value).splitlines()) == 1 + len(names)
 
 
 def test_folders_that_disagree_are_refused_and_a_token_is_never_printed(project, capsys):

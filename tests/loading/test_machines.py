@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import shutil
+import time
 import warnings
 import zipfile
 from pathlib import Path
@@ -24,7 +25,7 @@ from safetensors.torch import load_file, save_file
 from dreambooth_tools.basics.definitions import DTYPES
 from dreambooth_tools.basics.devices import check_kernels
 from dreambooth_tools.basics.errors import blame
-from dreambooth_tools.basics.process import set_up_libraries
+from dreambooth_tools.basics.process import at_end_of_run, set_up_libraries
 from dreambooth_tools.families.flux import Flux
 from dreambooth_tools.families.z_image import ZImage
 from dreambooth_tools.loading.base_files import BaseFiles, prefers_fp16_files
@@ -124,6 +125,7 @@ def test_the_estimate_is_what_loading_leaves_unmapped(name, precision, tmp_path)
 
 V2 = {"job/memory.max": 8 * GIB, "job/memory.stat": f"anon {GIB}\nfile {6 * GIB}", "job/step/memory.max": "max"}
 V1 = {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.stat": f"total_cache {GIB}\ntotal_rss {2 * GIB}"}
+GVISOR = {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.usage_in_bytes": GIB}
 
 
 @pytest.mark.parametrize(
@@ -133,6 +135,8 @@ V1 = {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.stat": f"total_cac
         ("0::/job/step\n", V2, 8 - 1 + 4),
         ("0::/job/step\n", V2 | {"job/memory.swap.max": 0}, 8 - 1),
         ("3:cpu:/\n4:memory:/docker/abc\n", V1 | {"memory/memory.memsw.limit_in_bytes": 9 * GIB}, 9 - 2),
+        ("1:memory:/\n", GVISOR, 8 + 4),
+        ("no table\n0::/\n", {"memory.max/folder": ""}, 64 + 4),
     ],
 )
 def test_a_containers_limit_counts_and_its_cached_files_do_not(groups, files, expected, machine):
@@ -142,6 +146,68 @@ def test_a_containers_limit_counts_and_its_cached_files_do_not(groups, files, ex
 
 def test_this_machines_own_memory_can_be_read():
     assert 0 < free_main_memory() <= psutil.virtual_memory().total + psutil.swap_memory().total
+
+
+def test_a_check_that_fails_itself_ends_no_run(baseline, tmp_path, monkeypatch, capsys):
+    replace_everywhere(monkeypatch, "check_disk", lambda *_: 1 / 0)
+    train(tmp_path)
+    assert "Checking this machine failed" in capsys.readouterr().out
+    assert_same(baseline(""), tmp_path)
+
+
+def flux_in_one_file(path):
+    """FLUX.1 dev's transformer as its makers publish it, as a header and a hole."""
+    layers = {"img_in": (3072, 64), "txt_in": (3072, 4096), "final_layer.linear": (64, 3072)}
+    layers["final_layer.adaLN_modulation.1"] = (6144, 3072)
+    for name, width in {"time_in": 256, "guidance_in": 256, "vector_in": 768}.items():
+        layers |= {f"{name}.in_layer": (3072, width), f"{name}.out_layer": (3072, 3072)}
+    norms = [f"single_blocks.{block}.norm" for block in range(38)]
+    for block in (f"single_blocks.{block}" for block in range(38)):
+        layers |= {f"{block}.linear1": (21504, 3072), f"{block}.linear2": (3072, 15360)}
+        layers[f"{block}.modulation.lin"] = (9216, 3072)
+    for half in (f"double_blocks.{block}.{kind}" for block in range(19) for kind in ("img", "txt")):
+        layers |= {f"{half}_attn.qkv": (9216, 3072), f"{half}_attn.proj": (3072, 3072)}
+        layers |= {f"{half}_mlp.0": (12288, 3072), f"{half}_mlp.2": (3072, 12288), f"{half}_mod.lin": (18432, 3072)}
+        norms.append(f"{half}_attn.norm")
+    shapes = {f"{name}.weight": shape for name, shape in layers.items()}
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in layers.items()}
+    shapes |= {f"{name}.{kind}_norm.scale": (128,) for name in norms for kind in ("query", "key")}
+    tensors = {key: torch.empty(shape, dtype=torch.bfloat16, device="meta") for key, shape in shapes.items()}
+    real_shapes.save_hole(tensors, path)
+    return path
+
+
+@linux_only
+@pytest.mark.oldest
+def test_the_fused_layers_that_diffusers_copies_out_of_a_single_file_count(real_size, machine, hub, tmp_path):
+    hub.repos["someone/files"] = flux_in_one_file(tmp_path / "flux.safetensors").parent
+    flags = BASE + "https://huggingface.co/someone/files/blob/main/flux.safetensors --mixed_precision bf16 "
+    machine(memory=6)
+    with pytest.raises(trainer.UserError, match="main memory, and 6 GiB is free") as error:
+        check(flags + f"--single_file_config {real_size('flux')}")
+    fused = (19 * 2 * 9216 + 38 * 21504) * 3072 * 2
+    assert float(re.search(r"takes (\S+) GiB", str(error.value))[1]) == pytest.approx(fused / GIB, abs=0.1)
+
+
+@pytest.mark.parametrize(("overloads", "is_checked"), [(2, True), (999, False)])
+def test_a_header_is_asked_for_again_and_then_done_without(
+    overloads, is_checked, machine, hub, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    hub.repos["someone/sd"], hub.overloads = tiny_model("sd"), overloads
+    files = BaseFiles(options(BASE + "someone/sd"), trainer.StableDiffusion, None)
+    assert all(file.size and bool(file.tensors) == is_checked for file in files.files)
+    at_end_of_run.close()
+    hub.overloads = overloads
+    assert train(tmp_path, BASE + "someone/sd --resolution 16").progress.step == 2
+
+
+def test_the_hub_is_asked_for_the_index_once(hub, tiny_model, tmp_path):
+    hub.repos["someone/sd"] = tiny_model("sd")
+    flags = BASE + "someone/sd --preset subject --resolution 16 --skip_final_inference --validation_prompt a "
+    train(tmp_path, flags + "--validation_inference_steps 1 --num_validation_images 1")
+    index = [request.split()[0] for request in hub.requests if request.endswith("model_index.json")]
+    assert index == ["HEAD", "GET"]
 
 
 def test_a_download_without_room_is_refused_and_what_is_there_does_not_count(machine, hub, tiny_model, tmp_path):
@@ -179,6 +245,7 @@ def test_the_preset_takes_fp16_files_only_if_every_part_has_them_and_they_save_s
     assert [prefers("someone/sd", precision) for precision in ("fp16", "bf16", "no")] == [True, True, False]
     assert [prefers(base, precision) for precision in ("fp16", "bf16")] == [True, False]  # nothing to download
     (base / "vae" / "diffusion_pytorch_model.fp16.safetensors").unlink()
+    at_end_of_run.close()  # a run asks the Hub once
     assert not prefers("someone/sd", "fp16")
 
 
@@ -326,6 +393,24 @@ def test_the_gpu_is_checked_before_anything_is_fetched(hub, tmp_path, monkeypatc
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, BASE + "someone/sd --preset subject")
     assert not hub.downloaded
+
+
+@pytest.mark.parametrize(
+    ("system", "release", "own", "expected"),
+    [
+        ("Linux", "6.8.0", None, ["expandable_segments:True"]),
+        ("Linux", "6.8.0", "max_split_size_mb:64", ["max_split_size_mb:64"]),
+        ("Linux", "5.15.153.1-microsoft-standard-WSL2", None, []),
+        ("Windows", "11", None, []),
+    ],
+)
+def test_the_allocators_segments_grow_unless_the_user_has_set_it(system, release, own, expected, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PYTORCH_CUDA_ALLOC_CONF": own} if own else {})
+    monkeypatch.setattr(platform, "system", lambda: system)
+    monkeypatch.setattr(platform, "release", lambda: release)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    set_up_libraries()
+    assert [value for name, value in os.environ.items() if name.endswith("ALLOC_CONF")] == expected
 
 
 def test_quantizing_on_the_cpu_is_refused(tmp_path, no_model):

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import diffusers
 import pytest
+import real_shapes
 from PIL import Image
-from runs import DATA, LINEAR, LORA, SAMPLES, assert_same, checked_job, differ, metrics, train, trainer, words
+from runs import DATA, LINEAR, LORA, SAMPLES, assert_same, checked_job, differ, metrics, options, train, trainer, words
 
 from dreambooth_tools.evaluate import sampling_settings
+from dreambooth_tools.families.z_image import ZImage
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -139,3 +141,40 @@ def test_which_bases_are_distilled(name, folder, is_distilled, tiny_model, tmp_p
         config = tmp_path / folder / "transformer" / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | {"guidance_embeds": False}))
     assert (checked_job(words(tmp_path / "out", flags)).args.validation_inference_steps < 25) == is_distilled
+
+
+TURBO = "Tongyi-MAI/Z-Image-Turbo"
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "flags", "is_distilled"),
+    [
+        ("README.md", f"# Fast\n\npipe = ZImagePipeline.from_pretrained(\n    '{TURBO}',\n)", "", True),
+        ("README.md", f"---\nbase_model:\n- {TURBO}\n---\n# My mix", "", True),
+        ("README.md", f"# Z-Image\n\nIts sibling {TURBO} is faster.", "", False),
+        ("README.md", f"---\nbase_model: {TURBO}\n---\n# Z-Image-De-Turbo", "", False),
+        (".git/config", f'[remote "origin"]\n\turl = https://huggingface.co/{TURBO}', "", True),
+        ("README.md", f"# {TURBO}", "--no_distilled", False),
+        ("README.md", "", "--distilled", True),
+    ],
+)
+def test_a_renamed_z_image_is_told_by_what_it_says_of_itself(file, text, flags, is_distilled, tiny_model, tmp_path):
+    flags = named("z_image", "copy", tiny_model, tmp_path) + "--training_adapter none " + flags
+    (tmp_path / "copy" / file).parent.mkdir(exist_ok=True)
+    (tmp_path / "copy" / file).write_text(text)
+    assert (checked_job(words(tmp_path / "out", flags)).args.validation_inference_steps == 9) == is_distilled
+
+
+def test_a_z_image_that_says_nothing_of_itself_is_a_question(tmp_path):
+    base = real_shapes.save_sparse_base("z_image_turbo", tmp_path / "copy")
+    flags = f"--pretrained_model_name_or_path {base} "
+    with pytest.raises(trainer.UserError, match="--training_adapter ostris/zimage_turbo"):
+        checked_job(words(tmp_path / "out", flags))
+    index = json.loads((base / "model_index.json").read_text())
+    (base / "model_index.json").write_text(json.dumps(index | {"_name_or_path": None}))
+    with pytest.raises(trainer.UserError, match="whether it is Z-Image Turbo. Add --distilled .* --no_distilled"):
+        checked_job(words(tmp_path / "out", flags))
+    for answer in (True, False):
+        args = options(flags + f"--distilled {answer}", ZImage)
+        ZImage.check_options(args)
+        assert bool(ZImage.distillation(args)) == answer

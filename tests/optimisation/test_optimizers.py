@@ -190,6 +190,9 @@ def test_adafactor_may_choose_its_own_rate():
         ("--optimizer no_such.Adam", "pip install no-such"),
         ("--optimizer adafactor --learning_rate 1e-4 --optimizer_args relative_step=1", "chooses its own rate"),
         ("--optimizer torch.optim.LBFGS", "cannot step"),
+        ("--learning_rate 1e4", "--learning_rate gives adamw a learning rate of 10000.* minus sign"),
+        ("--train_text_encoder --text_encoder_lr 5e5", "--text_encoder_lr gives adamw"),
+        ("--optimizer prodigy --learning_rate 1e4", "would destroy the LoRA"),
     ],
 )
 def test_an_optimizer_that_cannot_work_is_refused_early(flags, message):

@@ -87,6 +87,21 @@ def test_the_command_line_overrides_the_config(tmp_path):
     assert args.validation_prompt == ["c"]
 
 
+def test_a_second_config_is_laid_over_the_first(tmp_path):
+    (tmp_path / "mine.yaml").write_text("rank: 16\nseed: 5")
+    first = with_required("rank: 8\nseed: 1\ncenter_crop: true")
+    args = from_config(tmp_path, first, "--seed", "7", "--config", str(tmp_path / "mine.yaml"))
+    assert (args.center_crop, args.rank, args.seed) == (True, 16, 7)
+
+
+def test_each_unknown_key_gets_a_line_with_our_flag(tmp_path):
+    with pytest.raises(trainer.UserError) as error:
+        from_config(tmp_path, with_required("resolution: [512, 768]\nbatch_size: 2\ntrigger_word: a\nnetwork_dim: 8"))
+    _, *lines = str(error.value).splitlines()
+    ours = ["--resolutions", "--train_batch_size", "--trigger", "--rank"]
+    assert [re.findall(r"--\w+", line.removesuffix(" If not, see --help."))[-1] for line in lines] == ours
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_as_people_save_it(tmp_path, encoding):
     text = with_required("\n--Train-Batch-Size: 3\nclass_prompt: no\nOPTIMIZER: Lion\nno_cache_latents: True\n")

@@ -1,5 +1,8 @@
 """Commands as people paste them from other trainers' pages."""
 
+import re
+import sys
+
 import diffusers
 import pytest
 import tiny
@@ -72,6 +75,14 @@ def test_did_you_mean_never_guesses(flag, advice):
     with pytest.raises(trainer.UserError) as error:
         options(flag)
     assert str(error.value).endswith(advice)
+
+
+def test_each_short_name_gets_a_line_with_our_flag(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train", "--model", "a", "--data", "b", "--prompt", "c", "--steps", "9"])
+    with pytest.raises(SystemExit) as stop:
+        trainer.cli()
+    hints = [re.search(r"Did you mean --(\w+)", line)[1] for line in str(stop.value).splitlines()[1:5]]
+    assert hints == ["pretrained_model_name_or_path", "instance_data_dir", "instance_prompt", "max_train_steps"]
 
 
 def test_a_sample_takes_sd_scripts_settings(tmp_path):

@@ -71,7 +71,8 @@ def test_the_state_and_the_lora_are_on_disk_before_any_sample_of_their_step(tmp_
         patch.setattr(Validation, "generate_samples", copy_the_folder)
         train(tmp_path / "whole", flags)
     assert checkpoints(tmp_path / "killed-at-2") == ["checkpoint-2"]
-    assert_same(tmp_path / "whole", tmp_path / "killed-at-4")
+    assert_same(tmp_path / "whole", tmp_path / "killed-at-4" / "last-step-4")
+    assert_same(tmp_path / "killed-at-4", tmp_path / "killed-at-4" / "best")
     for folder in (tmp_path / "killed-at-2", tmp_path / "killed-at-4"):
         run = train(folder, flags + LATEST)
         assert [record["step"] for record in run.progress.validations] == [0, 2, 4]

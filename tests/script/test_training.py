@@ -105,7 +105,7 @@ def test_every_tenth_step_and_the_last_are_logged(tmp_path):
     assert set(metrics(tmp_path)[0]) == {"step", "loss", "lr", "grad_norm", "seconds"}
 
 
-@pytest.mark.parametrize("flags", ["--learning_rate 1e30", "--learning_rate 1e39 --max_train_steps 1"])
+@pytest.mark.parametrize("flags", ["--lora_alpha 1e30", "--lora_plus_ratio 1e45 --max_train_steps 1"])
 def test_a_run_that_diverges_saves_nothing_that_is_not_finite(flags, tmp_path):
     with pytest.raises(trainer.UserError, match="diverged.*--learning_rate"):
         train(tmp_path, "--max_train_steps 9 --checkpointing_steps 1 " + flags)

@@ -37,8 +37,8 @@ from safetensors.torch import load_file
 from simulated_device import METER, without_values
 
 from dreambooth_tools.basics.definitions import DTYPES
-from dreambooth_tools.data.captioner import QUESTIONS, Captioner
 from dreambooth_tools.reports.snippet import usage_snippet
+from dreambooth_tools.setup.captioner import QUESTIONS, Captioner
 from dreambooth_tools.speed.moving import move_model
 from dreambooth_tools.validation.embedder import Embedder
 

@@ -77,4 +77,4 @@ def test_a_run_does_not_end_well_with_a_stale_best_step(failures, scored, tmp_pa
             train(tmp_path, scored)
         failures = 0
     train(tmp_path, scored)
-    assert (step_of(tmp_path / "best"), step_of(tmp_path)) == (2, 3)
+    assert (step_of(tmp_path / "best"), step_of(tmp_path), step_of(tmp_path / "last-step-3")) == (2, 2, 3)

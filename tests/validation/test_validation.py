@@ -155,7 +155,7 @@ def test_the_best_step(subject, copy, best, tiny_model, tmp_path, monkeypatch, c
     output = capsys.readouterr().out
     verdict = f"best step is {best}, with a subject_score" if subject[0] < 0.9 else "so the latest, 3, is kept"
     assert verdict in output and verdict in (tmp_path / "README.md").read_text()
-    assert f"The result is {tmp_path / 'best' / 'pytorch_lora_weights.safetensors'}." in output
+    assert f"The result is {tmp_path / 'pytorch_lora_weights.safetensors'}." in output and step_of(tmp_path) == best
     assert ("begun to memorise" in output) == any(copy)
 
 

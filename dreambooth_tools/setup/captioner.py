@@ -13,14 +13,18 @@ from typing import Any
 import torch
 from PIL import Image
 
+from dreambooth_tools.basics.archives import is_zip, lasting_path
 from dreambooth_tools.basics.console import progress_bar, say, warn
-from dreambooth_tools.basics.definitions import DTYPES
+from dreambooth_tools.basics.definitions import DTYPES, Args
 from dreambooth_tools.basics.devices import best_precision, check_kernels, release_memory
 from dreambooth_tools.basics.errors import blame
 from dreambooth_tools.basics.files import path_key, write_file
+from dreambooth_tools.basics.notes import without_notes
 from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.data.images import Photo, load_image, measure
-from dreambooth_tools.data.subjects import Subject
+from dreambooth_tools.data.layouts import find_subjects
+from dreambooth_tools.data.photos import read_photos
+from dreambooth_tools.data.subjects import Subject, whole_word_pattern
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.options.rules import has_pairs, without
 from dreambooth_tools.options.types import path_text
@@ -63,7 +67,7 @@ def add_flags(parser: Parser) -> None:
     add = parser.section("Photos and captions", resume="accept")
     not_for_these: Conditions = {
         "writes files beside a folder's photos, and no instructions. Remove it": lambda args: (
-            args.caption_missing and (args.dataset_name or has_pairs(args))
+            args.caption_missing and (args.dataset_name or has_pairs(args) or is_a_listing(args.instance_data_dir))
         )
     }
     add(
@@ -74,6 +78,10 @@ def add_flags(parser: Parser) -> None:
         refused=not_for_these,
     )
     add("--caption_model", path_text, DEFAULT_MODEL, "The model that writes them.", idle=without("caption_missing"))
+
+
+def is_a_listing(name: str | None) -> bool:
+    return bool(name and Path(name).is_file() and not is_zip(name))
 
 
 def first_clause(text: str) -> str:
@@ -139,36 +147,54 @@ class Captioner:
         return unique(clauses)
 
 
-def files_to_write(photos: list[Photo]) -> dict[Path, Photo]:
+def opening_of(subject: Subject) -> str:
+    """The prompt with [trigger] in it, so that the captions still serve a run under another trigger."""
+    opening, count = re.subn(
+        whole_word_pattern(subject.trigger), "[trigger]", " ".join(subject.prompt.split()), count=1
+    )
+    return opening if count and subject.prompt else "[trigger]"
+
+
+def files_to_write(photos: list[Photo], suffix: str) -> dict[Path, Photo]:
     """The photos that have no caption, by the file that is to hold it."""
     stems = Counter(path_key(Path(photo.name).with_suffix("")) for photo in photos)
     wanted = {}
     for photo in measure([photo for photo in photos if not photo.caption]):
         shares_its_stem = stems[path_key(Path(photo.name).with_suffix(""))] > 1
-        path = Path(f"{photo.name}.txt") if shares_its_stem else Path(photo.name).with_suffix(".txt")
+        path = Path(photo.name + suffix) if shares_its_stem else Path(photo.name).with_suffix(suffix)
         if path.exists():
             warn(f"{path} is empty, and stays as it is. Delete it to have it written.")
         else:
-            wanted[path] = photo
+            wanted[lasting_path(path)] = photo
     return wanted
 
 
-def write_captions(photos: list[Photo], preset: str, model: str, flag: str, cache_dir: str | None) -> int:
+def write_captions(photos: list[Photo], model: str, flag: str, args: Args) -> int:
     """Caption those of the photos that have no caption, each under its subject's prompt. Returns how many."""
-    wanted = files_to_write(photos)
+    preset = args.preset or "subject"
+    wanted = files_to_write(photos, args.caption_extension or ".txt")
     if not wanted:
         return 0
-    captioner = Captioner(model, flag, cache_dir)
+    captioner = Captioner(model, flag, args.cache_dir)
     for path, photo in progress_bar("Captions", wanted.items()):
-        prompt = " ".join(photo.subject.prompt.split())
-        noun = Subject(prompt).trigger.partition(" ")[2]  # "dog", of "sks dog"
+        noun = photo.subject.description.partition(" ")[2]  # "dog", of "sks dog"
         image = load_image(photo, SIDE).copy()
         image.thumbnail((SIDE, SIDE))
         clauses = captioner(image, QUESTIONS[preset], noun or ("person" if preset == "person" else "main subject"))
-        caption = ", ".join([prompt, *clauses])
+        caption = ", ".join([opening_of(photo.subject), *clauses])
         if not path.exists():  # it may have been written meanwhile
             write_file(path, caption + "\n")
             say(f"{path}: {caption}")
     del captioner
     release_memory()
     return len(wanted)
+
+
+def caption_missing(args: Args, accelerator: Any) -> None:
+    """Write the captions that are missing, on the first process. A dry run writes nothing."""
+    if accelerator.is_main_process and not args.dry_run:
+        with without_notes():
+            subjects = find_subjects(args)
+            photos = [replace(photo, subject=each) for each in subjects for photo in read_photos(each, args, {})]
+        write_captions(photos, args.caption_model, "--caption_model", args)
+    accelerator.wait_for_everyone()
