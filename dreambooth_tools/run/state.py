@@ -135,8 +135,8 @@ class Weights:
 
 
 def check_finite(weights: Tensors, step: int) -> None:
-    """Refuse to save weights that have diverged."""
-    if not all(value.isfinite().all() for value in weights.values()):
+    """Refuse to save weights that have diverged. They are checked in main memory, since the GPU may be full."""
+    if not all(value.cpu().isfinite().all() for value in weights.values()):
         raise UserError(f"Training diverged: the weights are not finite at step {step}. Lower --learning_rate.")
 
 

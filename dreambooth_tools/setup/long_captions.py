@@ -53,9 +53,8 @@ def fit_captions(photos: list[Photo], family: Family) -> list[Photo]:
     for photo, with_trigger in moved.items():
         if not photo.caption or any_caption(with_trigger, is_at_risk):
             problem = f"The text encoder's limit cuts the trigger off {photo.subject.prompt!r}"
-            raise UserError(
-                f"{problem}. Shorten that prompt, or raise --tokenizer_max_length or --max_sequence_length."
-            )
+            remedy = "Shorten that prompt, name its trigger words with --trigger"
+            raise UserError(f"{problem}. {remedy}, or raise --tokenizer_max_length or --max_sequence_length.")
     if moved:
         names = [photo.name for photo in moved]
         note(f"added: the trigger, in front of {counted(names, 'long caption')} that could lose it", names)

@@ -12,7 +12,7 @@ import torch
 
 from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError, blame
+from dreambooth_tools.basics.errors import UserError, blame, require
 from dreambooth_tools.basics.files import read_start
 from dreambooth_tools.options.config import MAX_CONFIG_BYTES
 from dreambooth_tools.options.hub import cache_folder, hub_options
@@ -91,6 +91,7 @@ def read_json(args: Args, name: str) -> dict[str, Any]:
 
 def read_index(args: Args) -> dict[str, Any]:
     """The pipeline's model_index.json."""
+    require("diffusers.pipelines.pipeline_utils", "diffusers", "Loading a base")  # a broken package is named first
     source, _ = pipeline_source(args)
     files = sorted(Path(source).glob("*.safetensors"))
     if files and not Path(source, "model_index.json").exists():

@@ -239,7 +239,7 @@ def test_offload_never_moves_what_trains(tmp_path, monkeypatch):
 def test_encoders_are_dropped_where_they_are(tmp_path):
     train(tmp_path, "--resolution 16 --rank 1 --mixed_precision bf16")  # once cast, they have no file to go back to
     assert METER.copied_in > (size_of("unet") + size_of("text_encoder")) / 2
-    assert METER.copied_out < min(size_of("text_encoder"), size_of("vae")) / 4
+    assert METER.copied_out < min(size_of("text_encoder"), size_of("vae")) / 2  # less than either takes in bf16
 
 
 @pytest.mark.quick_cases(1)
@@ -337,6 +337,7 @@ def test_the_printed_snippet_draws_as_the_run_did(flags, tiny_model, tmp_path, m
 
 def test_after_running_out_of_memory_the_device_is_free_for_another_run(tmp_path, monkeypatch):
     monkeypatch.setattr(METER, "capacity", 4 * size_of("unet"))
+    monkeypatch.setattr("dreambooth_tools.fitting.recovery.more_frugal", lambda *_: None)  # as if all were on
     with pytest.raises(torch.OutOfMemoryError) as kept:  # as a notebook keeps the last error
         train(tmp_path, "--train_batch_size 16 --mixed_precision no --center_crop")
     assert METER.held < 20_000 and "compute_loss" in kept.value.__notes__[0]

@@ -208,13 +208,14 @@ def test_a_budget_is_kept_with_no_more_options_than_it_needs(highest, tmp_path, 
 
 
 @pytest.mark.slow
-def test_auto_takes_what_the_gpu_has_free_and_the_run_is_held_to_it(tmp_path, monkeypatch):
+def test_auto_takes_what_the_gpu_has_free_and_the_run_is_held_to_it(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(METER, "capacity", 30e6)
     flags = "--train_batch_size 16 --max_train_steps 1 --center_crop " + prior(tmp_path / "class", 16)
     flags += "--sample_batch_size 16 "
     assert train(tmp_path / "a", flags + "--gpu_memory_gb auto").progress.step == 1
-    with pytest.raises(torch.OutOfMemoryError):
-        train(tmp_path / "b", flags)
+    assert "ran out of memory" not in capsys.readouterr().out
+    train(tmp_path / "b", flags)
+    assert "ran out of memory" in capsys.readouterr().out
     monkeypatch.setattr(METER, "capacity", 1e9)
     monkeypatch.setattr(trainer, "after_step", lambda *_: torch.empty(2**24, device="sim"))
     with pytest.raises(torch.OutOfMemoryError):
@@ -307,7 +308,7 @@ def test_a_comparison_fits_a_gpu_that_the_base_does_not(tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --resolution 16 --learning_rate 1e-2 " + SAMPLES
     train(
         tmp_path / "run",
-        flags + "--train_text_encoder --max_sequence_length 16 --cache_dir " + str(tmp_path / "empty"),
+        flags + "--train_text_encoder --trigger sks --max_sequence_length 16 --cache_dir " + str(tmp_path / "empty"),
     )
     peaks, pictures = [], []
     for _ in range(2):

@@ -89,11 +89,14 @@ def test_cudnns_missing_engine_is_taken_for_memory_only_while_options_are_left(t
 
 
 def test_with_no_option_left_it_saves_and_does_not_advise_what_is_on(tmp_path, monkeypatch):
-    take_room_after_step_1(monkeypatch, -0.1)
+    def leave_1_kib(*_):
+        monkeypatch.setattr(METER, "capacity", (METER.held + 1024) / METER.allowed)
+
+    monkeypatch.setattr(trainer, "after_step", leave_1_kib)  # swapping makes room for step 2, and nothing for step 3
     monkeypatch.setattr(sys, "argv", ["train", *words(tmp_path, STEPS + "--gpu_memory_gb auto")])
     with pytest.raises(SystemExit, match="out of memory. Close other programs") as stop:
         trainer.cli()
-    assert "auto" not in str(stop.value) and checkpoints(tmp_path) == ["checkpoint-1"]
+    assert "auto" not in str(stop.value) and checkpoints(tmp_path) == ["checkpoint-2"]
 
 
 def test_the_most_frugal_options_are_tried_under_the_limit(tmp_path, monkeypatch):
