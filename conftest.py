@@ -28,6 +28,7 @@ from simulated_device import METER
 
 pytest.register_assert_rewrite("runs")
 
+import real_shapes  # noqa: E402
 import runs  # noqa: E402
 import tiny  # noqa: E402
 
@@ -108,6 +109,13 @@ def tiny_model(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def real_size(tmp_path_factory):
+    """A pipeline of zeros at its real size and in its published types, in files that take no room."""
+    root = tmp_path_factory.mktemp("real")
+    return lambda name: root / name if (root / name).exists() else real_shapes.save_sparse_base(name, root / name)
 
 
 @pytest.fixture

@@ -637,6 +637,11 @@ class DreamBoothDataset:
         batch_size = self.args.train_batch_size
         turns = self.final_turns if is_final else self.turns
         batch_number, remainder = divmod(position, batch_size)
+        is_class_turn = False
+        if self.args.alternate_class_images:  # a batch of photos, and then one of their class images
+            is_class_turn = batch_number % 2 == 1
+            batch_number //= 2
+            position = batch_number * batch_size + remainder
         round_number, slot = divmod(batch_number, len(turns))
         if turns[0][0] is not turns[-1][0]:  # there are several buckets
             slot = self.pick(len(turns), batch_number, "turns")
@@ -652,6 +657,8 @@ class DreamBoothDataset:
             if class_members:
                 class_index = class_members[self.pick(len(class_members), position + offset, "class")]
                 examples.append(self.example(class_index, bucket.size, position + offset, is_class=True))
+        if self.args.alternate_class_images:
+            examples = [example for example in examples if example.is_class == is_class_turn] or examples
         if self.args.output_preservation_weight and preserves_class:
             examples += [self.preservation_example(example) for example in examples if not example.is_class]
         return examples

@@ -49,7 +49,9 @@ def main(args: Args) -> None:
     check_versions()
     set_up_libraries()
     unset = dict.fromkeys(["caption_column", "caption_missing", "concepts_list", "pair_endings"])
-    as_in_training = Args(image_column="image", **unset, **vars(args))
+    as_in_training = Args(
+        image_column="image", photo_search="auto", uncaptioned_photos="prompt", **unset, **vars(args)
+    )
     subject = with_given_trigger(Subject(args.instance_prompt, args.instance_data_dir), args.trigger)
     photos = [replace(photo, subject=subject) for photo in Inventory(subject, as_in_training).photos()]
     check_patterns(as_in_training)

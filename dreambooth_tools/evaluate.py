@@ -27,8 +27,10 @@ from dreambooth_tools.families.base import Family
 from dreambooth_tools.families.catalog import BUILT_IN_FAMILIES
 from dreambooth_tools.finished.options import sampling_parser
 from dreambooth_tools.lora.init_lora import lora_file
+from dreambooth_tools.lora.kohya import with_true_magnitudes
 from dreambooth_tools.lora.merging import at_one_rank
-from dreambooth_tools.lora.reading import diffusers_header, read_lora
+from dreambooth_tools.lora.peft_settings import PEFT_CONFIG
+from dreambooth_tools.lora.reading import read_lora
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.types import COUNT, WHOLE
 from dreambooth_tools.options.values import make_options
@@ -86,11 +88,12 @@ def load_lora(pipe: Any, args: Args) -> None:
     name = args.lora
     if hub_id(name) == name:
         with blame_fetching(name, "--lora"):
-            name = huggingface_hub.snapshot_download(name, allow_patterns="*.safetensors", ignore_patterns="*/*")
+            wanted = ["*.safetensors", PEFT_CONFIG]
+            name = huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*")
     file = lora_file(name, "--lora", base)
     family = built_in_family(type(pipe).__name__)
-    if family and not diffusers_header(file):
-        lora = at_one_rank(read_lora(file, "--lora", base, family))
+    if family:
+        lora = at_one_rank(with_true_magnitudes(read_lora(file, "--lora", base, family), pipe))
         pipe.load_lora_weights({key_in_pipeline(key, pipe): value for key, value in lora.items()})
     else:
         pipe.load_lora_weights(file.parent, weight_name=file.name)

@@ -34,8 +34,9 @@ from dreambooth_tools.finished.options import (
     sampling_options,
 )
 from dreambooth_tools.finished.sampler import LoraSampler, best_lora
-from dreambooth_tools.lora.init_lora import adapted_layers, load_init_lora
+from dreambooth_tools.lora.init_lora import adapted_layers, load_init_lora, lora_file
 from dreambooth_tools.lora.merging import merge_loras
+from dreambooth_tools.lora.peft_settings import PEFT_CONFIG
 from dreambooth_tools.lora.reading import read_lora
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.types import AMOUNT, IMAGE_SIDE, REAL, SAMPLING_STEPS, SEED, path_text, up_to
@@ -91,13 +92,17 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     return options
 
 
+def is_a_run(path: Path) -> bool:
+    return path.is_dir() and not (path / PEFT_CONFIG).exists()
+
+
 def choose_options(options: Args) -> tuple[Args, type[Family]]:
     """The trainer's options that generate as this command is told to."""
     given = {flag: vars(options)[name] for name, flag in AS_TRAINER_FLAGS.items() if vars(options)[name] is not None}
     overrides: dict[str, Any] = {"validation_seed": secrets.randbits(32)} | given | options.overrides
     overrides["validation_image"] = options.reference
     overrides["validation_prompt"] = [options.prompt]
-    if Path(options.lora).is_dir():
+    if is_a_run(Path(options.lora)):
         args, family = sampling_options(Path(options.lora), overrides)
     elif "pretrained_model_name_or_path" in overrides:
         args, family = options_without_a_run(overrides)
@@ -110,7 +115,7 @@ def choose_options(options: Args) -> tuple[Args, type[Family]]:
 def choose_sample(options: Args, args: Args, family: type[Family]) -> Sample:
     texts = [options.prompt]
     if "[trigger]" in options.prompt.lower() or WHOLE_PROMPT in options.prompt:
-        texts = fill_in_triggers(texts, find_subjects(args)) if Path(options.lora).is_dir() else []
+        texts = fill_in_triggers(texts, find_subjects(args)) if is_a_run(Path(options.lora)) else []
     if len(texts) != 1:
         raise UserError("[trigger] can stand only for the one subject of a run. Write the trigger out.")
     (sample,) = parse_samples([texts[0] + reference_settings(args.validation_image or [])], args, family, View)
@@ -125,6 +130,8 @@ def find_lora(name: str, flag: str, args: Args) -> tuple[str, Path]:
         with blame(f"Cannot read {flag} {name}", "Check the path."):
             path.stat()
         return path.stem, path
+    if not is_a_run(path):
+        return path.resolve().name, lora_file(str(path), flag, args)
     check_extra_parameters(path, args)
     return folder_of_run(path).resolve().name, best_lora(path)
 

@@ -3,6 +3,7 @@
 import re
 
 import diffusers
+import real_shapes
 import torch
 from safetensors.torch import save_file
 
@@ -117,3 +118,33 @@ def wan_vae(vae):
         ("post_quant_conv", "conv2"),
     ]
     return renamed(vae.state_dict(), "", rules)
+
+
+def flux_shapes():
+    """FLUX.1 dev's transformer as its makers publish it."""
+    layers = {"img_in": (3072, 64), "txt_in": (3072, 4096), "final_layer.linear": (64, 3072)}
+    layers["final_layer.adaLN_modulation.1"] = (6144, 3072)
+    for name, width in {"time_in": 256, "guidance_in": 256, "vector_in": 768}.items():
+        layers |= {f"{name}.in_layer": (3072, width), f"{name}.out_layer": (3072, 3072)}
+    norms = [f"single_blocks.{block}.norm" for block in range(38)]
+    for block in (f"single_blocks.{block}" for block in range(38)):
+        layers |= {f"{block}.linear1": (21504, 3072), f"{block}.linear2": (3072, 15360)}
+        layers[f"{block}.modulation.lin"] = (9216, 3072)
+    for half in (f"double_blocks.{block}.{kind}" for block in range(19) for kind in ("img", "txt")):
+        layers |= {f"{half}_attn.qkv": (9216, 3072), f"{half}_attn.proj": (3072, 3072)}
+        layers |= {f"{half}_mlp.0": (12288, 3072), f"{half}_mlp.2": (3072, 12288), f"{half}_mod.lin": (18432, 3072)}
+        norms.append(f"{half}_attn.norm")
+    shapes = {f"{name}.weight": shape for name, shape in layers.items()}
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in layers.items()}
+    shapes |= {f"{name}.{kind}_norm.scale": (128,) for name in norms for kind in ("query", "key")}
+    return shapes
+
+
+def in_one_file(name, path):
+    """FLUX.1's or Z-Image's transformer at its real size, as a header and a hole."""
+    if name == "flux":
+        tensors = {key: torch.empty(shape, device="meta") for key, shape in flux_shapes().items()}
+    else:
+        tensors = comfy_z_image(real_shapes.random_pipeline(name, "meta", torch.bfloat16).transformer.state_dict())
+    real_shapes.save_hole({key: value.bfloat16() for key, value in tensors.items()}, path)
+    return path

@@ -96,7 +96,7 @@ def main() -> None:
             figures.update({"step GiB": METER.peak / GIB, "copied GiB": METER.copied_in / GIB})
             figures.update({"copied out GiB": METER.copied_out / GIB, "most": work.kernels.most_common(12)})
             if not is_whole:
-                print(json.dumps(figures), flush=True)
+                print(f"\n{json.dumps(figures)}", flush=True)  # below the progress bar
                 os._exit(0)
 
     def begin(optimizer: torch.optim.Optimizer, *_: object) -> None:

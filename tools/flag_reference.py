@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 import train_dreambooth_lora as trainer  # noqa: E402
 from dreambooth_tools.foreign import ai_toolkit, sd_scripts  # noqa: E402
+from dreambooth_tools.foreign.sd_scripts_keys import UNREAD  # noqa: E402
 from dreambooth_tools.foreign.translation import Table  # noqa: E402
 from dreambooth_tools.options.parser import Flag  # noqa: E402
 
@@ -20,6 +21,7 @@ HEAD = """# Flags
 The last column says what [a resume](reliability.md#resuming) does if the flag has changed.
 """
 OTHER_TRAINERS = ROOT / "docs" / "sd-scripts.md"
+UNREAD_HEAD = ["| In | These are not read |", "| --- | --- |"]
 TABLES = "`python tools/flag_reference.py` writes these tables from the code's.\n"
 ON_RESUME = {
     "report": "Reported",
@@ -70,6 +72,11 @@ def grouped(table: dict[str, str]) -> dict[str, list[str]]:
     return groups
 
 
+def unread_rows() -> list[str]:
+    rows = [f"| {where} | {spelt(keys)} |" for where, keys in UNREAD.items()]
+    return ["Some keys are not read in every job, and then do nothing here either.", "", *UNREAD_HEAD, *rows, ""]
+
+
 def rows_of(table: Table) -> list[str]:
     same = [key for key, flag in table.renamed.items() if key == flag]
     renamed = grouped({key: flag for key, flag in table.renamed.items() if key != flag})
@@ -77,7 +84,7 @@ def rows_of(table: Table) -> list[str]:
     rows += [(keys, f"`--{flag}`") for flag, keys in renamed.items()]
     rows += [(rule.keys, rule.meaning) for rule in table.rules]
     rows += [(keys, f"Differs: {words}") for words, keys in grouped(table.different).items()]
-    rows += [(keys, f"**Refused.** {advice}") for advice, keys in grouped(table.refused).items()]
+    rows += [(keys, f"**Stops, unless accepted:** {words}") for words, keys in grouped(table.refused).items()]
     lines = [f"### {table.trainer}", "", "| There | Here, with the default there |", "| --- | --- |"]
     lines += [f"| {spelt(keys)} | {words} |" for keys, words in rows]
     return [*lines, "", f"<details><summary>Not needed here</summary>\n\n{spelt(table.needless)}\n\n</details>", ""]
@@ -86,7 +93,7 @@ def rows_of(table: Table) -> list[str]:
 def page_of_other_trainers() -> str:
     """The page as it is, with its tables written anew."""
     text, heading, _ = OTHER_TRAINERS.read_text(encoding="utf-8").partition(TABLES)
-    return "\n".join([text + heading, *rows_of(sd_scripts.TABLE), *rows_of(ai_toolkit.TABLE)])
+    return "\n".join([text + heading, *rows_of(sd_scripts.TABLE), *unread_rows(), *rows_of(ai_toolkit.TABLE)])
 
 
 if __name__ == "__main__":

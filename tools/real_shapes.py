@@ -168,7 +168,9 @@ def qwen_image(make: Make) -> Any:
         **QWEN_MARKS,
     )
     text = make(transformers.Qwen2_5_VLForConditionalGeneration, config), qwen_tokenizer()
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(
+        use_dynamic_shifting=True, max_image_seq_len=8192, max_shift=0.9
+    )
     transformer = make(diffusers.QwenImageTransformer2DModel)
     return diffusers.QwenImagePipeline(scheduler, make(diffusers.AutoencoderKLQwenImage), *text, transformer)
 

@@ -19,11 +19,12 @@ from dreambooth_tools.data.images import decode, load_image, to_8_bit_grey, to_m
 from dreambooth_tools.data.views import Instruction, PromptKey, View
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.loading.encoder_files import encoder_files
+from dreambooth_tools.loading.single_file import components_in_file
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.rules import is_single_file
 from dreambooth_tools.sources.addresses import hub_file, local_file
 from dreambooth_tools.sources.configs import pinned_source
-from dreambooth_tools.sources.weight_files import BASE_FLAG
+from dreambooth_tools.sources.weight_files import BASE_FLAG, inspect_single_file
 
 CacheKey = PromptKey | View
 TEXT_FLAGS = (
@@ -70,7 +71,7 @@ def encoder_version(family: Family, patterns: Sequence[str], replacement: str | 
     args = family.args
     source, options = pinned_source(args)
     versions = [model_version(source, "model_index.json", patterns, args, **options)]
-    if is_single_file(args) and not family.flow_matching:  # then it holds the encoders too
+    if is_single_file(args) and components_in_file(inspect_single_file(args).tensors, type(family))[1:]:
         versions.append(model_version(args.pretrained_model_name_or_path, index, ["*"], args))
     if replacement:
         versions.append(model_version(replacement, index, ["*"], args))

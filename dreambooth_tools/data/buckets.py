@@ -93,6 +93,8 @@ def buckets_for(photo: Photo, buckets: Sequence[Size], args: Args) -> list[Size]
     sizes = []
     for start in range(0, len(buckets), per_resolution):
         sizes.append(nearest_bucket(photo.size, buckets[start : start + per_resolution]))
+    if photo.subject.resolution:
+        return [sizes[training_resolutions(args).index(photo.subject.resolution)]]
     filled = [size for size in sizes if covering_size(photo.size, size)[0] <= 1.1 * photo.size[0]]
     fallback = filled[0] if filled else sizes[-1]
     return [size if size in filled else fallback for size in sizes]

@@ -36,6 +36,8 @@ def suffix_text(text: str) -> str:
 
 
 def caption_suffixes(args: Args) -> list[str]:
+    if args.photo_search != "auto":
+        return [args.caption_extension or CAPTION_SUFFIXES[0]]
     return unique(filter(None, [args.caption_extension, *CAPTION_SUFFIXES]))
 
 
@@ -85,12 +87,12 @@ class FileIndex:
 
 def sidecars_of(image: Path, args: Args) -> list[Path]:
     """The names that an image's caption file may have, such as a.txt and a.png.txt, the first choice first."""
-    stems = [image.stem, image.name, *names_of_pair(image, args)]
+    stems = [image.stem, image.name, *names_of_pair(image, args)] if args.photo_search == "auto" else [image.stem]
     return [image.with_name(stem + suffix) for suffix in caption_suffixes(args) for stem in stems]
 
 
-def metadata_files(files: Iterable[Path]) -> list[Path]:
-    return [path for path in files if path.name.lower() in METADATA_NAMES]
+def metadata_files(files: Iterable[Path], args: Args) -> list[Path]:
+    return [path for path in files if path.name.lower() in METADATA_NAMES and args.photo_search == "auto"]
 
 
 def match_by_stem(listed: dict[Path, str], images: Sequence[Path]) -> dict[Path, str]:

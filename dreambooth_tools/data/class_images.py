@@ -14,7 +14,14 @@ from dreambooth_tools.data import captions
 from dreambooth_tools.data.caption_texts import interpret_captions
 from dreambooth_tools.data.images import Photo, measure
 from dreambooth_tools.data.inventory import mask_role, stem_key
-from dreambooth_tools.data.listing import deciding_flag, images_in, is_our_picture, leave_out, list_files
+from dreambooth_tools.data.listing import (
+    deciding_flag,
+    images_in,
+    is_beyond_search,
+    is_our_picture,
+    leave_out,
+    list_files,
+)
 from dreambooth_tools.data.subjects import Subject, trigger_words_in
 from dreambooth_tools.data.tags import captions_of, with_captions, with_subject
 from dreambooth_tools.options.parser import Parser
@@ -57,6 +64,8 @@ def class_files(its_class: Subject, args: Args) -> tuple[list[Path], list[Path]]
     """All of a class's files, and its images: up to the number asked for, or all where none are generated."""
     files = list_files(its_class.root, its_class.flag, args) if its_class.root.exists() else []
     images = images_in(files)
+    beyond = [path for path in images if is_beyond_search(path, its_class.root, args)]
+    images = leave_out(images, beyond, f"by --photo_search {args.photo_search}")
     stems = set(map(stem_key, images))
     masks = [path for path in images if (role := mask_role(path, stems)) and role.kind != "photo"]
     images = leave_out(images, masks, "named like a class image's mask")
@@ -85,7 +94,7 @@ def find_class_photos(its_class: Subject, subjects: Sequence[Subject], args: Arg
         raise UserError(f"{its_class.folder} holds no images, and none are generated into {its_class.flag}. Add some.")
     index = captions.FileIndex(files)
     listed: dict[Path, str] = {}
-    for source in captions.metadata_files(files):
+    for source in captions.metadata_files(files, args):
         captions.add_listed_captions(listed, source, index, args)
     texts = captions.read_captions(images, index, captions.match_by_stem(listed, images), its_class.root, args)
     photos = interpret_captions([Photo(str(path), text) for path, text in texts.items()], [its_class], args)

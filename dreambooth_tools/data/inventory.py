@@ -77,11 +77,15 @@ class Inventory:
     """The files of a subject's folder. `subjects` are those that a caption may name, if not that one."""
 
     def __init__(self, subject: Subject, args: Args, subjects: Sequence[Subject] = ()) -> None:
+        self.is_held_out = subject.flag == "--validation_data_dir"
+        if self.is_held_out:
+            args = Args(
+                **vars(args) | {"caption_column": None, "photo_search": "auto", "uncaptioned_photos": "prompt"}
+            )
         self.args = args
         self.flag = subject.flag
         self.folder = subject.root
         self.subjects = subjects or [subject]
-        self.is_held_out = self.flag == "--validation_data_dir"
         everything = listing.all_files(self.folder, self.flag, listing.folders_in_use(args))
         self.flags = {path: deciding_flag(path, self.folder, args) for path in everything}
         self.pictures = images_in(everything)
@@ -89,7 +93,8 @@ class Inventory:
             formats = "JPEG, PNG, WebP, AVIF, TIFF, BMP or HEIC"
             raise UserError(f"{self.flag} {subject.folder} holds no images. Put {formats} files in it.")
         self.files = [path for path in everything if self.flags[path] != "exclude"]
-        self.index = captions.FileIndex(self.files)
+        has_sidecars = args.photo_search == "auto" or not subject.metadata_file
+        self.index = captions.FileIndex(self.files if has_sidecars else [])
         self.stems = {stem_key(path) for path in self.pictures}
         self.has_train_split = self.flag == "--dataset_name" and any(map(self.is_in_train_split, self.pictures))
         self.endings = None if self.is_held_out and args.validation_reference_dir else args.pair_endings
@@ -103,17 +108,19 @@ class Inventory:
     def folders_of(self, path: Path) -> tuple[str, ...]:
         return path.relative_to(self.folder).parent.parts
 
+    def has_caption_file(self, path: Path) -> bool:
+        return path in self.listed or any(map(self.index.find, captions.sidecars_of(path, self.args)))
+
     def is_in_train_split(self, path: Path) -> bool:
         return "train" in self.folders_of(path)
 
     def read_metadata(self, subject: Subject) -> None:
         """A table in a side folder need not be readable, since it may be another program's."""
         self.listed: dict[Path, str] = {}
-        self.metadata = captions.metadata_files(self.files)
-        args = Args(**vars(self.args) | {"caption_column": None}) if self.is_held_out else self.args
+        self.metadata = captions.metadata_files(self.files, self.args)
         for source in self.metadata:
             try:
-                captions.add_listed_captions(self.listed, source, self.index, args)
+                captions.add_listed_captions(self.listed, source, self.index, self.args)
             except UserError:
                 if not (self.side_purpose(source) or self.lies_in(source, OUTPUT_FOLDERS)):
                     raise
@@ -150,7 +157,11 @@ class Inventory:
             return PHOTO
         if self.has_train_split and not self.is_in_train_split(path):
             return Role("left out", "outside the data set's train split")
-        return None
+        if listing.is_beyond_search(path, self.folder, self.args):
+            return Role("left out", f"by --photo_search {self.args.photo_search}")
+        if self.args.uncaptioned_photos == "skip" and not self.has_caption_file(path):
+            return Role("left out", "without a caption, by --uncaptioned_photos skip")
+        return None if self.args.photo_search == "auto" else PHOTO
 
     def by_trigger(self, path: Path) -> Role | None:
         """A generator's record of a sample has the trigger too, and is no caption by the user."""
@@ -244,7 +255,7 @@ class Inventory:
             elif role.reason:
                 noun = "picture" if images_in(paths) == paths else "file"
                 note(f"left out: {counted(paths, noun)}, {role.reason}", paths)
-        if self.named:
+        if self.named and self.args.photo_search == "auto":
             note(
                 "assumed: a folder's name gives no prompt and no repeats, as under --train_data_dir",
                 sorted(self.named),
@@ -305,6 +316,9 @@ class Inventory:
         if not paths:
             remedy = f"Put photos in it, or add {listing.KEEP_FLAG} to train on generated pictures."
             problem = "holds only masks, excluded files, or pictures that this trainer made"
+            if args.photo_search != "auto" or args.uncaptioned_photos == "skip":
+                problem = f"holds only pictures that are left out ({self.roles[self.pictures[0]].reason})"
+                remedy = "Check the folder, and --caption_extension."
             raise UserError(f"{self.flag} {self.folder} {problem}. {remedy}")
         if self.endings:
             paths = pair_names.in_order_of_pairs(paths, self.pairs, self.endings)
@@ -313,7 +327,7 @@ class Inventory:
             pair_names.check_twins(texts, self.folder, args)
         self.check_other_files(texts)
         is_expected = args.caption_column not in (None, captions.NO_COLUMN) and not args.caption_missing
-        if is_expected and not (self.is_held_out or self.having("caption")):
+        if is_expected and not self.having("caption"):
             problem = f"--caption_column {args.caption_column} finds no metadata.jsonl or metadata.csv"
             remedy = "Give the file of captions that name, or remove the flag to train without captions."
             raise UserError(f"{problem} in {self.folder}. {remedy}")

@@ -16,10 +16,10 @@ from dreambooth_tools.data.subjects import Subject, mentions, words_of
 from dreambooth_tools.options.config import flag_name, parse_json, parse_pairs, read_tree
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import generates_class_images
-from dreambooth_tools.options.types import path_text, up_to
+from dreambooth_tools.options.types import IMAGE_SIDE, path_text, up_to
 
 CONCEPT_KEYS = ("instance_prompt", "instance_data_dir", "class_prompt", "class_data_dir", "repeats")
-RARER_KEYS = ("trigger", "reference_dir", "mask_dir", "metadata_file")
+RARER_KEYS = ("trigger", "resolution", "reference_dir", "mask_dir", "metadata_file")
 COUNTED_FOLDER = re.compile(r"(\d{1,4})_(.*\S.*)")  # sd-scripts' "<repeats>_<prompt>"
 
 
@@ -56,6 +56,14 @@ def add_flags(parser: Parser) -> None:
         "Folder of classes as sd-scripts has them: '1_dog'. Nothing is generated.",
         excludes=["class_data_dir"],
     )
+    add(
+        "--alternate_class_images",
+        bool,
+        False,
+        "Class images take turns with the photos, in batches of their own. An epoch then has twice the steps.",
+        needs=["with_prior_preservation or reg_data_dir"],
+        excludes=["output_preservation_interval"],
+    )
 
 
 def concept_parser() -> Parser:
@@ -68,6 +76,7 @@ def concept_parser() -> Parser:
     add("--class_data_dir", path_text, None, "")
     add("--repeats", up_to(10_000), 1, "")
     add("--trigger", str, None, "")
+    add("--resolution", IMAGE_SIDE, None, "")
     add("--reference_dir", list, None, "", type=path_text)
     add("--mask_dir", path_text, None, "")
     add("--metadata_file", path_text, None, "")
@@ -103,6 +112,7 @@ def parse_concept(entry: Iterable[tuple[Any, Any]], where: str, args: Args) -> S
         class_prompt,
         classes,
         given_trigger=values.get("trigger"),
+        resolution=values.get("resolution"),
         reference_dirs=tuple(values.get("reference_dir", ())),
         mask_dir=values.get("mask_dir"),
         metadata_file=values.get("metadata_file"),
@@ -176,6 +186,8 @@ def with_reg_folders(subjects: list[Subject], args: Args) -> list[Subject]:
     for subject in subjects:
         own = [each for each in classes if mentions(subject.prompt, each.trigger)] or unnamed
         class_prompt = subject.class_prompt or (own[0].prompt if own else None)
+        if args.alternate_class_images:  # then they belong to no photo
+            own = classes
         result.append(replace(subject, classes=tuple(own), class_prompt=class_prompt))
     return result
 

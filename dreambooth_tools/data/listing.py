@@ -20,6 +20,7 @@ from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.types import path_pattern
 
 KEEP_FLAG = "--keep_doubtful_pictures"
+PLAIN_SUFFIXES = {"top": {".jpg", ".jpeg", ".png", ".webp", ".bmp"}, "all": {".jpg", ".jpeg", ".png", ".webp"}}
 PICTURE_FLAGS = ["instance_data_dir", "train_data_dir", "dataset_name", "validation_data_dir", "mask_dir"]
 PICTURE_FLAGS += ["class_data_dir", "reg_data_dir", "reference_dir", "validation_reference_dir"]
 
@@ -29,6 +30,12 @@ def add_flags(parser: Parser) -> None:
     patterns = {"type": path_pattern, "metavar": "PATTERN"}
     add("--include", list, None, "Take these files or folders for photos, whatever they look like.", **patterns)
     add("--exclude", list, None, "Leave out these files or folders, as in rejected or '*_depth.png'.", **patterns)
+    add(
+        "--photo_search",
+        ["auto", *PLAIN_SUFFIXES],
+        "auto",
+        "top takes every picture directly in a folder, and all those below it too, each with one caption file.",
+    )
     add(KEEP_FLAG, bool, False, "Train on pictures that look like samples or by-products, or that would be refused.")
 
 
@@ -93,6 +100,14 @@ def deciding_flag(path: Path, folder: Path, args: Args) -> str | None:
         if found:
             return min(found)[1]
     return None
+
+
+def is_beyond_search(path: Path, folder: Path, args: Args) -> bool:
+    """Whether --photo_search top or all passes a picture over, for its place or its format."""
+    if args.photo_search == "auto":
+        return False
+    is_below = args.photo_search == "top" and path.parent != folder
+    return is_below or path.suffix.lower() not in PLAIN_SUFFIXES[args.photo_search]
 
 
 def list_files(folder: Path, flag: str, args: Args) -> list[Path]:

@@ -188,7 +188,8 @@ def with_references(photos: Sequence[Photo], flag: str, args: Args) -> list[Phot
         raise UserError(f"--{source} gives each photo as its own reference. Give the pictures from before the edit.")
 
     without_instruction = [photo.name for photo in photos if not (photo.caption or photo.subject.prompt.strip())]
-    if without_instruction and (flag == "reference_dir" or not lists_subjects(args)):
+    needs_one = args.uncaptioned_photos == "prompt" and (flag == "reference_dir" or not lists_subjects(args))
+    if without_instruction and needs_one:
         remedy = "Give --instance_prompt, --caption_column, or a .txt file beside each"
         raise UserError(f"There is no instruction for {format_first_few(without_instruction)}. {remedy}.")
 

@@ -33,6 +33,13 @@ def add_flags(parser: Parser) -> None:
         None,
         "Put the trigger before each caption that lacks it. Default: except for pairs.",
     )
+    add("--trigger_separator", str, ",", "What stands between that trigger and the caption, before a space.")
+    add(
+        "--uncaptioned_photos",
+        ["prompt", "empty", "skip"],
+        "prompt",
+        "A photo without a caption gets its subject's prompt; or an empty one if there is none; or is left out.",
+    )
     add("--background", ["auto", *BACKGROUNDS], "auto", "Behind transparency. auto is white, unless that hides it.")
 
 
@@ -47,9 +54,10 @@ def any_caption(photo: Photo, test: CaptionTest) -> bool:
     return any(test(caption, photo.subject) for caption in captions_of(photo))
 
 
-def with_trigger_in_front(photo: Photo, needs_it: CaptionTest) -> Photo:
+def with_trigger_in_front(photo: Photo, needs_it: CaptionTest, args: Args) -> Photo:
     subject = photo.subject
-    captions = [f"{subject.trigger}, {each}" if needs_it(each, subject) else each for each in captions_of(photo)]
+    opening = subject.trigger + args.trigger_separator
+    captions = [f"{opening} {each}" if needs_it(each, subject) else each for each in captions_of(photo)]
     return with_captions(photo, captions)
 
 
@@ -78,7 +86,7 @@ def with_prompts(photos: list[Photo], subject: Subject, args: Args) -> list[Phot
     lacking = [photo.name for photo in photos if any_caption(photo, lacks_trigger)]
     if lacking and args.prepend_trigger:
         note(f"added: the trigger {subject.trigger!r}, in front of {counted(lacking, 'caption')} without it", lacking)
-        return [with_trigger_in_front(photo, lacks_trigger) for photo in photos]
+        return [with_trigger_in_front(photo, lacks_trigger, args) for photo in photos]
     if lacking and not has_pairs(args):  # an instruction needs no trigger
         note(f"chosen: to leave {counted(lacking, 'caption')} without the trigger {subject.trigger!r}", lacking)
     return photos
@@ -93,7 +101,9 @@ def find_photos(args: Args, subjects: Sequence[Subject] = (), roles: Roles | Non
         if getattr(args, flag) and not any(photo.caption for photo in photos):
             warn_of_no_effect(f"--{flag} has no effect on photos without captions")
     without_words = [photo.name for photo in photos if not (photo.caption or photo.subject.prompt.strip())]
-    if without_words and not has_pairs(args):
+    if without_words and args.uncaptioned_photos != "prompt":
+        note(f"chosen: an empty prompt for {counted(without_words, 'photo')} without a caption", without_words)
+    elif without_words and not has_pairs(args):
         remedy = "Write a .txt file beside each, or give --instance_prompt (in a list of subjects, instance_prompt)"
         raise UserError(f"There is neither a caption nor a prompt for {format_first_few(without_words)}. {remedy}.")
     photos = measure(photos, args.background)

@@ -47,7 +47,8 @@ class Subject:
     class_prompt: str | None = None
     classes: tuple["Subject", ...] = ()  # those whose images are trained beside its own
     given_trigger: str | None = None
-    reference_dirs: tuple[str, ...] = ()  # these three come from a list of subjects
+    reference_dirs: tuple[str, ...] = ()  # these four come from a list of subjects
+    resolution: int | None = None  # the only one of the run's that it is trained at
     mask_dir: str | None = None
     metadata_file: str | None = None
 

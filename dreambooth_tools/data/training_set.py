@@ -17,7 +17,7 @@ from dreambooth_tools.data.listing import check_patterns, images_in, is_our_pict
 from dreambooth_tools.data.photos import Roles, find_photos
 from dreambooth_tools.data.subjects import Subject
 from dreambooth_tools.data.tags import captions_of
-from dreambooth_tools.options.rules import generates_class_images
+from dreambooth_tools.options.rules import generates_class_images, training_resolutions
 from dreambooth_tools.options.values import given_flags
 
 
@@ -34,6 +34,8 @@ def check_subjects(subjects: list[Subject], classes: list[Subject], args: Args) 
     for subject in subjects:
         if subject.repeats * args.repeats > 10_000:
             raise UserError(f"With --repeats, {subject.folder} is repeated over 10,000 times. Lower either.")
+        if subject.resolution not in (None, *training_resolutions(args)):
+            raise UserError(f"{subject.folder} has the resolution {subject.resolution}. Add that to --resolutions.")
         class_prompt = (subject.class_prompt or "").strip().casefold()
         is_unfit = class_prompt in ("", subject.prompt.strip().casefold())
         if args.output_preservation_weight and (is_unfit or subject.is_certainly_named_in(class_prompt)):
@@ -119,6 +121,7 @@ class TrainingSet:
                 "prompt": photo.subject.prompt,
                 "trigger_words": sorted(photo.subject.trigger_words),
                 "repeats": photo.subject.repeats,
+                "resolution": photo.subject.resolution,
                 "class_prompt": photo.subject.class_prompt,
                 "mask": photo.mask and photo.mask.digest,
                 "references": [reference.digest for reference in photo.references],

@@ -37,7 +37,7 @@ JOINT_FEED_FORWARD = ("ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_
 DE_DISTILLED = r"(?<![a-z])(de|un)[-_ .]?(turbo|distil)"  # in the name of a model whose distillation was undone
 
 # Flags that only some families read.
-DDPM_FLAGS = {"snr_gamma", "prediction_type", "zero_terminal_snr", "conv_rank", "conv_alpha"}
+DDPM_FLAGS = {"snr_gamma", "prediction_type", "zero_terminal_snr", "conv_rank", "conv_rank_3x3", "conv_alpha"}
 FLOW_FLAGS = {
     "weighting_scheme",
     "logit_mean",

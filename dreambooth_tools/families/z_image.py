@@ -13,6 +13,7 @@ from dreambooth_tools.data.views import View
 from dreambooth_tools.families.base import DE_DISTILLED, Distillation, Family, Sample
 from dreambooth_tools.families.original_names import Z_IMAGE
 from dreambooth_tools.families.tokens import count_chat_tokens
+from dreambooth_tools.options.rules import is_single_file
 from dreambooth_tools.sources.addresses import hub_id
 from dreambooth_tools.sources.configs import SCHEDULER_CONFIG, component_config, is_called, own_names, read_json
 
@@ -42,7 +43,8 @@ class ZImage(Family):
         is_settled = args.distilled is not None or args.training_adapter or cls.distillation(args)
         if is_settled or is_called(args, DE_DISTILLED) or hub_id(args.pretrained_model_name_or_path):
             return
-        is_described = re.search("(?i)z.?image", " ".join(own_names(args, cls.denoiser_name)))
+        is_described = bool(re.search("(?i)z.?image", " ".join(own_names(args, cls.denoiser_name))))
+        is_described = is_described or (is_single_file(args) and is_called(args, "z.?image"))
         has_its_size = component_config(args, cls.denoiser_name).get("dim") == PUBLISHED_WIDTH
         if has_its_size and not is_described and read_json(args, SCHEDULER_CONFIG).get("shift") == TURBOS_SHIFT:
             problem = f"Nothing in {args.pretrained_model_name_or_path} tells whether it is Z-Image Turbo"

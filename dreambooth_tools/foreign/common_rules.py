@@ -1,22 +1,27 @@
 """What the trainers' rules share: layers, optimizers, sizes, subjects and memory."""
 
+import importlib.util
 import json
+import math
 import re
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from dreambooth_tools.basics.devices import has_gpu
 from dreambooth_tools.basics.sequences import unique
+from dreambooth_tools.data.buckets import parse_buckets
 from dreambooth_tools.data.subjects import Subject, mentions
 from dreambooth_tools.foreign.translation import Translation
-from dreambooth_tools.loading.quantization import multiplies_in_int8
 from dreambooth_tools.lora.layers import CLIP_TARGETS, adaptable_layers, layers_ending_in, name_ending
+from dreambooth_tools.lora.training_adapter import NO_ADAPTER
 from dreambooth_tools.optimisation.arguments import parse_optimizer_args
-from dreambooth_tools.optimisation.optimizers import ADAMW, OPTIMIZERS
-from dreambooth_tools.sources.configs import placeholder_model
+from dreambooth_tools.optimisation.optimizers import ADAMW, OPTIMIZERS, PACKAGES
+from dreambooth_tools.options.rules import training_resolutions
+from dreambooth_tools.options.types import REAL
+from dreambooth_tools.sources.configs import component_config, placeholder_model
 
 BY_PACKAGE = {
     "torch.optim": "Adam Adagrad SGD RAdam NAdam",
@@ -27,6 +32,7 @@ BY_PACKAGE = {
 }
 OPTIMIZER_NAMES = {name.lower(): f"{package}.{name}" for package, row in BY_PACKAGE.items() for name in row.split()}
 OPTIMIZER_NAMES |= {name: name for name in OPTIMIZERS}
+OPTIMIZER_NAMES |= {"dadaptadampreprint": "dadaptation.experimental.DAdaptAdamPreprint"}
 OPTIMIZER_NAMES |= {"dadaptadam": "dadaptation", "adamw8": "adamw8bit", "prodigy8bit": "prodigy"}
 PRECISIONS = {"float": "fp32", "float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 IN_UNET_TRANSFORMERS = r"\.attentions\."
@@ -37,13 +43,24 @@ def precision(word: str) -> str | None:
     return PRECISIONS.get(word, word) or None
 
 
+def our_optimizer(name: str) -> str | None:
+    """A dotted path may lead into a folder of some interface. Then only the class at its end counts."""
+    module, _, last = name.rpartition(".")
+    package = module.partition(".")[0]
+    if package and (package in PACKAGES or importlib.util.find_spec(package)):
+        return name
+    in_torch = f"torch.optim.{last}" if isinstance(getattr(torch.optim, last, None), type) else None
+    return OPTIMIZER_NAMES.get(last.lower(), in_torch)
+
+
 def set_optimizer(job: Translation, key: str, default: str, arguments: Sequence[str], epsilon: float | None) -> None:
     """Its name and arguments, with the decay and epsilon that it has there where ours would be another."""
     name = str(job.get(key, default) or "").strip()
-    if name and "." not in name and name.lower() not in OPTIMIZER_NAMES:
-        job.refuse(key, f"Choose among {', '.join(OPTIMIZERS)}, or give an optimizer's dotted path", name)
+    ours = our_optimizer(name)
+    if name and not ours and "optimizer" not in job.own:
+        job.refuse(key, f"Give --optimizer one of {', '.join(OPTIMIZERS)}", name)
         return
-    job.set("optimizer", OPTIMIZER_NAMES.get(name.lower(), name) or None, key)
+    job.set("optimizer", ours, key)
     if "optimizer" in job.own:  # then the arguments were for another
         return
     values = parse_optimizer_args(job.own.get("optimizer_args") or arguments, "optimizer_args")
@@ -68,34 +85,42 @@ def set_rates(job: Translation, key: str, denoisers: float | None, encoders: flo
         job.set("text_encoder_lr_scale", 1, key)
 
 
+def chooses_layers(job: Translation) -> bool:
+    """A LoRA that the job goes on from has the job's layers, unless it is the user's own choice."""
+    follows_a_file = "init_lora" in job.own or (job.is_on("dim_from_weights") and job.chosen("init_lora"))
+    return not (follows_a_file or job.chosen("full_finetune"))
+
+
 def set_trained_parts(job: Translation, key: str, denoiser: bool, encoders: bool) -> None:
     if encoders and not job.family.clip_names:
-        job.differ(key, "this family's text encoder is not trained")
+        job.deviate(key, "this family's text encoder would not be trained")
     job.set("train_text_encoder", encoders and bool(job.family.clip_names), key)
     job.set("train_unet", None if denoiser else False, key)
-    if job.is_whole and not job.chosen("init_lora"):
+    if job.is_whole and chooses_layers(job):
         job.set("text_encoder_lora_layers", ",".join([*CLIP_TARGETS, "fc1", "fc2"]), key)
 
 
-def layers_in_blocks(job: Translation, denoiser: nn.Module, with_convolutions: bool) -> list[str]:
-    """Every layer of the blocks, a transformer's modulation too."""
+def in_blocks(layer: str, job: Translation, with_convolutions: bool) -> bool:
+    """Whether a layer is in the repeated blocks, as a transformer's modulation is too."""
     pattern = rf"^(\w*transformer_blocks|{job.family.blocks})\."
     if job.family.denoiser_name == "unet":
         pattern = IN_UNET_BLOCKS if with_convolutions else IN_UNET_TRANSFORMERS
-    return [layer for layer in adaptable_layers(denoiser) if re.search(pattern, layer)]
+    return bool(re.search(pattern, layer))
 
 
-def set_layers(job: Translation, key: str, conv: tuple[Any, Any], is_wanted: Callable[[str], bool]) -> None:
-    """Those trainers' layers, in the fewest words. `conv` is the rank and alpha of a UNet's residual blocks."""
-    if not job.found_family or job.chosen("init_lora"):
+def set_layers(job: Translation, key: str, conv: tuple[Any, Any], is_wanted: Callable[[str, str], bool]) -> None:
+    """In the fewest words. `is_wanted` gets our name of a layer and the original. `conv` is a rank and an alpha."""
+    if not (job.found_family and chooses_layers(job)):
         return
     denoiser = placeholder_model(job.args, job.family.denoiser_name)
-    layers = list(filter(is_wanted, layers_in_blocks(job, denoiser, with_convolutions=bool(conv[0]))))
+    layers = [each for each in adaptable_layers(denoiser) if is_wanted(each, job.family.original_name(each, denoiser))]
     if not layers:
         job.refuse(key, "It leaves no layer to train")
         return
-    job.set("conv_rank", conv[0], key)
-    job.set("conv_alpha", conv[1] if conv[0] else None, key)
+    if conv[0] and job.family.denoiser_name == "unet":
+        job.set("conv_rank", conv[0], key)
+        job.set("conv_alpha", conv[1], key)
+        job.set("conv_rank_3x3", True, key)
     endings = unique(name_ending(layer, 1) for layer in layers)
     named = {layer for ending in endings for layer in layers_ending_in(adaptable_layers(denoiser), ending)}
     for depth in (0, 1, 2):
@@ -105,6 +130,10 @@ def set_layers(job: Translation, key: str, conv: tuple[Any, Any], is_wanted: Cal
             job.set("lora_blocks", ",".join(blocks) or None, key)
             return
     job.set("lora_layers", ",".join(layers), key)
+
+
+def has_guidance(job: Translation) -> bool:
+    return bool(job.found_family and component_config(job.args, job.family.denoiser_name).get("guidance_embeds"))
 
 
 def whole_side(job: Translation, side: float) -> int:
@@ -119,12 +148,48 @@ def set_resolutions(job: Translation, key: str, sides: Sequence[float]) -> None:
         job.set("resolutions" if len(rounded) > 1 else "resolution", ",".join(map(str, rounded)), key)
 
 
+def set_shift_by_size(job: Translation, key: str, top: tuple[int, float], pixels_per_token: int = 16) -> None:
+    """A shift whose logarithm rises in a line, from 0.5 at 256 tokens to the `top`. It is fixed for the run here."""
+    sides = training_resolutions(job.args) if job.chosen("resolution") or job.chosen("resolutions") else [1024]
+    if job.chosen("aspect_ratio_buckets"):
+        areas = [math.prod(size) for size in parse_buckets(job.chosen("aspect_ratio_buckets"), 1)]
+    else:
+        areas = [side**2 for side in sides]
+    tokens = statistics.mean(areas) / pixels_per_token**2
+    job.set("timestep_shift", round(math.exp(0.5 + (top[1] - 0.5) * (tokens - 256) / (top[0] - 256)), 3), key)
+    if len(areas) > 1:
+        job.differ(key, "every resolution gets the shift of their mean size")
+
+
+def set_floor(job: Translation, key: str, lowest_rate: Any) -> None:
+    rate = job.chosen("learning_rate")
+    if lowest_rate and rate:
+        job.set("lr_floor", REAL(str(lowest_rate)) / rate, key)
+
+
+def set_folder_rules(job: Translation, key: str, search: str, uncaptioned: str) -> None:
+    """Those trainers take every picture that they find, whatever it is called."""
+    job.set("photo_search", search, key)
+    job.set("uncaptioned_photos", uncaptioned, key)
+    job.set("keep_doubtful_pictures", True, key)
+
+
+def set_plain_text(job: Translation, key: str) -> None:
+    """For a whole job: no mark in a caption means anything, and CLIP reads one window, unless a key says so."""
+    for flag in ("keep_tokens_separator", "secondary_separator"):
+        job.options.setdefault(flag, "")
+        job.sources.setdefault(flag, key)
+    job.set("caption_wildcards", False, key)
+    if job.family.clip_names and not job.family.flow_matching and not job.chosen("tokenizer_max_length"):
+        job.set("tokenizer_max_length", 77, key)
+
+
 def agreed(job: Translation, key: str, values: Sequence[Any]) -> Any:
     """The value that several folders have for a setting which holds for the whole run here."""
     meant = [None if job.table.does_nothing(key, value) else value for value in values]
     matters = key in job.table.keys and key not in (*job.table.needless, *job.table.different)
     if matters and any(value != meant[0] for value in meant) and key not in job.table.refused:
-        job.refuse(key, "It holds for all the folders here. Give them one value")
+        job.deviate(key, "it holds for all the folders here, so each would get the first value that is given")
     return next((value for value in meant if value is not None), None)
 
 
@@ -138,18 +203,21 @@ def with_classes(job: Translation, key: str, subjects: list[dict[str, Any]], cla
         subject |= {"class_prompt": own.get("instance_prompt"), "class_data_dir": own["instance_data_dir"]}
         unused = [each for each in unused if each is not own]
     if unused:
-        job.refuse(key, f"A subject has one folder of class images. Move {unused[0]['instance_data_dir']} into it")
+        job.deviate(
+            key, f"a subject has one folder of class images, so {unused[0]['instance_data_dir']} would go unused"
+        )
     job.set("with_prior_preservation", True, key)
     job.set("generate_class_images", False, key)
+    job.set("alternate_class_images", job.is_whole or None, key)
 
 
 def set_subjects(job: Translation, key: str, folders: list[dict[str, Any]]) -> None:
     """Each folder is an entry of --concepts_list, with is_reg if it holds class images."""
-    by_name: dict[str, dict[str, Any]] = {}
-    for folder in folders:  # one that is listed for each resolution counts once
-        by_name.setdefault(json.dumps([folder["instance_data_dir"], folder.get("reference_dir")]), dict(folder))
-    subjects = [folder for folder in by_name.values() if not folder.get("is_reg")]
-    classes = [folder for folder in by_name.values() if folder.get("is_reg")]
+    subjects = [dict(folder) for folder in folders if not folder.get("is_reg")]
+    classes = list({folder["instance_data_dir"]: folder for folder in folders if folder.get("is_reg")}.values())
+    is_overridden = "resolution" in job.own or "resolutions" in job.own
+    if is_overridden or len({subject.get("resolution") for subject in subjects}) == 1:
+        subjects = [subject | {"resolution": None} for subject in subjects]
     if classes and subjects:
         with_classes(job, key, subjects, classes)
     entries = [{name: value for name, value in each.items() if value and name != "is_reg"} for each in subjects]
@@ -168,15 +236,11 @@ def fits_the_flags(entry: dict[str, Any]) -> bool:
     return has_prompts and "metadata_file" not in entry and "class_data_dir" not in entry
 
 
-def set_memory(job: Translation, key: str) -> None:
-    """A whole job is fitted to the GPU, in place of its own memory options. `key` asks for a base in 8 bits."""
-    if not has_gpu():
-        job.idle += [key] if job.is_on(key) else []
+def set_memory_and_adapter(job: Translation, key: str) -> None:
+    """A whole job is fitted to the GPU, in place of its own memory options, and gets no adapter that it lacks."""
+    if not job.is_whole:
         return
-    if job.is_whole:
+    if has_gpu():
         job.set("gpu_memory_gb", "auto", key)
-    if job.is_on(key):
-        device: Any = torch.accelerator.current_accelerator()
-        if job.family.flow_matching and not job.chosen("use_dora") and multiplies_in_int8(device):
-            job.set("quantize", "int8", key)
-        job.differ(key, "a transformer is held in int8 where the GPU multiplies in that, and otherwise unquantized")
+    if job.found_family and not job.chosen("training_adapter") and job.family.distillation(job.args):
+        job.set("training_adapter", NO_ADAPTER, key)

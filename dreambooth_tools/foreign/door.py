@@ -1,26 +1,28 @@
 """From a command line and its config, whoever's they are, to this trainer's options."""
 
+import json
 import re
 import sys
 import textwrap
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dreambooth_tools.basics.console import say
 from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.files import to_yaml
+from dreambooth_tools.basics.errors import SeveralErrors, UserError, blame
+from dreambooth_tools.basics.files import read_text, to_yaml
 from dreambooth_tools.basics.notes import Note
 from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.families.base import Family
-from dreambooth_tools.foreign import ai_toolkit, sd_scripts
+from dreambooth_tools.foreign import ai_toolkit, kohya_ss, sd_scripts
 from dreambooth_tools.foreign.sd_scripts_data import read_toml, without_sections
-from dreambooth_tools.foreign.sd_scripts_keys import AMBIGUOUS, OVERRULED_BY, THEIR_FORMS
-from dreambooth_tools.foreign.translation import BASE, Translation, by_name
+from dreambooth_tools.foreign.sd_scripts_keys import AMBIGUOUS, THEIR_FORMS, THEIRS_BESIDE
+from dreambooth_tools.foreign.translation import BASE, Translation, by_name, check_backslashes
 from dreambooth_tools.loading.detection import foreign_flags
-from dreambooth_tools.options.config import parse_pairs, read_config
-from dreambooth_tools.options.parser import Parser, name_of, refuse_all, split_flags
+from dreambooth_tools.options.config import MAX_CONFIG_BYTES, parse_pairs, read_config
+from dreambooth_tools.options.parser import Parser, name_of, refuse_all, split_flags, values_of
 from dreambooth_tools.options.values import check_args, make_options, problems_of
 
 ADVICE = {  # for the flags of yet other trainers
@@ -28,8 +30,8 @@ ADVICE = {  # for the flags of yet other trainers
     "lora_rank": "Did you mean --rank?",
     "assistant_lora_path": "Did you mean --training_adapter?",
     "use_lora": "It is not needed here. Remove it.",
-    "lora_type": "This file holds the state of kohya_ss's interface. Give the TOML that it writes for a run.",
 }
+ONETRAINERS_KEYS = {"training_method", "model_type", "base_model_name"}
 REPLACES = by_name(  # a flag on the command line, and the further options of a job that it stands in for
     {
         "resolution resolutions": ["resolution", "resolutions", "aspect_ratio_buckets"],
@@ -38,11 +40,6 @@ REPLACES = by_name(  # a flag on the command line, and the further options of a 
         "lora_layers": ["lora_blocks"],
     }
 )
-
-
-def values_of(group: list[str]) -> list[str]:
-    _, equals, value = group[0].partition("=")
-    return [value, *group[1:]] if equals else group[1:]
 
 
 def sort_flags(parser: Parser, groups: list[list[str]]) -> tuple[list[list[str]], dict[str, Any], list[str]]:
@@ -58,7 +55,8 @@ def sort_flags(parser: Parser, groups: list[list[str]]) -> tuple[list[list[str]]
         if name == "concepts_list" and is_toml(Path(" ".join(values))):
             name = "dataset_config"
         has_their_form = name in THEIR_FORMS and re.fullmatch(THEIR_FORMS[name], " ".join(values))
-        if group[0].startswith("--") and (name in only_theirs or has_their_form or OVERRULED_BY.get(name) in names):
+        is_theirs = name in only_theirs or has_their_form or names.intersection(THEIRS_BESIDE.get(name, ()))
+        if group[0].startswith("--") and is_theirs:
             if name == "dataset_config" and name in theirs:
                 problems.append(f"--{name} is given twice, and {theirs[name]} would be dropped. Make one of the two.")
             theirs[name] = values[0] if len(values) == 1 else values or True
@@ -112,13 +110,13 @@ def report(job: Translation, origin: str) -> None:
     flags = job.parser.flags
     shown = {name: value for name, value in job.options.items() if value != flags[name].default}
     shown.pop("hub_token", None)
-    lines = [f"{origin} for {job.table.trainer}, and here means:", textwrap.indent(to_yaml(shown), "  ").rstrip()]
+    lines = [f"{origin} for {job.trainer}, and here means:", textwrap.indent(to_yaml(shown), "  ").rstrip()]
     lines += [f"  {line}" for line in job.difference_lines]
     for title, keys in (
         ("not needed here", [key for key in job.keys if key in job.table.needless]),
         ("overridden by the command line", job.overridden),
-        ("without effect in this job", [key for key in unique(job.idle) if key in job.keys]),
-        (f"ignored, as {job.table.trainer} does not know them", job.unknown_keys),
+        ("without effect in this job", [key for key in unique(job.idle) if key in job.given]),
+        (f"ignored, as {job.trainer} does not know them", job.unknown_keys),
     ):
         lines += [f"  {title}: {', '.join(keys)}"] if keys else []
     say("\n".join(lines))
@@ -139,14 +137,32 @@ def is_toml(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
-def read_their_toml(path: Path, parser: Parser) -> dict[str, Any]:
-    """The keys of sd-scripts' file. Nothing for another file, or for a TOML that has our flags and none of its."""
-    if not is_toml(path):
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Nothing for any other file, whose mistakes our own reader names."""
+    with suppress(ValueError, RecursionError):
+        tree = json.loads(read_text(path, MAX_CONFIG_BYTES))
+        return tree if isinstance(tree, dict) else {}
+    return {}
+
+
+def read_their_keys(path: Path, parser: Parser, own: dict[str, Any]) -> dict[str, Any]:
+    """sd-scripts' keys. Nothing for another file, or for a TOML that has our flags and none of its."""
+    if is_toml(path):
+        keys = without_sections(read_toml(path))
+        known = sd_scripts.TABLE.keys
+        is_ours = keys.keys() & (parser.flags.keys() - known) and not keys.keys() & (known - parser.flags.keys())
+        return {} if is_ours else keys
+    tree = read_json_object(path)
+    if len(tree.keys() & ONETRAINERS_KEYS) > 1:
+        remedy = (
+            "Give its base and its photos as flags, with --preset subject. Its LoRAs, masks and pairs do serve here."
+        )
+        raise SeveralErrors(f"--config {path} is OneTrainer's, whose configs are not read.\n{remedy}")
+    if not kohya_ss.is_its_file(tree):
         return {}
-    keys = without_sections(read_toml(path))
-    known = sd_scripts.TABLE.keys
-    is_ours = keys.keys() & (parser.flags.keys() - known) and not keys.keys() & (known - parser.flags.keys())
-    return {} if is_ours else keys
+    check_backslashes({key: value for key, value in tree.items() if key != "sample_prompts"}, path)
+    with blame(f"Cannot read --config {path}, which is kohya_ss's", "Mend that value, or save it there anew."):
+        return kohya_ss.as_sd_scripts(tree, path, own)
 
 
 def config_paths(names: Sequence[str]) -> list[Path]:
@@ -169,7 +185,7 @@ def read_given(
     processes = []
     foreign = []
     for path in config_paths(own.get("config", [])):
-        own_keys = read_their_toml(path, parser)
+        own_keys = read_their_keys(path, parser, own)
         process = None if is_toml(path) else ai_toolkit.read_job(path)
         if own_keys or process:
             keys |= own_keys
@@ -196,6 +212,8 @@ def read_given(
         sd_scripts.translate(job, keys | theirs)
         below = finish(job, origin if keys else "This command is in part", problems)
         notes += job.notes()
+    elif own.get("accept_differences") and not processes:
+        problems.append("--accept_differences is for another trainer's job. Remove it.")
     return below | own, notes, problems
 
 
@@ -204,7 +222,15 @@ def finish(job: Translation, origin: str, problems: list[str]) -> dict[str, Any]
     drop_replaced(job)
     if job.is_whole:
         drop_idle(job)
+    problems[:0] = job.causes
     problems += job.problems
+    accepted = job.own.get("accept_differences") or []
+    if job.unaccepted:
+        keys = " ".join(unique([*accepted, *job.unaccepted]))
+        problems[-1] += f"\nTo accept what would differ, add --accept_differences {keys}"
+    differing = {key for keys in job.differences.values() for key in keys}
+    for key in sorted(set(accepted) - differing) if not problems else ():
+        problems.append(f"--accept_differences {key} names no difference of this job. Remove it.")
     if not problems:
         report(job, origin)
     return job.options

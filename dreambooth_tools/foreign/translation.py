@@ -1,9 +1,11 @@
 """The table of another trainer's keys, and one translation by it."""
 
+import re
 from argparse import ArgumentTypeError
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dreambooth_tools.basics.definitions import Args
@@ -12,16 +14,16 @@ from dreambooth_tools.basics.notes import Note
 from dreambooth_tools.basics.sequences import unique
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.families.stable_diffusion import StableDiffusion
+from dreambooth_tools.foreign.bases import pipeline_of_file
 from dreambooth_tools.loading.detection import find_family
 from dreambooth_tools.options.parser import Parser
 from dreambooth_tools.options.rules import is_single_file
 from dreambooth_tools.options.types import REAL
 from dreambooth_tools.options.values import make_options
-from dreambooth_tools.sources.configs import pipeline_source
-from dreambooth_tools.sources.weight_files import has_component, inspect_single_file
 
 RuleFunction = Callable[["Translation"], None]
 OFF = (0, "false", "none", "null", "off")
+ESCAPED_PATH = r"[^,\n]*[:.\w][\t\r\f\b]\w|\w?[:.]\S*\n\S|[^\s,]+\n[^\s,]+$"  # and not a text of several lines
 BASE = "pretrained_model_name_or_path"
 
 
@@ -43,8 +45,8 @@ class Table:
     trainer: str
     renamed: dict[str, str]  # to the flag that means the same
     needless: list[str]  # these do not bear on the LoRA, or ask for what happens anyway
-    different: dict[str, str]  # these are honoured roughly, as the words say
-    refused: dict[str, str]  # to the advice
+    different: dict[str, str]  # these are honoured roughly, as the words say, which are printed
+    refused: dict[str, str]  # these would change the photos, the text, the layers or the length, and stop the run
     neutral: dict[str, Any]  # the value, besides an empty one, at which a key does nothing
     literal: list[str]  # in these, 0, false and "none" mean something
     rules: list[Rule] = field(default_factory=list)
@@ -89,6 +91,16 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def check_backslashes(value: Any, file: Path, key: str = "") -> None:
+    """In double quotes, D:\\train\\new parses, as a tab and a line break."""
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
+            check_backslashes(item, file, name)
+    elif isinstance(value, str) and re.match(ESCAPED_PATH, value):
+        remedy = "Write the path in 'single quotes', or with forward slashes."
+        raise UserError(f"In {file}, a backslash in {key} was read as an escape, which gave {value!r}. {remedy}")
+
+
 class Translation:
     """Their keys on the way to our options. A whole job also gets their defaults for the keys that it lacks."""
 
@@ -100,14 +112,19 @@ class Translation:
         self.families = families
         self.own = own  # our flags on the command line
         self.is_whole = is_whole
+        self.trainer = table.trainer  # or one that shares its table
+        self.model_words: list[str] = []  # what the job's keys say of its base, the most exact first
         self.typed: set[str] = set()  # their keys on the command line
         self.keys: dict[str, Any] = {}
+        self.given: list[str] = []  # those too that are passed over
         self.options: dict[str, Any] = {}
         self.sources: dict[str, str] = {}  # the key behind each option
         self.differences: dict[str, list[str]] = {}  # the keys that are honoured roughly, by the words for how
         self.idle: list[str] = []  # keys
         self.overridden: list[str] = []  # options
         self.problems: list[str] = []
+        self.causes: list[str] = []  # problems that may explain the others
+        self.unaccepted: list[str] = []  # keys
 
     def lay_over(self, options: dict[str, Any]) -> None:
         """Start from the options of an earlier config."""
@@ -156,6 +173,23 @@ class Translation:
     def refuse(self, key: str, advice: str, value: object = "") -> None:
         self.problems.append(f"{self.spell(key)} {value}".strip() + f" cannot be honoured. {advice}.")
 
+    def refuse_job(self, key: str, advice: str, value: object = "") -> None:
+        """For a key that makes it another kind of job, so that many others may follow from it."""
+        self.refuse(key, advice, value)
+        self.causes.append(self.problems.pop())
+
+    def deviate(self, key: str, words: str) -> None:
+        """A difference in the photos, the text, the layers or the length stops the run, unless it is accepted."""
+        if key in (self.own.get("accept_differences") or []):
+            self.differ(key, words)
+        else:
+            self.problems.append(f"{self.spell(key)} cannot be honoured: {words}.")
+            self.unaccepted.append(key)
+
+    def pass_over(self, keys: Iterable[str]) -> None:
+        """For keys that the trainer takes, and does not read in such a job."""
+        self.idle += [key for key in keys if self.keys.pop(key, None) is not None]
+
     @property
     def unknown_keys(self) -> list[str]:
         return [key for key in self.keys if key not in self.table.keys]
@@ -168,35 +202,25 @@ class Translation:
         """What the model card says of this translation."""
         notes = [Note(f"differs: {line}") for line in self.difference_lines]
         if self.unknown_keys:
-            notes.append(Note(f"ignored: keys that {self.table.trainer} does not know", ", ".join(self.unknown_keys)))
+            notes.append(Note(f"ignored: keys that {self.trainer} does not know", ", ".join(self.unknown_keys)))
         return notes
 
     @property
     def args(self) -> Args:
         return make_options(self.parser.defaults | self.options | self.own, self.parser)
 
-    def find_pipeline_of_file(self) -> None:
-        """Those trainers take a transformer's file alone. diffusers knows the published models by their tensors."""
-        args = self.args
-        if not is_single_file(args) or args.single_file_config:
-            return
-        tensors = inspect_single_file(args).tensors
-        source, _ = pipeline_source(args)
-        is_a_guess = "stable-diffusion-v1-5" in source  # that is its answer for any file that it does not know
-        if not (is_a_guess or has_component(tensors, "text_encoder")):
-            self.set("single_file_config", source, BASE)
-
     @cached_property
     def found_family(self) -> type[Family] | None:
         """None if the base cannot be read, which is then one problem among the others."""
         if not self.chosen(BASE):
-            self.problems.append(f"No base is named. Add --{BASE}.")
+            self.causes.append(f"No base is named. Add --{BASE}.")
             return None
         try:
-            self.find_pipeline_of_file()
+            if is_single_file(self.args) and not self.chosen("single_file_config"):
+                self.set("single_file_config", pipeline_of_file(self.args, self.model_words), BASE)
             return find_family(self.args, self.families)
         except UserError as error:
-            self.problems.append(str(error))
+            self.causes.append(str(error))
             return None
 
     @property
@@ -213,15 +237,22 @@ class Translation:
         except (ArgumentTypeError, ValueError, TypeError) as error:
             self.problems.append(f"A value among {', '.join(present)} cannot be read ({one_line(error)}). Mend it.")
 
-    def translate(self, keys: dict[str, Any]) -> None:
+    def read(self, keys: dict[str, Any]) -> None:
+        """Keep the keys that do something, and take the base, on whose family the meaning of others depends."""
+        self.keys = {key: value for key, value in keys.items() if not self.table.does_nothing(key, value)}
+        self.given = list(self.keys)
+        for key in self.keys:
+            if self.table.renamed.get(key) == BASE:
+                self.take(key, BASE)
+
+    def translate(self) -> None:
         table = self.table
-        self.keys = {key: value for key, value in keys.items() if not table.does_nothing(key, value)}
         for key in self.keys:
             if key in table.renamed:
                 self.take(key, table.renamed[key])
             elif key in table.different:
                 self.differ(key, table.different[key])
             elif key in table.refused:
-                self.refuse(key, table.refused[key])
+                self.deviate(key, table.refused[key])
         for rule in table.rules:
             self.apply_rule(rule)

@@ -17,9 +17,10 @@ from dreambooth_tools.sources.weight_files import COMPONENT_PREFIXES, denoiser_t
 
 
 def components_in_file(keys: Collection[str], family: type[Family]) -> list[str]:
-    """The components that are taken from a base in one file. Of a transformer's family, that is the transformer."""
+    """The components that are taken from a base in one file. For a transformer's encoders, see `encoder_files`."""
     if family.flow_matching:
-        return [family.denoiser_name]
+        has_vae = family.encoder_flags and has_component(keys, "vae")  # diffusers converts no later family's
+        return [family.denoiser_name, "vae"] if has_vae else [family.denoiser_name]
     return [family.denoiser_name, *(name for name in COMPONENT_PREFIXES if has_component(keys, name))]
 
 

@@ -13,11 +13,12 @@ from dreambooth_tools.basics.earlier_releases import CONFIG_NAMES, has_signature
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.lora.export import EXTRA_PARAMETERS, export_key, export_scale
+from dreambooth_tools.lora.kohya import with_true_magnitudes
 from dreambooth_tools.lora.layers import CLIP_TARGETS, adaptable_layers, is_lora, layers_ending_in, name_ending
 from dreambooth_tools.lora.model import TrainedModel
 from dreambooth_tools.lora.reading import leave_out_weights, read_lora
 from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.types import path_text
+from dreambooth_tools.options.types import WHOLE, path_text
 from dreambooth_tools.options.values import check_args, given_flags, with_values
 from dreambooth_tools.sources.addresses import local_file
 from dreambooth_tools.sources.configs import placeholder_model
@@ -34,6 +35,13 @@ def add_flags(parser: Parser) -> None:
         "Start from a LoRA, with its rank and layers: a file, or a run's folder.",
         excludes=["full_finetune"],
     )
+    add(
+        "--init_step",
+        WHOLE,
+        0,
+        "Steps that --init_lora has had. The run's length and schedule count on from there.",
+        needs=["init_lora"],
+    )
 
 
 def lora_file(name: str, flag: str, args: Args) -> Path:
@@ -42,6 +50,7 @@ def lora_file(name: str, flag: str, args: Args) -> Path:
     if not path.is_dir():
         return path
     files = sorted(file for file in path.glob("*.safetensors") if file.name != EXTRA_PARAMETERS)
+    files = files or sorted(path.glob("adapter_model.bin"))  # as PEFT once saved it
     configs = [read_run_config(folder / name) for folder in (path, path.parent) for name in CONFIG_NAMES]
     for stem in [*(config.get("output_name") for config in configs), "pytorch_lora_weights", args.output_name]:
         for file in (path / "best" / f"{stem}.safetensors", path / f"{stem}.safetensors"):
@@ -120,6 +129,7 @@ def with_init_lora(args: Args, family: type[Family], resumed_options: dict[str, 
 def load_init_lora(model: TrainedModel, tensors: Tensors) -> None:
     """Copy a LoRA in. The layers and the ranks that it lacks start afresh, and so add nothing yet."""
     parameters = {export_key(name): parameter for name, parameter in model.trainable().items()}
+    tensors = with_true_magnitudes(tensors, model.family.pipe)
     unused = [key for key in tensors if key not in parameters and not is_lora(key)]
     if unused:
         problem = f"--init_lora comes with weights in {EXTRA_PARAMETERS} that no hook of this run trains"

@@ -12,6 +12,7 @@ from dreambooth_tools.families.base import Family
 from dreambooth_tools.lora.export import export_key
 from dreambooth_tools.lora.layers import rank_and_alpha
 
+FOR_COMFYUI = ".for_comfyui"  # ends the key of a magnitude that was read from one of our own kohya files
 KOHYA_PARTS = {"A": "lora_down.weight", "B": "lora_up.weight", "magnitude_vector": "dora_scale"}
 
 
@@ -19,7 +20,7 @@ def frozen_rows(layer: Any) -> Iterator[Tensor]:
     """A layer's own weight in fp32, as a matrix of outputs by inputs, a few rows at a time to save memory."""
     from peft.utils.integrations import dequantize_bnb_weight, get_bnb_param_type
 
-    base = layer.get_base_layer()
+    base = getattr(layer, "base_layer", layer)
     weight = base.weight
     if get_bnb_param_type(weight):
         weight = dequantize_bnb_weight(weight, getattr(base, "state", None))
@@ -27,14 +28,33 @@ def frozen_rows(layer: Any) -> Iterator[Tensor]:
         yield rows.float()
 
 
-def magnitude_for_comfyui(magnitude: Tensor, down: Tensor, up: Tensor, layer: Any) -> Tensor:
-    """DoRA divides each row by its norm with the update, and ComfyUI by its norm without. This makes up for that."""
+def norm_ratios(down: Tensor, up: Tensor, layer: Any) -> Tensor:
+    """DoRA divides each row by its norm with the update, and ComfyUI by its norm without. These are their ratios."""
     ratios = []
     for rows, up_rows in zip(frozen_rows(layer), up.flatten(1).split(512), strict=True):
         updated = torch.addmm(rows, up_rows.to(rows.device), down.flatten(1).to(rows.device))
         ratios.append(rows.norm(dim=1) / updated.norm(dim=1).clamp(min=1e-12))
-    rescaled = magnitude.flatten() * torch.cat(ratios).to(magnitude.device)
+    return torch.cat(ratios)
+
+
+def magnitude_for_comfyui(magnitude: Tensor, down: Tensor, up: Tensor, layer: Any) -> Tensor:
+    rescaled = magnitude.flatten() * norm_ratios(down, up, layer).to(magnitude.device)
     return rescaled.view(-1, *[1] * (down.ndim - 1))  # to broadcast over the layer's weight
+
+
+def with_true_magnitudes(tensors: Tensors, pipe: Any) -> Tensors:
+    """A LoRA that has been read, with that rescaling undone. Only the loaded base can tell by how much."""
+    result = {}
+    for key, value in tensors.items():
+        if key.endswith(FOR_COMFYUI):
+            path = key.partition(".lora_")[0]
+            component, name = path.split(".", 1)
+            model = getattr(pipe, component)
+            layer = model.get_submodule(name if hasattr(model, "text_model") else name.removeprefix("text_model."))
+            ratios = norm_ratios(tensors[f"{path}.lora_A.weight"], tensors[f"{path}.lora_B.weight"], layer)
+            value = value / ratios.cpu().clamp(min=1e-12).view_as(value)
+        result[key.removesuffix(FOR_COMFYUI)] = value
+    return result
 
 
 def kohya_tensors(lora: Tensors, family: Family) -> Tensors:

@@ -28,6 +28,13 @@ def add_flags(parser: Parser) -> None:
     add("--conv_rank", up_to(4096), None, "Rank in a UNet's residual blocks and samplers.", needs=["lora_layers"])
     add("--conv_alpha", POSITIVE, None, "Alpha there. Default: that rank.", needs=["conv_rank"])
     add(
+        "--conv_rank_3x3",
+        bool,
+        False,
+        "Give --conv_rank to the 3x3 convolutions alone, as other trainers do.",
+        needs=["conv_rank"],
+    )
+    add(
         "--lora_layers",
         list,
         None,
@@ -65,16 +72,20 @@ def is_lora(name: str) -> bool:
     return ".lora_" in name
 
 
+def layers_of_conv_rank(args: Args) -> Sequence[str]:
+    return ("conv1", "conv2", "conv", "conv_in", "conv_out") if args.conv_rank_3x3 else RESNET_LAYERS
+
+
 def rank_and_alpha(name: str, args: Args) -> tuple[int, float]:
     """Those of the layer that a parameter belongs to."""
-    if args.conv_rank and name_ending(name.partition(".lora_")[0], 1) in RESNET_LAYERS:
+    if args.conv_rank and name_ending(name.partition(".lora_")[0], 1) in layers_of_conv_rank(args):
         return args.conv_rank, args.conv_alpha or args.conv_rank
     return args.rank, args.lora_alpha
 
 
 def ranks_and_alphas(args: Args) -> dict[str, Any]:
     """The same, as the arguments of peft's LoraConfig."""
-    own = {layer: rank_and_alpha(layer, args) for layer in RESNET_LAYERS if args.conv_rank}
+    own = {layer: rank_and_alpha(layer, args) for layer in layers_of_conv_rank(args) if args.conv_rank}
     return {
         "r": args.rank,
         "lora_alpha": args.lora_alpha,

@@ -6,6 +6,7 @@ some layers another's alpha. So a file is first matched against the base's own l
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +17,11 @@ from dreambooth_tools.families.base import Family
 from dreambooth_tools.lora.export import export_key
 from dreambooth_tools.lora.layers import adaptable_layers
 
-ENDING = re.compile(r"\.(?:lora[._](?P<half>down|up|A|B)(?:\.default(?:_\d+)?)?\.weight|alpha)$")
-PARTS = {"down": "down", "A": "down", "up": "up", "B": "up", None: "alpha"}
+ADAPTER = r"(?:\.default(?:_\d+)?)?"
+ENDING = re.compile(
+    rf"\.(?:(?P<down>lora[._](?:down|A){ADAPTER}\.weight)|(?P<up>lora[._](?:up|B){ADAPTER}\.weight)|(?P<alpha>alpha)"
+    rf"|(?P<magnitude>dora_scale|magnitude|lora_magnitude_vector{ADAPTER}(?:\.weight)?))$"
+)
 WRAPPERS = "(?:base_model_model_|model_|pipe_)?"
 PREFIXES = {  # of each component, with _ for .
     "denoiser": "(?:lora_unet_|lora_transformer_|unet_|transformer_|diffusion_model_|dit_)",
@@ -81,7 +85,23 @@ def split_layer(path: str, parts: dict[str, Tensor], targets: list[Target]) -> T
             own_up = own_up.roll(len(own_up) // 2, dims=0)
         tensors[export_key(f"{target.key}.lora_A.weight")] = down.reshape(rank, *inputs)
         tensors[export_key(f"{target.key}.lora_B.weight")] = own_up.reshape(-1, rank, *[1] * (len(inputs) - 1))
+    magnitudes = parts["magnitude"].float().flatten().split(rows) if "magnitude" in parts else ()
+    for target, own in zip(targets, magnitudes, strict=False):
+        own = own.roll(len(own) // 2) if target.swaps_halves else own
+        shape = (1, -1, 1, 1) if len(inputs) > 1 else (-1,)
+        tensors[export_key(f"{target.key}.lora_magnitude_vector.weight")] = own.view(shape)
     return tensors
+
+
+def is_a_dora(layers: Iterable[dict[str, str]], stored: Tensors) -> bool:
+    """In PEFT, every layer has a magnitude for each output. LyCORIS can have one for each input instead."""
+    for keys in (keys for keys in layers if "up" in keys):
+        if "magnitude" not in keys:
+            return False
+        magnitude, outputs = stored[keys["magnitude"]], len(stored[keys["up"]])
+        if magnitude.numel() != outputs or (keys["magnitude"].endswith("dora_scale") and len(magnitude) != outputs):
+            return False
+    return True
 
 
 def match_layers(stored: Tensors, components: nn.ModuleDict, family: type[Family]) -> tuple[Tensors, list[str]]:
@@ -94,7 +114,10 @@ def match_layers(stored: Tensors, components: nn.ModuleDict, family: type[Family
     for key in stored:
         ending = ENDING.search(key)
         if ending:
-            layers[key[: ending.start()].replace(".", "_")][PARTS[ending["half"]]] = key
+            layers[key[: ending.start()].replace(".", "_")][str(ending.lastgroup)] = key
+    if not is_a_dora(layers.values(), stored):
+        for keys in layers.values():
+            keys.pop("magnitude", None)
     tensors: Tensors = {}
     taken = set()
     for path, keys in layers.items():

@@ -15,12 +15,15 @@ from torch import nn
 from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.console import format_first_few
 from dreambooth_tools.basics.definitions import Args, Tensors
+from dreambooth_tools.basics.earlier_releases import has_signature
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.lora.export import export_key
+from dreambooth_tools.lora.kohya import FOR_COMFYUI
 from dreambooth_tools.lora.layers import is_lora
 from dreambooth_tools.lora.layouts import match_layers
+from dreambooth_tools.lora.peft_settings import diffusers_header, with_alphas
 from dreambooth_tools.options.parser import Conditions, Parser
 from dreambooth_tools.sources.configs import placeholder_model
 
@@ -111,20 +114,11 @@ def read_with_diffusers(file: Path, stored: Tensors, args: Args, family: type[Fa
     return scaled, dropped_keys(stored, diffusers_header(file), args, family)
 
 
-def diffusers_header(file: Path) -> dict[str, str] | None:
-    """The header, if diffusers' settings are in it. Those hold the strengths."""
-    with suppress(safetensors.SafetensorError), safetensors.safe_open(file, "pt") as opened:
-        header = opened.metadata() or {}
-        if "lora_adapter_metadata" in header:
-            return header
-    return None
-
-
 def read_any_layout(file: Path, stored: Tensors, args: Args, family: type[Family]) -> tuple[Tensors, list[str]]:
-    """By the base's layers, unless diffusers takes more: it knows DoRA, and XLabs' layout among others."""
-    tensors, left_out = match_layers(stored, placeholder_components(args, family), family)
-    if tensors and diffusers_header(file):
-        return read_with_diffusers(file, stored, args, family)
+    """By the base's layers, unless diffusers takes more: it knows XLabs' layout among others."""
+    tensors, left_out = match_layers(with_alphas(stored, file), placeholder_components(args, family), family)
+    if has_signature(file) and any(key.endswith(".dora_scale") for key in stored):
+        tensors = {key + FOR_COMFYUI if "magnitude" in key else key: value for key, value in tensors.items()}
     if left_out:
         with suppress(Exception):  # its converters raise many kinds over a layout that they do not know
             theirs, dropped = read_with_diffusers(file, stored, args, family)

@@ -11,6 +11,8 @@ from dreambooth_tools.basics.definitions import Args, Tensors
 from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.notes import note
 from dreambooth_tools.families.base import Family
+from dreambooth_tools.lora.init_lora import lora_file
+from dreambooth_tools.lora.peft_settings import PEFT_CONFIG
 from dreambooth_tools.lora.reading import read_lora
 from dreambooth_tools.options.hub import hub_options
 from dreambooth_tools.options.parser import Parser
@@ -55,6 +57,8 @@ def training_adapter_file(args: Args) -> Path:
     """The file that --training_adapter means. A folder or a Hub id alone stands for its file of the usual name."""
     name = local_file("/".join(args.training_adapter), "--training_adapter", args)
     path = Path(name) if names_a_file(name) else Path(name, "pytorch_lora_weights.safetensors")
+    if Path(name, PEFT_CONFIG).is_file():
+        path = lora_file(name, "--training_adapter", args)
     remedy = "Give that flag a LoRA's file, or a Hub id and the file's name. To train bare, give it none."
     with blame(f"Cannot find --training_adapter {name}", remedy):
         if path.exists() or path.is_absolute() or len(path.parts) < 3:

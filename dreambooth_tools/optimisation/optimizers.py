@@ -1,5 +1,6 @@
 """Which optimizer each part of the model has, and with which settings."""
 
+import importlib
 import inspect
 import itertools
 import re
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError, blame, require
+from dreambooth_tools.basics.errors import UserError, blame
 from dreambooth_tools.basics.notes import note, warn_of_no_effect
 from dreambooth_tools.families.base import Family
 from dreambooth_tools.optimisation.arguments import as_declared_type, parse_optimizer_args
@@ -29,6 +30,13 @@ OPTIMIZERS = {  # name: (module, class, pip package)
     "dadaptation": ("dadaptation", "DAdaptAdam", "dadaptation"),
     "adafactor": ("transformers.optimization", "Adafactor", "transformers"),
     "came": ("came_pytorch", "CAME", "came-pytorch"),
+}
+PACKAGES = {  # by their modules
+    "bitsandbytes": "bitsandbytes",
+    "dadaptation": "dadaptation",
+    "prodigyplus": "prodigy-plus-schedule-free",
+    "pytorch_optimizer": "pytorch-optimizer",
+    "schedulefree": "schedulefree",
 }
 ADAMW = ("adamw", "adamw8bit")
 AT_A_GIVEN_RATE = {"relative_step": False, "scale_parameter": False}  # Adafactor, which would otherwise choose one
@@ -100,9 +108,13 @@ class OptimizerSpec:
 def optimizer_class(name: str) -> Any:
     """An optimizer from its own package."""
     module, _, class_name = name.rpartition(".")
-    package = module.partition(".")[0].replace("_", "-")
-    module, class_name, package = OPTIMIZERS.get(name, (module, class_name, package))
-    found = getattr(require(module, package, f"The optimizer {name}"), class_name, None)
+    module, class_name, package = OPTIMIZERS.get(name, (module, class_name, PACKAGES.get(module.partition(".")[0])))
+    # A name from a config is no name of a package: anybody could publish one under it.
+    remedy = (
+        f"Install it with: pip install {package}" if package else "Install its package, or choose another --optimizer."
+    )
+    with blame(f"The optimizer {name} needs {package or module}", remedy):
+        found = getattr(importlib.import_module(module), class_name, None)
     if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer)):
         raise UserError(f"{module} has no optimizer called {class_name}. Check the spelling in --optimizer.")
     return found

@@ -25,6 +25,8 @@ class Plan:
         images = photos * args.repeats
         if generates_class_images(args):
             images = max(images, args.num_class_images)
+        if args.alternate_class_images:
+            images *= 2
         steps_per_epoch = math.ceil(images / photos_per_step)
         if args.max_train_steps:
             steps = args.max_train_steps

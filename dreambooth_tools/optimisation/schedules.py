@@ -21,6 +21,9 @@ SCHEDULES: dict[str, Callable[[float, Args, int], float]] = {  # (share done aft
     "linear": lambda x, args, cycles: 1 - x,
     "cosine": lambda x, args, cycles: CURVES["cosine"](1 - x),
     "cosine_with_restarts": lambda x, args, cycles: CURVES["cosine"](1 - x * cycles % 1) if x < 1 else 0.0,
+    "cosine_annealing": lambda x, args, cycles: CURVES["cosine"](
+        1 - x
+    ),  # past its end it rises again, as torch's does
     "polynomial": lambda x, args, cycles: (1 - x) ** args.lr_power,
     "piecewise_constant": lambda x, args, cycles: 1.0,  # times the rules, in Schedule
     "one_cycle": lambda x, args, cycles: CURVES[args.lr_fall_shape](1 - x) ** args.lr_fall_exponent,
@@ -47,6 +50,7 @@ def add_flags(parser: Parser) -> None:
     )
     add("--allow_unfinished_warmup", bool, False, "Train even if the warm-up outlasts the run.", resume="accept")
     add("--lr_decay_steps", COUNT, None, "Length of the schedule. Default: the run's.", idle=is_constant)
+    add("--lr_floor", FRACTION, None, "Share of the learning rate that a schedule falls to.", idle=is_constant)
     add(
         "--lr_step_rules",
         str,
@@ -88,6 +92,8 @@ class Schedule:
         self.warmup = self.warmup_steps(plan)
         self.start = 0.04 if args.min_lr is None else args.min_lr / peak
         self.end = 1e-7 / peak if name == "polynomial" else 0.0  # as in diffusers
+        if args.lr_floor is not None:
+            self.end = args.lr_floor
         self.cycles = args.lr_num_cycles
         if self.cycles == "auto":
             epochs = max(self.length - self.warmup, 1) / plan.steps_per_epoch
@@ -116,7 +122,9 @@ class Schedule:
             return self.start + (1 - self.start) * risen
         if step < self.warmup:
             return step / self.warmup
-        done = min((step - self.warmup) / max(self.length - self.warmup, 1e-9), 1.0)
+        done = (step - self.warmup) / max(self.length - self.warmup, 1e-9)
+        if self.name != "cosine_annealing":
+            done = min(done, 1.0)
         curve = SCHEDULES[self.name](done, args, self.cycles)
         rule = next(multiplier for until, multiplier in self.rules if step < until)
         return rule * (self.end + (1 - self.end) * curve)

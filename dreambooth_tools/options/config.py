@@ -20,6 +20,8 @@ def add_flags(parser: Parser) -> None:
     add = parser.section("Model", resume="unrecorded")
     text = "YAML or JSON keyed by flag name, or another trainer's config. A later one overrides it, and so do flags."
     add("--config", list, None, text, type=path_text, action="append", nargs=None, metavar="PATH")
+    text = "Train another trainer's job although these of its keys would give other photos, text, layers or length."
+    add("--accept_differences", list, None, text, metavar="KEY")
 
 
 def unwrap_yaml(node: yaml.Node | None, depth: int) -> Any:

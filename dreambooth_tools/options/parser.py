@@ -45,11 +45,16 @@ def name_of(group: Sequence[str]) -> str:
     return group[0].lstrip("-").partition("=")[0]
 
 
+def values_of(group: Sequence[str]) -> list[str]:
+    _, equals, value = group[0].partition("=")
+    return [value, *group[1:]] if equals else list(group[1:])
+
+
 def refuse_all(problems: Sequence[str]) -> None:
     """A line for each thing that is wrong, all at once, so that a long command takes one more try."""
     problems = unique(problems)
     if len(problems) > 1:
-        lines = [f"  {' '.join(problem.splitlines())}" for problem in problems]
+        lines = [f"  {problem}" for problem in problems]
         raise SeveralErrors("\n".join([f"{len(problems)} things need mending.", *lines]))
     if problems:
         raise UserError(problems[0])

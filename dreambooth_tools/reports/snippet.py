@@ -8,7 +8,7 @@ import torch
 from dreambooth_tools.basics import patches
 from dreambooth_tools.basics.definitions import DTYPES, GIB
 from dreambooth_tools.families.base import Family
-from dreambooth_tools.loading.encoder_files import COMFYUI_PREFIX, encoder_files
+from dreambooth_tools.loading.encoder_files import COMFYUI_PREFIX, encoder_files, own_share
 from dreambooth_tools.loading.quantization import quantization_config, quantization_of
 from dreambooth_tools.loading.single_file import components_in_file
 from dreambooth_tools.options.rules import has_pairs, is_single_file, names_a_file
@@ -39,8 +39,12 @@ def loading_an_encoder(name: str, file: str, run: Run, dtype: torch.dtype, spell
     """Python that loads a text encoder from a file of its own."""
     args = run.args
     encoder = placeholder_model(args, name)
-    stored, _ = open_weights(file, f"--{run.family.encoder_flags[name]}", args)
+    flag = run.family.encoder_flags[name]
+    stored, _ = open_weights(file, f"--{flag}", args)
     lines = [f"tensors = safetensors.torch.load_file({local_path(file, spell)})"]
+    if own_share(stored, flag):
+        stored = own_share(stored, flag)
+        lines.append(f"tensors = {{key: tensors[key] for key in tensors if key.startswith('text_encoders.{flag}.')}}")
     if any(re.sub(COMFYUI_PREFIX, "", key) != key for key in stored):
         lines.append(f'tensors = {{re.sub(r"{COMFYUI_PREFIX}", "", key): tensors[key] for key in tensors}}')
     if hasattr(encoder, "text_projection") and not any("text_projection" in key for key in stored):
@@ -116,6 +120,10 @@ def loading_a_single_file(run: Run, parts: list[str], dtype: torch.dtype, spell:
             "pipe = " + diffusers_call(f"{family.pipeline}.from_single_file", file, {"config": source} | options)
         )
         return lines
+    if "vae" in in_file and "vae" not in parts:
+        settings = {"config": source, "subfolder": repr("vae"), "torch_dtype": dtype}
+        lines.append("vae = " + diffusers_call("AutoencoderKL.from_single_file", file, settings))
+        options["vae"] = "vae"
     name = family.denoiser_name
     settings = {"config": source, "subfolder": repr(name), "torch_dtype": dtype} | family.config_in_file(tensors)
     lines.append(f"{name} = " + diffusers_call(f"{type(family.denoiser).__name__}.from_single_file", file, settings))

@@ -29,7 +29,7 @@ def inventory_differences(earlier: dict[str, Any], now: dict[str, Any], args: Ar
     def values(entries: list[dict[str, Any]], *keys: str) -> list[list[Any]]:
         return [[entry[key] for key in keys] for entry in entries]
 
-    shown_as = ("digest", "captions", "prompt", "repeats", "references")
+    shown_as = ("digest", "captions", "prompt", "repeats", "resolution", "references")
     before = {entry["digest"]: entry for entry in earlier["photos"]}
     after = {entry["digest"]: entry for entry in now["photos"]}
     shared = [(before[digest], after[digest]) for digest in after if digest in before]
@@ -38,7 +38,7 @@ def inventory_differences(earlier: dict[str, Any], now: dict[str, Any], args: Ar
         changed = [new for old, new in shared if values([old], *shown_as) != values([new], *shown_as)]
         details = names_among([after[digest] for digest in after if digest not in before], "added")
         details += names_among([before[digest] for digest in before if digest not in after], "gone")
-        details += names_among(changed, "with another caption, reference or number of repeats")
+        details += names_among(changed, "with another caption, reference, resolution or number of repeats")
         differences.append(Difference(OTHER_PHOTOS, "; ".join(details) or "another order"))
     if any(old["mask"] != new["mask"] for old, new in shared):
         differences.append(Difference(OTHER_MASKS))

@@ -51,7 +51,7 @@ class Pass:
 def smallest_batch(photos: Sequence[Photo], args: Args) -> int:
     """The number of examples that every batch has."""
     all_have_class_images = all(photo.subject.classes for photo in photos)
-    return args.train_batch_size * (2 if all_have_class_images else 1)
+    return args.train_batch_size * (2 if all_have_class_images and not args.alternate_class_images else 1)
 
 
 def kind_of(batch: list[Example], run: Run) -> StepKind:

@@ -34,6 +34,9 @@ FINGERPRINTED = (  # what these give is compared, and not how they are spelt
     "reg_data_dir",
     "keep_doubtful_pictures",
     "prepend_trigger",
+    "photo_search",
+    "uncaptioned_photos",
+    "trigger_separator",
     "include",
     "exclude",
 )
@@ -57,6 +60,8 @@ def find_checkpoint(args: Args, read_checkpoint: Callable[[Path], Checkpoint]) -
     folder = output / wanted if is_a_name_in_output else Path(wanted)
     if not folder.is_dir():
         raise UserError(f"--resume_from_checkpoint {wanted} is not a folder, here or in {output}. Try latest.")
+    if (folder / "model.safetensors").exists() and not (folder / "state.json").exists():
+        raise UserError(f"{folder} is another trainer's state. Give it to --resume, which goes on from its LoRA.")
     try:
         return read_checkpoint(folder)
     except DamagedCheckpoint as error:

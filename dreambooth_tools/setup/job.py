@@ -245,7 +245,12 @@ def check_job(given: Args, recipe: Recipe) -> Job:
         has_ended = is_finished(checkpoint, earlier, args, plan)
     progress = checkpoint.progress if checkpoint else Progress()
     if args.init_lora and not checkpoint:
-        progress.note(f"started: from the LoRA {public_name(args.init_lora)}, by --init_lora")
+        if args.init_step >= plan.steps:
+            problem = f"{args.init_lora} has had {args.init_step} steps, and the run has {plan.steps}"
+            raise UserError(f"{problem}. To go on, raise --max_train_steps.")
+        progress = Progress(step=args.init_step, position=args.init_step * plan.photos_per_step)
+        at_step = f" at step {args.init_step}" if args.init_step else ""
+        progress.note(f"started: from the LoRA {public_name(args.init_lora)}{at_step}, by --init_lora")
     optimizer_specs = make_optimizer_specs(args, family, plan)
     validation = Validation(args, family, plan, photos, recipe.view_class, accelerator)
     if accelerator.is_main_process:

@@ -49,7 +49,8 @@ def fit_captions(photos: list[Photo], family: Family) -> list[Photo]:
         return photos
 
     is_at_risk = partial(may_lose_trigger, family=family)
-    moved = {photo: with_trigger_in_front(photo, is_at_risk) for photo in photos if any_caption(photo, is_at_risk)}
+    at_risk = [photo for photo in photos if any_caption(photo, is_at_risk)]
+    moved = {photo: with_trigger_in_front(photo, is_at_risk, args) for photo in at_risk}
     for photo, with_trigger in moved.items():
         if not photo.caption or any_caption(with_trigger, is_at_risk):
             problem = f"The text encoder's limit cuts the trigger off {photo.subject.prompt!r}"

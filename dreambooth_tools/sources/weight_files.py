@@ -21,7 +21,7 @@ from dreambooth_tools.sources.addresses import blame_fetching, hub_file, local_f
 BASE_FLAG = "--pretrained_model_name_or_path"
 DENOISER_PREFIX = "model.diffusion_model."  # how its tensors' names begin in a file that holds other parts too
 COMPONENT_PREFIXES = {
-    "vae": ("first_stage_model.",),
+    "vae": ("first_stage_model.", "vae."),
     "text_encoder": ("cond_stage_model.", "conditioner.embedders.0."),
     "text_encoder_2": ("conditioner.embedders.1.",),
 }

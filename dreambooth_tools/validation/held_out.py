@@ -61,7 +61,7 @@ def held_out_prompt(photo: Photo, subjects: list[Subject], args: Args) -> str:
     for subject in owners:
         own = with_subject(with_prefix_and_suffix(photo, subject, args), subject)
         if args.prepend_trigger:
-            own = with_trigger_in_front(own, lacks_trigger)
+            own = with_trigger_in_front(own, lacks_trigger, args)
         prompts.add(own.caption or subject.prompt)
     if len(prompts) > 1:
         remedy = (

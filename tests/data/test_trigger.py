@@ -227,5 +227,5 @@ def test_a_caption_is_read_beyond_one_window_and_a_resume_reads_it_alike(photos,
 
 
 def test_an_instance_prompt_that_loses_it_is_refused(photos, tmp_path):
-    with pytest.raises(trainer.UserError, match="cuts the trigger off .* Shorten that prompt, or raise"):
+    with pytest.raises(trainer.UserError, match="cuts the trigger off .* Shorten that prompt, name .* or raise"):
         train(tmp_path / "out", f"--instance_data_dir {photos} --tokenizer_max_length 4")

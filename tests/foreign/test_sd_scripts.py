@@ -6,8 +6,10 @@ import shlex
 import shutil
 
 import pytest
+import torch
 import yaml
-from runs import DATA, SAMPLES, assert_same, checked_job, run_words, train, trainer, words
+from runs import DATA, KOHYA, SAMPLES, assert_same, checked_job, run_words, train, trainer, words
+from safetensors.torch import save_file
 
 from dreambooth_tools.foreign import ai_toolkit, sd_scripts
 from dreambooth_tools.run.trackers import hyperparameters
@@ -40,6 +42,7 @@ output_dir = "theirs"
 """
 DATASET = """
 [general]
+caption_extension = ".txt"
 shuffle_caption = true
 keep_tokens = 2
 flip_aug = true
@@ -58,7 +61,7 @@ keep_tokens = 1
 TWIN = """--pretrained_model_name_or_path base --concepts_list subjects.json --output_dir ours --seed 0 --resolution 32
 --train_batch_size 2 --shuffle_caption --keep_tokens 1 --random_flip --center_crop --clip_skip 1 --rank 8
 --lora_alpha 1 --learning_rate 2e-3 --train_text_encoder --text_encoder_lr 1e-3 --lr_scheduler cosine
---lr_warmup_steps 1 --max_train_steps 3 --snr_gamma 5 --no_prepend_trigger --report_to none
+--lr_warmup_steps 1 --max_train_steps 3 --snr_gamma 5 --no_prepend_trigger --tokenizer_max_length 77 --report_to none
 --lora_layers to_q,to_k,to_v,to_out.0,ff.net.0.proj,ff.net.2,proj_in,proj_out
 --text_encoder_lora_layers q_proj,k_proj,v_proj,out_proj,fc1,fc2"""
 
@@ -78,8 +81,9 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
-def parsed(project, keys, flags="", base="base"):
+def parsed(project, keys, flags="", base="base", module="networks.lora"):
     """The options of a small TOML with these further lines."""
+    keys += f"\nnetwork_module = '{module}'" if module else ""
     (project / "y.toml").write_text(f"pretrained_model_name_or_path = '{base}'\ntrain_data_dir = 'img'\n{keys}")
     return trainer.parse_args(["--config", "y.toml", *shlex.split(flags)])
 
@@ -126,7 +130,7 @@ def test_clip_skip_is_ours_on_the_command_line_and_ambiguous_among_their_flags(t
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ("clip_skip = 1\nmax_token_length = 75", {"clip_skip": None, "tokenizer_max_length": None}),
+        ("clip_skip = 1\nmax_token_length = 75", {"clip_skip": None, "tokenizer_max_length": 77}),
         ("max_token_length = 255", {"tokenizer_max_length": 225, "max_train_steps": 1600, "learning_rate": 2e-6}),
         ("max_train_epochs = 3\nmax_train_steps = 9", {"num_train_epochs": 3, "max_train_steps": None}),
         ("text_encoder_lr = 0.0\nnetwork_alpha = 0", {"train_text_encoder": False, "lora_alpha": None}),
@@ -146,6 +150,14 @@ def test_clip_skip_is_ours_on_the_command_line_and_ambiguous_among_their_flags(t
             "huber_c = 0.2\nguidance_scale = 1\nlr_scheduler_num_cycles = 3",
             {"huber_threshold": 0.1, "lr_num_cycles": 1},
         ),
+        ("network_args = ['loraplus_unet_lr_ratio=4']", {"lora_plus_ratio": 4, "text_encoder_lora_plus_ratio": 1}),
+        ("network_args = ['dora_wd=True', 'algo=lokr', 'dropout=0.1']", {"use_dora": False, "lora_dropout": 0}),
+        ("optimizer_type = 'LoraEasyCustomOptimizer.came.CAME'", {"optimizer": "came"}),
+        (
+            "conditioning_data_dir = 'masks'\nae = 'ae.sft'",
+            {"mask_dir": None, "pretrained_vae_model_name_or_path": None},
+        ),
+        ("network_weights = 'old.safetensors'\nnetwork_dim = 8", {"rank": 8, "init_lora": "old.safetensors"}),
         ("sample_prompts = 'absent.txt'\nsample_every_n_steps = 0", {"validation_prompt": None}),
     ],
 )
@@ -174,18 +186,19 @@ def test_the_command_line_overrides_the_file(project):
 
 
 def test_all_that_cannot_be_honoured_is_named_at_once(project):
-    keys = "color_aug = true\nnetwork_args = ['algo=lokr', 'module_dropout=0.1']\nnetwork_dim = 'big'\nvae = [1, 2]"
+    keys = "color_aug = true\nnetwork_args = ['algo=lokr', 'block_dims=1,2']\nnetwork_dim = 'big'\nvae = [1, 2]"
     with pytest.raises(trainer.UserError) as error:
-        parsed(project, keys, "--lerning_rate 1 --polish --rank 0 --do_edm_style_training")
-    names = ["color_aug", "algo lokr", "module_dropout", "network_dim", "vae", "Did you mean --learning_rate?"]
+        parsed(project, keys, "--lerning_rate 1 --polish --rank 0 --do_edm_style_training", module="lycoris.kohya")
+    names = ["color_aug", "algo lokr", "block_dims", "network_dim", "vae", "Did you mean --learning_rate?"]
     names += ["--polish", "--rank", "--do_edm_style_training"]
     assert [name for name in names if name not in str(error.value)] == []
-    assert len(str(error.value).splitlines()) == 1 + len(names)
+    _, first, *others, last = str(error.value).splitlines()
+    assert "algo lokr" in first and len(others) == len(names) - 1
 
 
 def test_folders_that_disagree_are_refused_and_a_token_is_never_printed(project, capsys):
     (project / "dataset.toml").write_text(DATASET + "flip_aug = false")
-    with pytest.raises(trainer.UserError, match="flip_aug cannot be honoured. It holds for all the folders"):
+    with pytest.raises(trainer.UserError, match="flip_aug cannot be honoured: it holds for all the folders"):
         trainer.parse_args(["--config", "x.toml"])
     args = parsed(project, "huggingface_repo_id = 'a/b'\nhuggingface_token = 'SECRET'\nwandb_api_key = 'SECRET'")
     assert (args.hub_token, args.hub_public) == ("SECRET", False) and "SECRET" not in capsys.readouterr().out
@@ -194,9 +207,9 @@ def test_folders_that_disagree_are_refused_and_a_token_is_never_printed(project,
 def test_class_images_are_used_as_they_are_and_captions_come_from_the_json(project):
     (project / "dataset.toml").write_text(DATASET.replace('"zwx ball"', '"ball"\nis_reg = true'))
     job = checked_job(["--config", "x.toml"])
-    assert (len(job.photos), len(job.class_photos), job.plan.steps_per_epoch) == (5, 5, 5)
+    assert (len(job.photos), len(job.class_photos), job.plan.steps_per_epoch) == (5, 5, 10)
     (project / "meta.json").write_text(json.dumps({f"C:\\old\\{n}.png": {"tags": f"dot, {n}"} for n in range(5)}))
-    (project / "y.toml").write_text("train_data_dir = 'dot'\nin_json = 'meta.json'\nresolution = 32")
+    (project / "y.toml").write_text("train_data_dir = 'dot'\nin_json = 'meta.json'\nresolution = 32\nnetwork_dim = 4")
     job = checked_job(["--config", "y.toml", "--pretrained_model_name_or_path", "base"])
     assert [photo.caption for photo in job.photos] == [f"dot, {n}" for n in range(5)]
 
@@ -221,7 +234,7 @@ def test_a_file_of_prompts_gives_the_samples_of_one_flag_for_each(tiny_model, tm
 
 
 def test_a_toml_of_our_own_flags_is_ours(project):
-    assert parsed(project, "rank = 8\nclip_skip = 1\nrandom_flip = true").clip_skip == 1
+    assert parsed(project, "rank = 8\nclip_skip = 1\nrandom_flip = true", module=None).clip_skip == 1
 
 
 @pytest.mark.parametrize("table", [sd_scripts.TABLE, ai_toolkit.TABLE], ids=lambda table: table.trainer)
@@ -247,7 +260,84 @@ def test_a_programs_own_flag_comes_before_theirs_of_that_name(monkeypatch):
 
 def test_what_is_honoured_roughly_or_ignored_is_in_the_model_card(project, capsys):
     (project / "x.toml").write_text("weighted_captions = true\n" + MAIN)
-    trainer.main(copy.deepcopy(trainer.parse_args(["--config", "x.toml", "--report_to", "none"])))
+    accepted = ["--report_to", "none", "--accept_differences", "weighted_captions"]
+    trainer.main(copy.deepcopy(trainer.parse_args(["--config", "x.toml", *accepted])))
     card = (project / "theirs" / "README.md").read_text()
-    assert "differs: weighted_captions: brackets in a caption are text" in card and "does not know: epoch" in card
+    assert "differs: weighted_captions: brackets in a caption would be text" in card and "does not know: epoch" in card
     assert capsys.readouterr().out.count("brackets in a caption") == 1
+
+
+def test_a_config_without_a_network_is_a_full_finetune(project):
+    (project / "y.toml").write_text("train_data_dir = 'img'\nresolution = 32\nlearning_rate_te = 1e-6")
+    shutil.copytree("ball", "img/1_sks ball")
+    run = run_words(["--config", "y.toml", "--pretrained_model_name_or_path", "base", "--max_train_steps", 1])
+    assert (run.args.learning_rate, run.args.text_encoder_lr) == (2e-6, 1e-6)
+    assert (run.folder / "model_index.json").exists() and any(
+        "text_encoder" in name for name in run.weights.parameters
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("sd", (0.05, 6, 100)), ("flux", (0, 0, 0)), ("chroma", (0, 0, 0)), ("sd3", (0, 0, 100))]
+)
+def test_a_key_that_a_familys_script_never_reads_does_nothing(name, expected, project, tiny_model, capsys):
+    keys = "noise_offset = 0.05\nmultires_noise_iterations = 6\nmin_timestep = 100"
+    pasted = f"--pretrained_model_name_or_path {tiny_model(name)} --train_data_dir img --network_module networks.lora"
+    pasted += " --noise_offset 0.05 --multires_noise_iterations 6 --min_timestep 100"
+    for args in (parsed(project, keys, base=tiny_model(name)), trainer.parse_args(pasted.split())):
+        assert (args.noise_offset, args.multires_noise_iterations or 0, args.min_timestep) == expected
+    assert ("without effect in this job: noise_offset" in capsys.readouterr().out) == (name != "sd")
+
+
+def test_a_state_folder_goes_on_from_its_lora_and_its_step(project, baseline):
+    (project / "last-state").mkdir()
+    shutil.copy(baseline("") / KOHYA, "last-state/model.safetensors")
+    (project / "last-state" / "train_state.json").write_text('{"current_epoch": 1, "current_step": 2}')
+    run = run_words(["--config", "x.toml", "--resume", "last-state", "--logging_steps", 1])
+    assert [line["step"] for line in run.progress.metrics] == [3]
+    assert any(weight.abs().max() > 0 for name, weight in run.weights.parameters.items() if "lora_B" in name)
+    with pytest.raises(trainer.UserError, match="another trainer's state. Give it to --resume"):
+        train("out", "--resume_from_checkpoint last-state")
+    with pytest.raises(trainer.UserError, match="has had 2 steps, and the run has 2"):
+        checked_job(["--config", "x.toml", "--resume", "last-state", "--max_train_steps", 2, "--output_dir", "out"])
+
+
+@pytest.mark.parametrize("path", [r"D:\train\new", r"D:\new", r".\train", r"data\new", r"C:/my photos\reg"])
+def test_a_backslash_that_parses_as_an_escape_is_named(path, project):
+    with pytest.raises(trainer.UserError, match="backslash in reg_data_dir .* 'single quotes'"):
+        parsed(project, f'reg_data_dir = "{path}"')
+    assert parsed(project, f"reg_data_dir = '{path}'\ntraining_comment = \"two\\nlines of text\"").reg_data_dir == path
+
+
+def test_no_install_command_is_made_of_a_configs_text(project):
+    with pytest.raises(trainer.UserError, match="Give --optimizer one of") as error:
+        parsed(project, "optimizer_type = 'LoraEasyCustomOptimizer.compass.Compass'")
+    assert "pip" not in str(error.value)
+
+
+Z, KLEIN = {"cap_embedder.1.weight": [1]}, {"double_stream_modulation_img.lin.weight": [1, 4096]}
+QWEN, KREA = {"transformer_blocks.0.img_mod.1.weight": [1]}, {"txtfusion.projector.weight": [1]}
+FLUX = {"double_blocks.0.img_attn.qkv.weight": [1], "guidance_in.in_layer.bias": [1]}
+
+
+@pytest.mark.parametrize(
+    ("marks", "file", "flags", "expected"),
+    [
+        (Z, "z_image_bf16", "", "Tongyi-MAI/Z-Image is gated"),
+        (Z, "z_image_turbo_bf16", "", "Z-Image-Turbo is gated"),
+        (Z, "z_image_de_turbo_v1", "", "Z-Image is gated"),
+        (Z, "my_mix", "", "Give --single_file_config Tongyi-MAI/Z-Image or Tongyi-MAI/Z-Image-Turbo"),
+        (KLEIN, "flux-2-klein-9b", "--model_version klein-base-9b", "klein-base-9B is gated"),
+        (KLEIN, "flux-2-klein-9b", "", "klein-9B is gated"),
+        (QWEN, "my_mix", "--model_version edit-2511", "Edit-2511 is gated"),
+        (QWEN, "my_mix", "--network_module networks.lora_qwen_image", "Qwen/Qwen-Image is gated"),
+        (KREA, "turbo", "", "Krea-2-Turbo is gated"),
+        (KREA, "krea2", "", "Give --single_file_config"),
+        (FLUX, "my_mix", "--network_module networks.lora_flux", "Kontext-dev is gated"),
+    ],
+)
+def test_a_files_model_is_told_by_the_keys_or_its_name_or_asked(marks, file, flags, expected, project):
+    """The Hub is off, so the refusal shows which repository was taken."""
+    save_file({key: torch.zeros(shape) for key, shape in marks.items()}, f"{file}.safetensors")
+    with pytest.raises(trainer.UserError, match=expected):
+        trainer.parse_args(f"--dit {file}.safetensors --train_data_dir img {flags}".split())

@@ -18,7 +18,7 @@ import psutil
 import pytest
 import real_shapes
 import torch
-from original_layouts import save_single_file
+from original_layouts import in_one_file, save_single_file
 from runs import DATA, assert_same, checkpoints, metrics, options, replace_everywhere, step_of, train, trainer
 from safetensors.torch import load_file, save_file
 
@@ -40,13 +40,6 @@ GIB = 2**30
 BASE = "--pretrained_model_name_or_path "
 LATEST = " --resume_from_checkpoint latest "
 linux_only = pytest.mark.skipif(platform.system() != "Linux", reason="other systems enlarge their swap")
-
-
-@pytest.fixture(scope="session")
-def real_size(tmp_path_factory):
-    """A pipeline of zeros at its real size and in its published types, in files that take no room."""
-    root = tmp_path_factory.mktemp("real")
-    return lambda name: root / name if (root / name).exists() else real_shapes.save_sparse_base(name, root / name)
 
 
 @pytest.fixture
@@ -155,32 +148,10 @@ def test_a_check_that_fails_itself_ends_no_run(baseline, tmp_path, monkeypatch, 
     assert_same(baseline(""), tmp_path)
 
 
-def flux_in_one_file(path):
-    """FLUX.1 dev's transformer as its makers publish it, as a header and a hole."""
-    layers = {"img_in": (3072, 64), "txt_in": (3072, 4096), "final_layer.linear": (64, 3072)}
-    layers["final_layer.adaLN_modulation.1"] = (6144, 3072)
-    for name, width in {"time_in": 256, "guidance_in": 256, "vector_in": 768}.items():
-        layers |= {f"{name}.in_layer": (3072, width), f"{name}.out_layer": (3072, 3072)}
-    norms = [f"single_blocks.{block}.norm" for block in range(38)]
-    for block in (f"single_blocks.{block}" for block in range(38)):
-        layers |= {f"{block}.linear1": (21504, 3072), f"{block}.linear2": (3072, 15360)}
-        layers[f"{block}.modulation.lin"] = (9216, 3072)
-    for half in (f"double_blocks.{block}.{kind}" for block in range(19) for kind in ("img", "txt")):
-        layers |= {f"{half}_attn.qkv": (9216, 3072), f"{half}_attn.proj": (3072, 3072)}
-        layers |= {f"{half}_mlp.0": (12288, 3072), f"{half}_mlp.2": (3072, 12288), f"{half}_mod.lin": (18432, 3072)}
-        norms.append(f"{half}_attn.norm")
-    shapes = {f"{name}.weight": shape for name, shape in layers.items()}
-    shapes |= {f"{name}.bias": shape[:1] for name, shape in layers.items()}
-    shapes |= {f"{name}.{kind}_norm.scale": (128,) for name in norms for kind in ("query", "key")}
-    tensors = {key: torch.empty(shape, dtype=torch.bfloat16, device="meta") for key, shape in shapes.items()}
-    real_shapes.save_hole(tensors, path)
-    return path
-
-
 @linux_only
 @pytest.mark.oldest
 def test_the_fused_layers_that_diffusers_copies_out_of_a_single_file_count(real_size, machine, hub, tmp_path):
-    hub.repos["someone/files"] = flux_in_one_file(tmp_path / "flux.safetensors").parent
+    hub.repos["someone/files"] = in_one_file("flux", tmp_path / "flux.safetensors").parent
     flags = BASE + "https://huggingface.co/someone/files/blob/main/flux.safetensors --mixed_precision bf16 "
     machine(memory=6)
     with pytest.raises(trainer.UserError, match="main memory, and 6 GiB is free") as error:

@@ -5,7 +5,8 @@ import shutil
 import diffusers
 import pytest
 import torch
-from runs import assert_same, differ, each, names_of_the_card, pairs, train, trainer
+from original_layouts import original_vae
+from runs import assert_same, differ, each, names_of_the_card, pairs, program_of_the_card, train, trainer
 from safetensors.torch import load_file, save_file
 
 from dreambooth_tools.basics.errors import blame
@@ -111,3 +112,27 @@ def test_in_another_trainers_job_a_transformers_file_names_its_pipeline(tmp_path
     save_file({key: torch.zeros(shape) for key, shape in marks.items()}, file := tmp_path / "flux.safetensors")
     with pytest.raises(trainer.UserError, match="black-forest-labs/FLUX.1-dev"):
         trainer.parse_args(f"{on(file)} --train_data_dir img --network_module networks.lora_flux".split())
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(("name", "vae_prefix"), [("sd3", "first_stage_model."), ("flux", "vae.")])
+def test_a_checkpoint_with_its_encoders_and_vae_inside_trains_on_those(name, vae_prefix, tiny_model, tmp_path):
+    pipe = diffusers.DiffusionPipeline.from_pretrained(tiny_model(name))
+    flags = next(family for family in trainer.FAMILIES if family.pipeline == type(pipe).__name__).encoder_flags
+    for part in ("vae", *flags):
+        for weight in getattr(pipe, part).parameters():
+            weight.data *= 1.1
+    pipe.save_pretrained(tmp_path / "tuned")
+    state = {f"model.diffusion_model.{key}": value for key, value in pipe.transformer.state_dict().items()}
+    state |= {key.replace("first_stage_model.", vae_prefix): value for key, value in original_vae(pipe.vae).items()}
+    for part, flag in flags.items():
+        own = getattr(pipe, part).state_dict()
+        state |= {f"text_encoders.{flag}.transformer.{key}": value for key, value in own.items()}
+    save_file({key: value.contiguous().clone() for key, value in state.items()}, file := tmp_path / "all.safetensors")
+    train(tmp_path / "a", on(tmp_path / "tuned"))
+    train(tmp_path / "b", on(file) + f"--single_file_config {tiny_model(name)}")
+    assert_same(tmp_path / "a", tmp_path / "b", 1e-7)
+    loading_the_parts = program_of_the_card(tmp_path / "b").partition("\ntransformer = ")[0]
+    exec(loading_the_parts, printed := {})
+    for part in ("vae", *flags):
+        torch.testing.assert_close(printed[part].state_dict(), getattr(pipe, part).state_dict())

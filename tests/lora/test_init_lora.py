@@ -175,7 +175,10 @@ def test_a_weight_that_the_loader_drops_is_found_though_it_repeats_others(tiny_m
     args = options(f"--pretrained_model_name_or_path {base}", Flux)
     save_file(tensors, file := tmp_path / "theirs.safetensors")
     assert len(read_lora(file, "--init_lora", args, Flux)) == 6
-    save_file(tensors | {f"{layer}.dora_scale": torch.ones(3 * width, 1)}, file)
+    save_file(tensors | {f"{layer}.dora_scale": torch.arange(3.0 * width).view(-1, 1)}, file)
+    dora = read_lora(file, "--init_lora", args, Flux)
+    assert dora["transformer.transformer_blocks.0.attn.to_v.lora_magnitude_vector"][0] == 2 * width
+    save_file(tensors | {f"{layer}.dora_scale": torch.ones(1, width)}, file)
     with pytest.raises(trainer.UserError, match="no place for 1 tensor .*qkv.dora_scale"):
         read_lora(file, "--init_lora", args, Flux)
 

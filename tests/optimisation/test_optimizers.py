@@ -187,7 +187,7 @@ def test_adafactor_may_choose_its_own_rate():
     ("flags", "message"),
     [
         ("--optimizer os.system", "os has no optimizer called system"),
-        ("--optimizer no_such.Adam", "pip install no-such"),
+        ("--optimizer no_such.Adam", "needs no_such .* Install its package"),
         ("--optimizer adafactor --learning_rate 1e-4 --optimizer_args relative_step=1", "chooses its own rate"),
         ("--optimizer torch.optim.LBFGS", "cannot step"),
         ("--learning_rate 1e4", "--learning_rate gives adamw a learning rate of 10000.* minus sign"),

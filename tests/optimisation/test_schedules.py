@@ -30,7 +30,7 @@ def multipliers(make):
     return values
 
 
-@pytest.mark.parametrize("name", sorted(set(SCHEDULES) - {"one_cycle"}))
+@pytest.mark.parametrize("name", sorted(set(SCHEDULES) - {"one_cycle", "cosine_annealing"}))
 def test_against_diffusers(name):
     rules = "1:20,0.1:50,0.01"
     ours = schedule(

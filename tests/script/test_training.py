@@ -92,7 +92,7 @@ def test_config_yaml_repeats_an_unseeded_run(tmp_path):
     del argv[argv.index("--seed") : argv.index("--seed") + 2]
     run_words(argv)
     config = yaml.safe_load((tmp_path / "a" / "config.yaml").read_text())
-    unrecorded = {"hub_token", "resume_from_checkpoint", "config", "dry_run", "preset"}
+    unrecorded = {"hub_token", "resume_from_checkpoint", "config", "dry_run", "preset", "accept_differences"}
     assert set(trainer.build_parser().defaults) - set(config) == unrecorded
     assert isinstance(config["seed"], int) and config["lora_alpha"] is config["learning_rate"] is None
     run_words(["--config", tmp_path / "a" / "config.yaml", "--output_dir", tmp_path / "b"])

@@ -89,6 +89,7 @@ train_data_dir: null
 trigger: null
 repeats: 1
 reg_data_dir: null
+alternate_class_images: false
 dataset_name: null
 dataset_config_name: null
 image_column: image
@@ -103,9 +104,12 @@ secondary_separator: ;;;
 caption_missing: false
 caption_model: HuggingFaceTB/SmolVLM-Instruct
 prepend_trigger: true
+trigger_separator: ','
+uncaptioned_photos: prompt
 background: auto
 include: null
 exclude: null
+photo_search: auto
 keep_doubtful_pictures: false
 shuffle_caption: false
 caption_tag_dropout_rate: 0.0
@@ -129,12 +133,14 @@ generate_class_images: true
 lora_alpha: 2.0
 conv_rank: null
 conv_alpha: null
+conv_rank_3x3: false
 lora_layers:
 - attn2.to_v
 lora_blocks: null
 text_encoder_lora_layers: null
 use_dora: false
 init_lora: null
+init_step: 0
 allow_partial_lora: false
 train_unet: true
 full_finetune: false
@@ -167,6 +173,7 @@ lr_warmup_epochs: null
 lr_warmup_share: null
 allow_unfinished_warmup: false
 lr_decay_steps: null
+lr_floor: null
 lr_step_rules: null
 min_lr: null
 lr_rise_shape: cosine
