@@ -6,6 +6,8 @@ about. A patch that stands in for something real says beside it what that does d
 
 import os
 
+from dreambooth_tools.utils.devices import release_memory
+
 # Set before the libraries are imported. One thread, since two tests run at a time and results must repeat exactly.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -32,7 +34,7 @@ import real_shapes  # noqa: E402
 import runs  # noqa: E402
 import tiny  # noqa: E402
 
-from dreambooth_tools.basics.process import at_end_of_run  # noqa: E402
+from dreambooth_tools.utils.process import at_end_of_run  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -173,7 +175,7 @@ def no_plot(monkeypatch):
 @pytest.fixture
 def empty_device():
     """Count from zero, whatever the libraries' own caches still hold of earlier tests, which a user has not run."""
-    runs.trainer.release_memory()
+    release_memory()
     METER.held = 0
     METER.reset()
 

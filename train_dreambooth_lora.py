@@ -16,6 +16,7 @@ the run. That is why a resume is exact, why sampling cannot disturb training, an
     a flag                               build_parser                          Options
     what a step sees                     DreamBoothDataset, collate_fn         Data
     how a prompt is encoded              encode_prompt                         Data
+    another input, cached for each crop  encode_extras                         Data
     the time, the noise or its weight    DDPM, FlowMatching                    Objectives
     the adapter, or its layers           add_adapters, find_targets            Adapter
     the files that are exported          export_files, loading_the_result      Adapter
@@ -25,6 +26,7 @@ the run. That is why a resume is exact, why sampling cannot disturb training, an
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import json
 import math
@@ -48,48 +50,36 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from dreambooth_tools.basics import devices, process
-from dreambooth_tools.basics.console import bars_on_stdout, progress_bar, say
-from dreambooth_tools.basics.definitions import DTYPES, MIB, Args, Size, Tensors
-from dreambooth_tools.basics.devices import release_memory
-from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.notes import say_notes
-from dreambooth_tools.basics.seeds import hash_of, shuffled, uniform
-from dreambooth_tools.basics.sequences import split_commas
-from dreambooth_tools.cache import filling
-from dreambooth_tools.cache.memory import Cache, LoadedImages
-from dreambooth_tools.data import buckets, tags
-from dreambooth_tools.data.images import Photo, subjects_of
-from dreambooth_tools.data.photos import trigger_prompts
-from dreambooth_tools.data.subjects import Subject, without_subjects
-from dreambooth_tools.data.views import Example, PromptKey, View
-from dreambooth_tools.families.base import Family, Sample  # noqa: F401
-from dreambooth_tools.families.catalog import BUILT_IN_FAMILIES
-from dreambooth_tools.families.stable_diffusion import StableDiffusion  # noqa: F401
-from dreambooth_tools.fitting import fit, recovery
-from dreambooth_tools.foreign import door
-from dreambooth_tools.loading import machine
-from dreambooth_tools.lora import export, kohya, layers
-from dreambooth_tools.lora.export import serialize
-from dreambooth_tools.lora.layers import lora_strength
-from dreambooth_tools.lora.model import TrainedModel
-from dreambooth_tools.optimisation import joint, loss_options, optimizers, schedules
-from dreambooth_tools.optimisation.plan import Plan
-from dreambooth_tools.options import rules, types, values
-from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.types import AMOUNT, COUNT, FRACTION, POSITIVE, REAL, SHARE, WHOLE, path_text
-from dreambooth_tools.reports import reporting, upload
-from dreambooth_tools.run import checkpoints, exports, folder, steps, trackers
-from dreambooth_tools.run.checkpoints import CHECKPOINT_FORMAT, load_checkpoint, read_checkpoint  # noqa: F401
-from dreambooth_tools.run.passes import Pass, Passes, next_step
-from dreambooth_tools.run.signals import SaveOnSignal
-from dreambooth_tools.run.state import Progress, Recipe, Run, Weights
-from dreambooth_tools.setup import building, flags, long_captions, summary
-from dreambooth_tools.setup.job import Job, check_job, check_unseen_photos
-from dreambooth_tools.speed.editing import editable_weights
-from dreambooth_tools.speed.joint_pass import in_one_forward_pass
-from dreambooth_tools.validation import ranking
-from dreambooth_tools.validation.validator import Validation
+from dreambooth_tools import adapters, convert, data, memory, reports, training, utils
+from dreambooth_tools.adapters import TrainedModel, lora_strength, serialize
+from dreambooth_tools.cache import Cache, LoadedImages, fill_cache, find_workload
+from dreambooth_tools.cli import Job, building, check_job, check_machine_for, check_unseen_photos, flags
+from dreambooth_tools.data import DataOptions, Example, Photo, PromptKey, Subject, View
+from dreambooth_tools.models import BUILT_IN_FAMILIES, Family, Sample, StableDiffusion  # noqa: F401
+from dreambooth_tools.training import (  # noqa: F401
+    CHECKPOINT_FORMAT,
+    LossOptions,
+    Plan,
+    Progress,
+    Run,
+    Validation,
+    load_checkpoint,
+    mean_of_each,
+    per_example,
+    read_checkpoint,
+)
+from dreambooth_tools.utils import (
+    Args,
+    Parser,
+    Size,
+    Tensors,
+    UserError,
+    hash_of,
+    progress_bar,
+    release_memory,
+    uniform,
+)
+from dreambooth_tools.utils.flags import AMOUNT, COUNT, FRACTION, POSITIVE, REAL, SHARE, WHOLE, path_text, up_to
 
 # =====================================================================================================================
 # The algorithm
@@ -102,14 +92,14 @@ def compute_loss(model: nn.Module, objective: Objective, batch: Batch) -> Tensor
     """Each example's loss, as (batch,): DreamBooth's equation 2 (Ruiz et al. 2023).
 
     Class images are examples like any other, which the caller weighs. For a term of your own, the options are in
-    `batch.args`, and whatever you put in `batch.metrics` is logged.
+    `batch.args` and the base model in `batch.family`, and whatever you put in `batch.metrics` is logged.
     """
     # DDPM:           noisy = sqrt(a) latents + sqrt(1 - a) noise,  and the target is the noise or the velocity.
     # Flow matching:  noisy = (1 - time) latents + time noise,      and the target is noise - latents.
     noisy, target, weight = objective.add_noise(batch.latents, batch.noise, batch.time)
-    prediction = model(noisy, batch.time, batch.text, batch.examples)  # (batch, channels, height, width), in fp32
-    error = batch.mask * loss_options.error_of(prediction - target, batch, objective)  # by default, its square
-    return weight * error.mean(dim=(1, 2, 3))
+    prediction = model(noisy, batch.time, batch.text, batch.examples)  # shaped like the latents, and in fp32
+    error = LossOptions.of(batch.args).error_of(prediction - target, batch.time, objective)  # by default, its square
+    return weight * mean_of_each(batch.mask * error)
 
 
 def preservation_loss(model: nn.Module, objective: Objective, batch: Batch) -> Tensor:
@@ -118,7 +108,7 @@ def preservation_loss(model: nn.Module, objective: Objective, batch: Batch) -> T
     with torch.no_grad(), lora_strength(model, 0):
         base_prediction = model(noisy, batch.time, batch.text, batch.examples)
     prediction = model(noisy, batch.time, batch.text, batch.examples)
-    losses = ((prediction - base_prediction) ** 2).mean(dim=(1, 2, 3))
+    losses = mean_of_each((prediction - base_prediction) ** 2)
     batch.metrics["preservation_loss"] = losses
     return losses
 
@@ -130,21 +120,21 @@ def pass_losses(model: nn.Module, objective: Objective, batch: Batch) -> Tensor:
         return compute_loss(model, objective, batch)
     if count == 0:
         return preservation_loss(model, objective, batch)
-    return in_one_forward_pass(
+    return training.in_one_forward_pass(
         model,
         lambda shared: compute_loss(shared, objective, batch[:count]),
         lambda shared: preservation_loss(shared, objective, batch[count:]),
     )
 
 
-def train_step(run: Run, model: nn.Module, passes: Iterator[Pass], log: steps.StepLog) -> dict[str, Any]:
+def train_step(run: Run, model: nn.Module, passes: Iterator[training.Pass], log: training.StepLog) -> dict[str, Any]:
     """Run forward and backward over one step's micro-batches, clip, and update the weights. Returns the metrics."""
     args = run.args
     accelerator = run.accelerator
     optimizer = run.optimizer
     photos = args.train_batch_size * args.gradient_accumulation_steps
 
-    for examples, images in next_step(run, passes):
+    for examples, images in training.next_step(run, passes):
         batch = collate_fn(examples, images, run.cache, run.objective)
         torch.manual_seed(hash_of(examples[0].seed, "dropout"))
         photos_per_pass = photos / accelerator.gradient_accumulation_steps
@@ -154,6 +144,7 @@ def train_step(run: Run, model: nn.Module, passes: Iterator[Pass], log: steps.St
             accelerator.backward(loss)
         log.add(batch, losses)
 
+    training.share_other_gradients(run)  # of what a hook has added
     optimizer.scaler.unscale_(optimizer)  # the scaler does nothing outside fp16
     grad_norm = nn.utils.clip_grad_norm_(run.weights.parameters.values(), args.max_grad_norm or math.inf)
     metrics = log.read(grad_norm)  # the step's one wait for the GPU
@@ -169,76 +160,63 @@ def train_step(run: Run, model: nn.Module, passes: Iterator[Pass], log: steps.St
         run.progress.position += run.plan.photos_per_step
         run.weights.update_average(run.progress.step)
         metrics |= log.rates_and_time(rates)
-        with editable_weights(run.model, run.family.placement):
+        with memory.editable_weights(run.model, run.family.placement):
             after_step(run, metrics)
     return metrics
 
 
-def train(run: Run, validation: Validation, signals: SaveOnSignal) -> None:
+def train(run: Run, validation: Validation, signals: training.SaveOnSignal) -> None:
     """The loop over optimizer steps. An epoch is only a count of them."""
-    model = steps.prepare_model(run)
-    passes = Passes(run)
-    with editable_weights(run.model, run.family.placement):  # wherever the memory options have put them
+    model = training.prepare_model(run)
+    passes = training.Passes(run)
+    with memory.editable_weights(run.model, run.family.placement):  # wherever the memory options have put them
         before_training(run)
-    steps.check_nothing_was_unfrozen(run)
+    training.check_nothing_was_unfrozen(run)
 
     def one_step() -> dict[str, Any]:
-        return train_step(run, model, passes, steps.StepLog(run, signals, validation.is_scored(run.progress.step + 1)))
+        log = training.StepLog(run, signals, validation.is_scored(run.progress.step + 1))
+        return train_step(run, model, passes, log)
 
     with progress_bar("Steps", initial=run.progress.step, total=run.plan.steps, mininterval=0, miniters=1) as bar:
         for step in range(run.progress.step + 1, run.plan.steps + 1):
-            exports.export_step(run, validation.is_due(run.progress.step))
+            training.export_step(run, validation.is_due(run.progress.step))
             log_validation(run, validation)
-            metrics = recovery.step_that_fits(run, passes, one_step)  # redone more frugally if the GPU fills up
+            metrics = training.step_that_fits(run, passes, one_step)  # redone more frugally if the GPU fills up
             bar.set_postfix(loss=f"{metrics['loss']:.4f}", lr=f"{metrics['lr']:.2e}", refresh=False)
             bar.update()
             if step % run.args.checkpointing_steps == 0:
-                steps.save_on_main_process(save_checkpoint, run)
+                training.save_on_main_process(save_checkpoint, run)
 
-    steps.save_on_main_process(exports.export_result, run)  # before the last samples, which may run out of memory
-    exports.export_step(run, validation.is_due(run.progress.step))
+    training.save_on_main_process(training.export_result, run)  # before the last samples, which may find no room
+    training.export_step(run, validation.is_due(run.progress.step))
     log_validation(run, validation)
 
 
 def build_run(job: Job) -> Run:
-    """Load the base, add the LoRA, encode the prompts and photos, and restore a checkpoint."""
+    """Load the base model, add the LoRA, encode the prompts and photos, and restore a checkpoint."""
     args = job.args
     family = building.load_base(job)  # which also generates the missing class images
     objective = FlowMatching(args, family) if family.flow_matching else DDPM(args, family)
 
-    model = TrainedModel(args, family, trigger_prompts(job.photos))
+    model = TrainedModel(family, data.trigger_prompts(job.photos))
     add_adapters(model, args)
     building.finish_model(model, job)
 
-    photos = long_captions.fit_captions(job.photos, family)
+    photos = building.fit_captions(job.data, family)
     dataset = DreamBoothDataset(args, photos, building.all_class_photos(job), job.buckets)
-    batches = dataset.remaining_batches(job.progress, job.plan, job.accelerator)
-    workload = filling.find_workload(family, batches, dataset.all_prompts())
-    summary.describe_prompts(workload.examples, job)
-    cache = Cache(family, encode_prompt)
-    filling.fill_cache(cache, workload, job.validation.held_out, job.validation.samples, precompute_prompts)
+    process = job.accelerator.process_index
+    batches = dataset.remaining_batches(job.progress, job.plan, process, job.accelerator.num_processes)
+    workload = find_workload(family, batches, dataset.all_prompts())
+    building.describe_prompts(workload.examples, job)
+    cache = Cache(family, encode_prompt, encode_extras)
+    fill_cache(cache, workload, job.validation.held_out, job.validation.samples, precompute_prompts)
 
-    building.place_model(model)
-    run = Run(
-        args=args,
-        config=job.config,
-        recipe=job.recipe,
-        accelerator=job.accelerator,
-        plan=job.plan,
-        dataset=dataset,
-        objective=objective,
-        cache=cache,
-        model=model,
-        weights=Weights(model.trainable(), args.ema_decay),
-        optimizer=joint.make_joint_optimizer(model, job.optimizer_specs, job.plan, job.accelerator),
-        progress=job.progress,
-        identity=job.identity,
-    )
-    say_notes()
-    fit.fit_run(run, job.validation, trial_pass)
+    run = building.make_run(job, model, dataset, objective, cache)
+    utils.say_notes()
+    training.fit_run(run, job.validation, trial_pass)  # chooses what swaps and what is recomputed
     if job.checkpoint:
         load_checkpoint(job.checkpoint, run)
-    fit.try_sampling(run, job.validation)
+    training.try_sampling(run, job.validation, trial_pass)
     return run
 
 
@@ -250,29 +228,28 @@ def trial_pass(run: Run, examples: list[Example]) -> None:
 
 def run_job(job: Job, is_command: bool) -> Run:
     """Train, and write the results into the output folder."""
-    args = job.args
     accelerator = job.accelerator
-    with folder.locked_folder(args.output_dir, accelerator), recovery.advice_on_memory(args):
-        repo_id = upload.create_repo(args, accelerator)
-        with trackers.tracking(accelerator, args, job.checkpoint):
-            summary.describe_job(job)
+    with job.output.locked(accelerator.is_main_process), memory.advice_on_memory(job.args.gpu_memory_gb):
+        repo_id = reports.create_repo(job.output.options, accelerator)
+        with job.tracking():
+            building.describe_job(job)
             run = build_run(job)
-            folder.take_over_folder(run, job.checkpoint)
-            with SaveOnSignal(run, save_checkpoint, exits=is_command) as signals:
-                with TorchTracemalloc(accelerator.device) as memory:
+            training.take_over_folder(run, job.has_ended)
+            with training.SaveOnSignal(run, save_checkpoint, exits=is_command) as signals:
+                with TorchTracemalloc(accelerator.device) as usage:
                     train(run, job.validation, signals)
-                say(memory.report())
-                reporting.write_reports(run, job.validation)
+                utils.say(usage.report())
+                reports.write_reports(run, job.validation)
                 accelerator.wait_for_everyone()
-            reporting.finish(run, repo_id)  # uploads, and says how to use the result
+            reports.finish(run, repo_id)  # uploads, and says how to use the result
     return run
 
 
-@process.repeatable
-@bars_on_stdout()
-def main(args: Args, is_command: bool = False) -> Run:
+@utils.repeatable
+@utils.bars_on_stdout()
+def main(args: argparse.Namespace, is_command: bool = False) -> Run:
     """Train with these options. Ctrl-C saves, and then raises KeyboardInterrupt or, in the command, exits."""
-    recipe = Recipe(
+    hooks = training.Hooks(
         families=FAMILIES,
         view_class=View,
         memory_meter=TorchTracemalloc,
@@ -283,24 +260,23 @@ def main(args: Args, is_command: bool = False) -> Run:
         loading_the_result=loading_the_result,
         read_checkpoint=read_checkpoint,
     )
-    job = check_job(values.reparse_options(build_parser(), args), recipe)  # finds every mistake that needs no model
+    job = check_job(build_parser().reparse(args), hooks)  # finds every mistake that needs no model
     check_unseen_photos(job, DreamBoothDataset(job.args, job.photos, [], job.buckets))
     if is_command:
         building.freeze_imports(job)
 
     if job.is_finished:
-        summary.say_nothing_to_do(job)
+        building.say_nothing_to_do(job)
         if is_command:
             job.accelerator.end_training()
             sys.exit(0)
         run = build_run(job)  # a program still gets the finished run
     else:
-        # Before the base is downloaded.
-        machine.check_machine(job.args, job.family, job.accelerator.device, bool(job.data.missing_class_images))
+        check_machine_for(job)  # before the base model is downloaded
         if job.args.dry_run:
-            summary.describe_job(job)
+            building.describe_job(job)
             run = build_run(job)
-            fit.dry_run(run, trial_pass)
+            training.dry_run(run, trial_pass)
         else:
             run = run_job(job, is_command)
     job.accelerator.end_training()
@@ -310,7 +286,7 @@ def main(args: Args, is_command: bool = False) -> Run:
 def cli() -> None:
     """The command: a mistake ends it with one line and no traceback."""
     others = "--gradient_checkpointing, or a lower --train_batch_size, --sample_batch_size or --resolution."
-    with process.errors_in_one_line(f"Try --gpu_memory_gb auto, {others}", f"Try a lower --cache_budget_gb, {others}"):
+    with utils.errors_in_one_line(f"Try --gpu_memory_gb auto, {others}", f"Try a lower --cache_budget_gb, {others}"):
         main(parse_args(), is_command=True)
 
 
@@ -322,7 +298,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def before_load(args: Args) -> None:
-    """Hook: the options are complete, and nothing is loaded. What is changed counts as if the user had given it."""
+    """Hook: the options are complete, and nothing is loaded. Only here can they change, as if the user had."""
 
 
 def add_trainable_parameters(model: TrainedModel) -> None:
@@ -347,11 +323,11 @@ def after_step(run: Run, metrics: dict[str, float]) -> None:
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     """The defaults, overridden by --config, overridden by the command line. Either may be another trainer's."""
-    return door.parse_options(build_parser(), argv, FAMILIES)
+    return convert.parse_options(build_parser(), argv, FAMILIES)
 
 
 def build_parser() -> Parser:
-    """The flags of diffusers' script and those that this file reads. The library's modules declare the others.
+    """The flags of diffusers' script and those that this file reads. The library's packages declare the others.
 
     Each is add(flag, type or choices, default, help, rules), and `Flag` explains the rules. A default of None often
     means that it depends on the model family or on other flags.
@@ -363,13 +339,21 @@ def build_parser() -> Parser:
         "--pretrained_model_name_or_path",
         path_text,
         None,
-        "Hub id, folder, or .safetensors path or Hub address.",
-        refused=rules.required("pretrained_model_name_or_path"),
+        "The base model: a Hub id, a folder, or the path or Hub address of a .safetensors file.",
+        refused=flags.BASE_IS_MISSING,
+        resume="tolerate",
     )
-    add("--revision", str, None, "Branch, tag or commit of a Hub model.", idle=rules.LOCAL_MODEL)
-    add("--variant", str, None, "Variant of the weights, such as fp16; '' for the plain ones.", idle=rules.SINGLE_FILE)
-    add("--tokenizer_name", path_text, None, "A tokenizer to use in place of the model's first.")
-    add("--tokenizer_max_length", types.up_to(8192), None, "Prompt length in tokens: 77; up to 225 for SD and SDXL.")
+    add("--revision", str, None, "The base model's branch, tag or commit.", idle=flags.LOCAL_MODEL, resume="tolerate")
+    add(
+        "--variant",
+        str,
+        None,
+        "The base model's files, such as fp16; '' for the plain ones.",
+        idle=flags.SINGLE_FILE,
+        resume="tolerate",
+    )
+    add("--tokenizer_name", path_text, None, "A tokenizer to use in place of the base model's first.")
+    add("--tokenizer_max_length", up_to(8192), None, "A prompt's length in tokens: 77, or up to 225 for SD.")
     add("--text_encoder_use_attention_mask", bool, False, "Hide padding from the text encoder (SD; IF always does).")
     add("--class_labels_conditioning", ["timesteps"], None, "What IF stage II gets as labels; always the timesteps.")
 
@@ -379,152 +363,219 @@ def build_parser() -> Parser:
         "--instance_data_dir",
         path_text,
         None,
-        "Folder or ZIP of the subject's photos.",
-        excludes=rules.OTHER_PHOTO_SOURCES,
-        refused=rules.PHOTOS_ARE_MISSING,
+        "The folder or ZIP of the subject's photos.",
+        excludes=flags.OTHER_PHOTO_SOURCES,
+        refused=flags.PHOTOS_ARE_MISSING,
+        resume="tolerate",
     )
     add(
         "--instance_prompt",
         str,
         None,
-        "Names the subject or the edit, and captions the photos that have none.",
-        refused=rules.PROMPT_IS_MISSING,
-        idle=rules.SUBJECTS_ARE_LISTED,
+        "Names the subject with a trigger word, or names the edit. It is the caption of the photos that have none.",
+        refused=flags.PROMPT_IS_MISSING,
+        idle=flags.SUBJECTS_ARE_LISTED,
     )
-    add("--resolution", types.IMAGE_SIDE, None, "Side of the training crops. Default: 1024 for SDXL, otherwise 512.")
-    add("--center_crop", bool, False, "Crop at the centre, not at random.")
+    add("--resolution", flags.IMAGE_SIDE, None, "The training size in pixels. Default: 512, or 1024 for SDXL.")
+    add("--center_crop", bool, False, "Crop each photo at its centre, and not at random.")
     add(
-        "--crop_variants", types.up_to(1000), 8, "Random crops of each photo.", idle=rules.together_with("center_crop")
+        "--crop_variants",
+        up_to(1000),
+        8,
+        "How many different random crops each photo has.",
+        idle=flags.together_with("center_crop"),
     )
-    add("--random_flip", bool, False, "Mirror half of the examples.")
-    add("--caption_dropout", SHARE, 0.0, "Share of the subject's examples that get an empty prompt.")
-    add("--bare_prompt_share", SHARE, 0.0, "Share of the subject's examples that get its prompt, and not a caption.")
-    add("--image_interpolation_mode", filters, "lanczos", "Resize filter.")
+    add("--random_flip", bool, False, "Mirror half of the training examples.")
+    add("--caption_dropout", SHARE, 0.0, "The share of the subject's examples that get an empty prompt.")
+    add("--bare_prompt_share", SHARE, 0.0, "The share of examples that get --instance_prompt for their caption.")
+    add("--image_interpolation_mode", filters, "lanczos", "The filter that resizes the photos.")
 
     add = parser.section("Keeping the class")
-    add("--class_prompt", str, None, "Names the class, such as 'a photo of dog'.", idle=rules.NO_USE_FOR_CLASS)
+    add("--class_prompt", str, None, "Names the class, such as 'a photo of dog'.", idle=flags.NO_USE_FOR_CLASS)
     add(
         "--output_preservation_weight",
         AMOUNT,
         0.0,
-        "Hold the class to the base's prediction, with no images. Try 1.",
-        needs=[rules.NEEDS_CLASS_PROMPT],
+        "Keep the class as the base model draws it, without class images, at this weight. Try 1.",
+        needs=[flags.NEEDS_CLASS_PROMPT],
         excludes=["full_finetune"],
     )
     add(
         "--output_preservation_interval",
-        types.up_to(100),
+        up_to(100),
         1,
-        "Do that on every Nth step only, at N times the weight.",
-        idle=rules.without("output_preservation_weight"),
+        "Run output preservation on every Nth step only, at N times the weight.",
+        idle=flags.without("output_preservation_weight"),
     )
     add(
         "--with_prior_preservation",
         bool,
         False,
-        "Train on class images too, so that the class stays as it was.",
-        needs=[rules.NEEDS_CLASS_FOLDER, rules.NEEDS_CLASS_PROMPT],
+        "Train on class (regularization) images too, so that the class stays as it was.",
+        needs=[flags.NEEDS_CLASS_FOLDER, flags.NEEDS_CLASS_PROMPT],
     )
-    no_prior = rules.without("with_prior_preservation")
-    add("--class_data_dir", path_text, None, "Folder of class images. Missing ones are generated.", idle=no_prior)
-    add("--prior_loss_weight", AMOUNT, 1.0, "Weight of the loss on class images.", idle=rules.NO_CLASS_IMAGES)
-    add = parser.section("Keeping the class", idle=rules.NO_GENERATED_CLASS_IMAGES)
-    add("--num_class_images", types.up_to(100_000), 100, "Class images to train on, for each class.")
-    add("--prior_generation_precision", ["no", *DTYPES], None, "Precision for class images. Default: the run's.")
+    no_prior = flags.without("with_prior_preservation")
+    add(
+        "--class_data_dir",
+        path_text,
+        None,
+        "The folder of class images. Missing ones are generated.",
+        idle=no_prior,
+        resume="tolerate",
+    )
+    add("--prior_loss_weight", AMOUNT, 1.0, "The weight of the loss on class images.", idle=flags.NO_CLASS_IMAGES)
+    add = parser.section("Keeping the class", idle=flags.NO_GENERATED_CLASS_IMAGES)
+    add("--num_class_images", up_to(100_000), 100, "How many class images to train on, for each class.")
+    add(
+        "--prior_generation_precision",
+        ["no", *utils.DTYPES],
+        None,
+        "The precision for class images. Default: the run's.",
+        resume="tolerate",
+    )
 
     add = parser.section("What trains")
-    add("--rank", types.up_to(4096), 4, "Rank of the LoRA; Krea 2 takes 32.", idle=rules.NO_LORA, resume="refuse")
-    add("--lora_dropout", FRACTION, 0.0, "Dropout on the LoRA's input.", idle=rules.NO_LORA)
-    add("--train_text_encoder", bool, False, "Train the CLIP text encoders.", resume="refuse")
+    add("--rank", up_to(4096), 4, "The LoRA's rank (32 for Krea 2).", idle=flags.NO_LORA, resume="refuse")
+    add("--lora_dropout", FRACTION, 0.0, "Dropout on the LoRA's input.", idle=flags.NO_LORA)
+    add("--train_text_encoder", bool, False, "Train the CLIP text encoders too.", resume="refuse")
 
     add = parser.section("Length and batch")
-    has_steps = rules.together_with("max_train_steps")
-    add("--seed", types.SEED, None, "Default: a random one, which is printed and saved.")
-    add("--max_train_steps", COUNT, None, "Optimizer steps. Default: 500, unless epochs are given.", resume="accept")
-    add("--num_train_epochs", COUNT, None, "Passes over the images.", idle=has_steps, resume="accept")
-    add("--train_batch_size", types.BATCH_SIZE, 4, "Photos per process and forward pass.")
-    add("--gradient_accumulation_steps", types.BATCH_SIZE, 1, "Forward passes per optimizer step.")
+    has_steps = flags.together_with("max_train_steps")
+    add("--seed", flags.SEED, None, "The run's random seed. Default: a new one, which is printed and saved.")
+    add("--max_train_steps", COUNT, None, "The run's length in optimizer steps. Default: 500.", resume="accept")
+    add("--num_train_epochs", COUNT, None, "The run's length in epochs.", idle=has_steps, resume="accept")
+    add("--train_batch_size", flags.BATCH_SIZE, 4, "The batch size: photos per process and forward pass.")
+    add("--gradient_accumulation_steps", flags.BATCH_SIZE, 1, "How many batches make one optimizer step.")
 
     add = parser.section("Loss")
     schemes = ["none", "logit_normal", "mode", "sigma_sqrt", "cosmap"]
-    no_logit_normal = rules.unless("weighting_scheme", "logit_normal")
+    no_logit_normal = flags.unless("weighting_scheme", "logit_normal")
     add("--noise_offset", AMOUNT, 0.0, "Extra noise per channel, for very dark and bright pictures. Try 0.05.")
-    add("--snr_gamma", POSITIVE, None, "Min-SNR weighting (SD, SDXL, IF). Try 5.")
-    add("--weighting_scheme", schemes, None, "For flow matching. Default: logit_normal for SD3, otherwise none.")
-    add("--logit_mean", REAL, 0.0, "Mean of logit_normal. Higher means less noise.", idle=no_logit_normal)
-    add("--logit_std", POSITIVE, 1.0, "Deviation of logit_normal.", idle=no_logit_normal)
-    add("--mode_scale", REAL, 1.29, "Scale of the mode scheme.", idle=rules.unless("weighting_scheme", "mode"))
+    add("--snr_gamma", POSITIVE, None, "Weigh the loss by Min-SNR, for SD, SDXL and IF. Try 5.")
+    add(
+        "--weighting_scheme",
+        schemes,
+        None,
+        "How flow models' timesteps are drawn or weighed. Default: none, or logit_normal for SD 3.",
+    )
+    add(
+        "--logit_mean", REAL, 0.0, "The mean of logit_normal timesteps. Higher means less noise.", idle=no_logit_normal
+    )
+    add("--logit_std", POSITIVE, 1.0, "The standard deviation of logit_normal timesteps.", idle=no_logit_normal)
+    add(
+        "--mode_scale",
+        REAL,
+        1.29,
+        "The scale of --weighting_scheme mode.",
+        idle=flags.unless("weighting_scheme", "mode"),
+    )
     add("--precondition_outputs", bool, None, "Take the flow loss on the clean image. Default: on for SD3.")
     add(
         "--timestep_shift",
-        types.or_auto(POSITIVE),
+        flags.or_auto(POSITIVE),
         None,
-        "Above 1 favours noisy times; auto is what the pipeline takes for each size. Default: the static shift, or 1.",
+        "Above 1, a flow model trains on noisier timesteps; auto follows the size. Default: its static shift, or 1.",
     )
 
     add = parser.section("Optimizer")
-    add("--learning_rate", POSITIVE, None, "AdamW's default: 5e-4 for SD and IF, 3e-4 for Krea 2, otherwise 1e-4.")
-    add("--scale_lr", bool, False, "Multiply the rates by batch size, accumulation and processes.")
-    add("--use_8bit_adam", bool, False, "The same as --optimizer adamw8bit.", refused=optimizers.OTHER_OPTIMIZER)
-    add("--adam_beta1", FRACTION, None, "First beta. AdamW's default: 0.9.")
-    add("--adam_beta2", FRACTION, None, "Second beta. AdamW's default: 0.999.")
-    add("--adam_epsilon", POSITIVE, None, "Epsilon. AdamW's default: 1e-8.", idle=optimizers.NO_EPSILON)
-    add("--adam_weight_decay", AMOUNT, None, "AdamW's default: 1e-2 for SD and IF, otherwise 1e-4.")
+    add(
+        "--learning_rate",
+        POSITIVE,
+        None,
+        "The learning rate. Default for AdamW: 1e-4, but 5e-4 for SD and IF, and 3e-4 for Krea 2.",
+    )
+    add("--scale_lr", bool, False, "Multiply the learning rates by batch size, accumulation and processes.")
+    add("--use_8bit_adam", bool, False, "Short for --optimizer adamw8bit.", refused=flags.OTHER_OPTIMIZER)
+    add("--adam_beta1", FRACTION, None, "The optimizer's first beta. AdamW's default: 0.9.")
+    add("--adam_beta2", FRACTION, None, "The optimizer's second beta. AdamW's default: 0.999.")
+    add("--adam_epsilon", POSITIVE, None, "The optimizer's epsilon. AdamW's: 1e-8.", idle=flags.NO_EPSILON)
+    add("--adam_weight_decay", AMOUNT, None, "The weight decay. Default for AdamW: 1e-4, or 1e-2 for SD and IF.")
     add("--max_grad_norm", AMOUNT, 1.0, "Clip the gradients' joint norm to this; 0 turns clipping off.")
 
     add = parser.section("Schedule")
-    no_restarts = rules.unless("lr_scheduler", "cosine_with_restarts")
-    add("--lr_scheduler", schedules.SCHEDULES, "constant", "Schedule of the rate, over the optimizer steps.")
+    no_restarts = flags.unless("lr_scheduler", "cosine_with_restarts")
+    add("--lr_scheduler", flags.SCHEDULES, "constant", "The schedule of the learning rate.")
     add(
         "--lr_warmup_steps",
         WHOLE,
         None,
-        "Default: a tenth of the run, up to 500; or 1/50 of --lr_decay_steps.",
-        idle=rules.NO_WARMUP,
+        "The learning rate's warm-up in steps. Default: a tenth of the run, up to 500; or 1/50 of --lr_decay_steps.",
+        idle=flags.NO_WARMUP,
     )
-    add("--lr_num_cycles", types.or_auto(COUNT), 1, "Cycles of cosine_with_restarts, or auto.", idle=no_restarts)
-    add("--lr_power", POSITIVE, 1.0, "Power of polynomial.", idle=rules.unless("lr_scheduler", "polynomial"))
+    add("--lr_num_cycles", flags.or_auto(COUNT), 1, "Cycles of cosine_with_restarts, or auto.", idle=no_restarts)
+    add(
+        "--lr_power",
+        POSITIVE,
+        1.0,
+        "The polynomial schedule's power.",
+        idle=flags.unless("lr_scheduler", "polynomial"),
+    )
 
     add = parser.section("Validation", resume="accept")
-    no_epochs = rules.NO_VALIDATION | rules.together_with("validation_steps")
+    no_epochs = flags.NO_VALIDATION | flags.together_with("validation_steps")
     add(
         "--validation_prompt",
         list,
         None,
-        "Repeatable. May end in ' --n negative' and more.",
+        "A prompt for samples during training. It is repeatable, and may end in settings such as ' --n blurry'.",
         nargs=1,
         resume="rescore",
     )
-    add("--num_validation_images", types.up_to(1000), 4, "Samples per prompt.", idle=rules.NO_SAMPLES)
-    add("--validation_epochs", COUNT, 50, "Epochs between validations.", idle=no_epochs)
+    add("--num_validation_images", up_to(1000), 4, "Samples to draw of each prompt.", idle=flags.NO_SAMPLES)
+    add("--validation_epochs", COUNT, 50, "Validate every so many epochs.", idle=no_epochs)
     add(
         "--validation_images",
         list,
         None,
         "Pictures for IF stage II to enlarge.",
         type=path_text,
-        idle=rules.NO_SAMPLES,
+        idle=flags.NO_SAMPLES,
     )
-    add("--sample_batch_size", types.BATCH_SIZE, 4, "Pictures generated at once.", idle=rules.NOTHING_GENERATED)
+    add("--sample_batch_size", flags.BATCH_SIZE, 4, "Pictures to draw at once.", idle=flags.NOTHING_GENERATED)
 
     add = parser.section("Output", resume="accept")
-    no_upload = rules.without("push_to_hub")
-    add("--output_dir", path_text, "lora-dreambooth-model", "Where everything is written.")
-    add("--checkpointing_steps", COUNT, 500, "Steps between checkpoints.")
-    add("--checkpoints_total_limit", COUNT, None, "Checkpoints to keep. Default: all.")
-    add("--resume_from_checkpoint", path_text, None, "A checkpoint's name or path, or latest.", resume="unrecorded")
+    no_upload = flags.without("push_to_hub")
+    add("--output_dir", path_text, "lora-dreambooth-model", "The folder that the LoRA and all else is written to.")
+    add("--checkpointing_steps", COUNT, 500, "Save a checkpoint every so many steps.")
+    add("--checkpoints_total_limit", COUNT, None, "How many checkpoints to keep. Default: all.")
+    add(
+        "--resume_from_checkpoint",
+        path_text,
+        None,
+        "Go on from a checkpoint: its name or path, or latest.",
+        resume="unrecorded",
+    )
     add("--logging_dir", path_text, "logs", "The trackers' folder, within --output_dir.")
-    add("--report_to", str, "tensorboard", "Trackers, with commas between: tensorboard, wandb; or all, or none.")
-    add("--push_to_hub", bool, False, "Upload the LoRA, its model card and the samples. A new repository is private.")
-    add("--hub_model_id", str, None, "Repository to upload to. Default: the name of --output_dir.", idle=no_upload)
-    add("--hub_token", str, None, "Prefer HF_TOKEN: a failed launch prints its command line.", resume="unrecorded")
+    add("--report_to", str, "tensorboard", "The trackers to log to, such as tensorboard,wandb; or all, or none.")
+    add(
+        "--push_to_hub",
+        bool,
+        False,
+        "Upload the LoRA, its model card and the samples. A new repository is private.",
+        resume="deliver",
+    )
+    add(
+        "--hub_model_id",
+        str,
+        None,
+        "The Hub repository to upload to. Default: the name of --output_dir.",
+        idle=no_upload,
+        resume="deliver",
+    )
+    add(
+        "--hub_token",
+        str,
+        None,
+        "A Hub token. Prefer HF_TOKEN: a failed launch prints its command line.",
+        resume="unrecorded",
+    )
 
-    add = parser.section("Speed and memory")
-    add("--mixed_precision", ["no", "fp16", "bf16"], None, "Default: as accelerate is configured.")
-    add("--allow_tf32", bool, False, "Allow TF32 matrix products on NVIDIA GPUs.", idle=rules.NO_NVIDIA_GPU)
+    add = parser.section("Speed and memory", resume="tolerate")
+    add("--mixed_precision", ["no", "fp16", "bf16"], None, "The precision to train in. Default: accelerate's.")
+    add("--allow_tf32", bool, False, "Allow TF32 matrix products on NVIDIA GPUs.", idle=flags.NO_NVIDIA_GPU)
     add("--enable_xformers_memory_efficient_attention", bool, False, "Use xformers in place of torch's attention.")
     add = parser.section("Speed and memory", resume="accept")
-    add("--gradient_checkpointing", bool, False, "Recompute activations in the backward pass, to save memory.")
+    add("--gradient_checkpointing", bool, False, "Recompute activations in the backward pass, to save VRAM.")
     add(
         "--pre_compute_text_embeddings",
         bool,
@@ -533,9 +584,10 @@ def build_parser() -> Parser:
         excludes=["train_text_encoder"],
     )
     add("--dataloader_num_workers", WHOLE, 0, "Threads that decode photos ahead of their use.")
-    add("--local_rank", types.PROCESS_RANK, -1, "Set by old launchers; LOCAL_RANK overrides it.")
+    add("--local_rank", flags.PROCESS_RANK, -1, "The process's rank, which old launchers set.")
 
     flags.add_library_flags(parser)
+    parser.keep_for_help_all()
     add_flags(parser)
     return parser
 
@@ -562,9 +614,10 @@ class DreamBoothDataset:
 
     def __init__(self, args: Args, photos: list[Photo], class_photos: list[Photo], sizes: list[Size]) -> None:
         self.args = args
+        self.options = DataOptions.of(args)  # for the library's functions
         self.photos = photos
         self.class_photos = class_photos
-        self.subjects = subjects_of(photos)
+        self.subjects = data.subjects_of(photos)
 
         # The indices of each subject's class images, each as often as it is repeated.
         self.class_members: dict[Subject, list[int]] = {subject: [] for subject in self.subjects}
@@ -572,7 +625,7 @@ class DreamBoothDataset:
             if photo.subject in subject.classes:
                 self.class_members[subject].extend([index] * photo.subject.repeats)
 
-        resolutions = len(rules.training_resolutions(args))
+        resolutions = len(self.options.training_resolutions)
         self.turns = self.round_of_turns(sizes, [args.lower_resolution_repeats**rank for rank in range(resolutions)])
         self.final_turns = self.round_of_turns(sizes, [1])
 
@@ -580,7 +633,7 @@ class DreamBoothDataset:
         """A round of batches, which favours no photo. `repeats` is for each resolution, from the largest down."""
         groups: dict[object, Bucket] = {}
         for index, photo in enumerate(self.photos):
-            for size, count in zip(buckets.buckets_for(photo, sizes, self.args), repeats, strict=False):
+            for size, count in zip(data.buckets_for(photo, sizes, self.options), repeats, strict=False):
                 bucket = groups.setdefault((View.at(photo, size).shapes, count), Bucket(size, [], count))
                 bucket.members += [index] * self.args.repeats * photo.subject.repeats
         return [(bucket, turn) for bucket in groups.values() for turn in range(len(bucket.members) * bucket.repeats)]
@@ -588,7 +641,7 @@ class DreamBoothDataset:
     def pick(self, count: int, position: int, stream: object) -> int:
         """The item at a position of a stream that is shuffled anew in each epoch."""
         epoch, offset = divmod(position, count)
-        return shuffled(count, self.args.seed, stream, epoch)[offset]
+        return utils.shuffled(count, self.args.seed, stream, epoch)[offset]
 
     def example(self, index: int, size: Size, position: int, is_class: bool) -> Example:
         """Choose the crop, flip and prompt for one use of a photo."""
@@ -602,7 +655,7 @@ class DreamBoothDataset:
         flip = args.random_flip and uniform(*key, "flip") < 0.5
         view = View.at(photo, size, 0.5 if args.center_crop else offset, flip)
 
-        variant = tags.variant_for(photo, position // len(self.photos), hash_of(*key, "tags"), args)
+        variant = data.variant_for(photo, position // len(self.photos), hash_of(*key, "tags"), self.options)
         prompt = self.prompt(index, is_class, variant)
         if is_class:
             return Example(view, prompt, hash_of(*key), args.prior_loss_weight, is_class=True)
@@ -617,11 +670,11 @@ class DreamBoothDataset:
         photo = self.class_photos[index] if is_class else self.photos[index]
         if not photo.caption:
             return photo.subject.prompt
-        return tags.arrange_tags(photo, variant, self.args, key=(self.args.seed, is_class, index))
+        return data.arrange_tags(photo, variant, self.options, key=(self.args.seed, is_class, index))
 
     def class_prompt(self, photo: Photo, prompt: str) -> str:
         """A photo's prompt with the class in the subject's place, for output preservation. It has no trigger word."""
-        general = without_subjects(prompt, [photo.subject, *self.subjects])
+        general = data.without_subjects(prompt, [photo.subject, *self.subjects])
         if general == prompt.strip(", "):  # it names no subject, so it is itself being trained
             return photo.subject.class_prompt or ""
         return general
@@ -663,22 +716,24 @@ class DreamBoothDataset:
             examples += [self.preservation_example(example) for example in examples if not example.is_class]
         return examples
 
-    def remaining_batches(self, progress: Progress, plan: Plan, accelerator: Any) -> Iterator[list[Example]]:
-        """This process's share of the batches from here to the end of the run."""
+    def remaining_batches(
+        self, progress: Progress, plan: Plan, process: int = 0, processes: int = 1
+    ) -> Iterator[list[Example]]:
+        """One process's share of the batches from here to the end of the run."""
         args = self.args
         start = progress.position
         for step in range(progress.step + 1, plan.steps + 1):
             preserves_class = step % args.output_preservation_interval == 0
             is_final = step > plan.steps - args.final_resolution_steps
             positions = range(start, start + plan.photos_per_step, args.train_batch_size)
-            for position in positions[accelerator.process_index :: accelerator.num_processes]:
+            for position in positions[process::processes]:
                 yield self.batch(position, preserves_class, is_final)
             start += plan.photos_per_step
 
     def all_prompts(self) -> set[str]:
         """Every prompt that the stream can give, however long the run."""
         prompts = {""} if self.args.caption_dropout else set()
-        for variant in range(tags.count_variants(self.photos + self.class_photos, self.args)):
+        for variant in range(data.count_variants(self.photos + self.class_photos, self.options)):
             for index, photo in enumerate(self.photos):
                 prompt = self.prompt(index, is_class=False, variant=variant)
                 prompts.add(prompt)
@@ -699,11 +754,12 @@ class Batch:
     latents: Tensor
     noise: Tensor
     time: Tensor
-    mask: Tensor  # (batch, 1, height, width), with a mean of 1 in each row
+    mask: Tensor  # like the latents but of one channel, with a mean of 1 in each row
     weight: Tensor
     is_class: Tensor
-    text: Tensors  # from the frozen encoders, unless they all train; in editing, with the references' latents
-    args: Args = field(repr=False)  # the run's options, for a loss that needs them
+    text: Tensors  # from the frozen encoders; with the references' latents, and what `encode_extras` gives
+    args: Args = field(repr=False)  # the run's options
+    family: Family = field(repr=False)  # the base model, whose `decode` turns latents into pixels
     metrics: Tensors = field(default_factory=dict)  # the mean of whatever a loss puts here is logged
 
     def __getitem__(self, rows: slice) -> Batch:
@@ -714,27 +770,30 @@ class Batch:
 
 def collate_fn(examples: list[Example], images: LoadedImages, cache: Cache, objective: Objective) -> Batch:
     """Make a batch of the examples, and sample each one's latent, noise and time from its own seed."""
-    to_device = partial(devices.to_device, device=cache.family.device)
+    family = cache.family
+    options = LossOptions.of(family.args)
+    to_device = partial(utils.to_device, device=family.device)
     encoded, text = cache.gather(examples, images)
-    channels, height, width = encoded["mean"].shape[1:]
+    channels, *sides = encoded["mean"].shape[1:]  # the last two are the height and the width
     generators = [torch.Generator().manual_seed(example.seed) for example in examples]
 
     def normal(*shape: int) -> Tensor:
         return to_device(torch.stack([torch.randn(shape, generator=generator) for generator in generators]))
 
-    latents = encoded["mean"] + encoded["std"] * normal(channels, height, width)
-    noise = normal(channels, height, width) + loss_options.noise_offsets(latents, cache.args) * normal(channels, 1, 1)
-    times = [objective.time_for(uniform(example.seed, "time"), height, width) for example in examples]
+    latents = encoded["mean"] + encoded["std"] * normal(channels, *sides)
+    noise = normal(channels, *sides) + options.noise_offsets(latents) * normal(channels, *[1] * len(sides))
+    times = [objective.time_for(uniform(example.seed, "time"), *sides[-2:]) for example in examples]
     return Batch(
         examples=examples,
         latents=latents,
-        noise=loss_options.with_coarse_layers(noise, generators, cache.args),
+        noise=options.with_coarse_layers(noise, generators),
         time=to_device(torch.tensor(times)),
         mask=encoded["mask"],
         weight=to_device(torch.tensor([example.weight for example in examples])),
         is_class=to_device(torch.tensor([example.is_class for example in examples])),
         text=text,
-        args=cache.args,
+        args=family.args,
+        family=family,
     )
 
 
@@ -749,9 +808,18 @@ def encode_prompt(family: Family, prompt: PromptKey) -> Tensors:
         return family.encode_key(prompt)
 
 
+def encode_extras(family: Family, view: View, pixels: Tensor) -> Tensors:
+    """Hook: further inputs for one crop, such as its depth map. They are cached with its latents.
+
+    `pixels` is a batch of one, from -1 to 1, in main memory. Each tensor that is returned has a batch axis of one too,
+    and reaches the loss and `Family.predict` under its name in `text`.
+    """
+    return {}
+
+
 def precompute_prompts(cache: Cache, prompts: list[PromptKey]) -> bool:
     """Encode each prompt once before training, so that the encoders can leave. False if the cache runs out of room."""
-    with progress_bar("Encoding prompts", prompts) as bar:
+    with progress_bar("Encoding prompts", prompts, leave=False) as bar:
         for prompt in bar:
             embeddings = encode_prompt(cache.family, prompt)
             if not cache.keep(prompt, embeddings):
@@ -782,17 +850,24 @@ class DDPM:
 
     def time_for(self, quantile: float, height: int, width: int) -> float:
         """The same, for latents of this size and within the range that is trained."""
-        return self.time_at(loss_options.within_range(quantile, self.args))
+        return self.time_at(LossOptions.of(self.args).within_range(quantile))
 
     def add_noise(self, clean: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The noisy input, the target, and each example's weight."""
         alpha = self.alphas[time]
-        signal = alpha.sqrt().view(-1, 1, 1, 1)
-        sigma = (1 - alpha).sqrt().view(-1, 1, 1, 1)
+        signal = per_example(alpha.sqrt(), clean)
+        sigma = per_example((1 - alpha).sqrt(), clean)
         noisy = signal * clean + sigma * noise
         if self.prediction_type == "v_prediction":
             return noisy, signal * noise - sigma * clean, self.loss_weight(alpha)
         return noisy, noise, self.loss_weight(alpha)
+
+    def predict_clean(self, noisy: Tensor, prediction: Tensor, time: Tensor) -> Tensor:
+        """The clean latents that a prediction stands for. Under much noise they are a blur."""
+        alpha = per_example(self.alphas[time], noisy)
+        if self.prediction_type == "v_prediction":
+            return alpha.sqrt() * noisy - (1 - alpha).sqrt() * prediction
+        return (noisy - (1 - alpha).sqrt() * prediction) / alpha.sqrt()
 
     def loss_weight(self, alpha: Tensor) -> Tensor:
         """Min-SNR (Hang et al. 2023), in a form that stays finite where the SNR is zero."""
@@ -836,7 +911,7 @@ class FlowMatching:
         time = self.time_at(quantile)
         if self.args.timestep_shift == "auto":
             time = shift_time(time, self.family.resolution_shift(height, width))
-        return loss_options.within_range(time, self.args)
+        return LossOptions.of(self.args).within_range(time)
 
     def add_noise(self, clean: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The noisy input, the target, and each example's weight."""
@@ -847,8 +922,12 @@ class FlowMatching:
             weight = 2 / (math.pi * (time**2 + (1 - time) ** 2))
         if self.args.precondition_outputs:  # the error in the clean image is s times the error in the velocity
             weight = weight * time**2
-        noisy = torch.lerp(clean, noise, time.view(-1, 1, 1, 1))
+        noisy = torch.lerp(clean, noise, per_example(time, clean))
         return noisy, noise - clean, weight
+
+    def predict_clean(self, noisy: Tensor, prediction: Tensor, time: Tensor) -> Tensor:
+        """The clean latents that a prediction stands for. Under much noise they are a blur."""
+        return noisy - per_example(time, noisy) * prediction
 
 
 Objective = DDPM | FlowMatching
@@ -860,20 +939,24 @@ Objective = DDPM | FlowMatching
 
 def find_targets(denoiser: nn.Module, args: Args, family: type[Family]) -> list[str]:
     """The full names of the denoiser's layers that get a LoRA. A name of the user's must match something."""
-    names = layers.adaptable_layers(denoiser)
-    endings = split_commas(args.lora_layers)
-    layers.check_layer_endings(names, endings)
-    targets = sorted({name for ending in endings or family.targets for name in layers.layers_ending_in(names, ending)})
+    names = adapters.adaptable_layers(denoiser)
+    endings = utils.split_commas(args.lora_layers)
+    adapters.check_layer_endings(names, endings)
+    targets = sorted(
+        {name for ending in endings or family.targets for name in adapters.layers_ending_in(names, ending)}
+    )
 
-    blocks = [f"{family.blocks}.{block}" if block.isdigit() else block for block in split_commas(args.lora_blocks)]
+    blocks = [
+        f"{family.blocks}.{block}" if block.isdigit() else block for block in utils.split_commas(args.lora_blocks)
+    ]
     if not blocks:
         return targets
-    layers.check_blocks(names, targets, blocks)
+    adapters.check_blocks(names, targets, blocks)
     return [name for name in targets if any(name.startswith(f"{block}.") for block in blocks)]
 
 
 def add_adapters(model: TrainedModel, args: Args) -> None:
-    """Give each trained component its LoRA, or unfreeze it."""
+    """Give each trained component its LoRA, or unfreeze it. The export reads ranks and strengths from the layers."""
     from peft import LoraConfig
 
     torch.manual_seed(hash_of(args.seed, "adapters"))
@@ -883,11 +966,11 @@ def add_adapters(model: TrainedModel, args: Args) -> None:
             component.requires_grad_(True)
             continue
         if name in model.encoder_names:
-            targets = split_commas(args.text_encoder_lora_layers) or layers.CLIP_TARGETS
+            targets = utils.split_commas(args.text_encoder_lora_layers) or adapters.CLIP_TARGETS
         else:
             targets = find_targets(component, args, type(model.family))
         config = LoraConfig(
-            **layers.ranks_and_alphas(args),
+            **model.options.ranks_and_alphas(),
             lora_dropout=args.lora_dropout,
             use_dora=args.use_dora,
             target_modules=targets,
@@ -899,21 +982,18 @@ def add_adapters(model: TrainedModel, args: Args) -> None:
 def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, bytes]:
     """The content of each file that holds the result, by name."""
     args = model.args
-    names = export.file_names(args)
-    header = export.common_header(model, step)
-    lora = {name: value for name, value in weights.items() if layers.is_lora(name)}
-    extra = {name: value for name, value in weights.items() if name not in lora}  # what a hook has unfrozen
-    export.check_has_lora(model, lora)
+    options = adapters.ExportOptions.of(args)
+    names = options.file_names
+    header = adapters.common_header(model, step)
+    lora, extra = model.adapter.split(weights)  # `extra` is what a hook has added or unfrozen
 
-    # alpha / rank is multiplied in, so that the file is right in a reader that ignores its header.
-    scaled = {export.export_key(name): value * export.export_scale(name, args) for name, value in lora.items()}
     files = {
-        names.lora: serialize(scaled, header | export.diffusers_header(model), args),
+        names.lora: serialize(model.adapter.scaled(lora), header | adapters.diffusers_header(model), args),
         names.config: json.dumps(model.lora_configs(), indent=2).encode(),
     }
     if args.output_kohya_format:
-        tensors = kohya.kohya_tensors(lora, model.family)
-        files[names.kohya] = serialize(tensors, header | kohya.kohya_header(model.family), args)
+        tensors = adapters.kohya_tensors(lora, model)
+        files[names.kohya] = serialize(tensors, header | adapters.kohya_header(model, options), args)
     if extra:
         files[names.extra] = serialize(extra, header, args)
     return files
@@ -921,7 +1001,7 @@ def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, 
 
 def loading_the_result(run: Run, location: str) -> list[str]:
     """Python that adds what `export_files` wrote to `pipe`, for the model card and the closing lines."""
-    return [f"pipe.load_lora_weights({location!r}, weight_name={export.file_names(run.args).lora!r})"]
+    return [f"pipe.load_lora_weights({location!r}, weight_name={run.output.names.lora!r})"]
 
 
 # =====================================================================================================================
@@ -936,11 +1016,11 @@ def save_checkpoint(run: Run) -> Path:
     path = run.folder / f"checkpoint-{run.progress.step}"
     if path.exists():
         return path
-    checkpoints.write_state(run, path, with_lora=not run.args.full_finetune)
+    training.write_state(run, path, with_lora=not run.args.full_finetune)
     limit = run.args.checkpoints_total_limit
     if limit:
-        for oldest in checkpoints.own_checkpoints(run.folder)[:-limit]:
-            checkpoints.delete_state(oldest, run.args)
+        for oldest in run.output.own_checkpoints()[:-limit]:
+            run.output.delete_state(oldest)
     return path
 
 
@@ -950,7 +1030,7 @@ def held_out_losses(run: Run, examples: list[Example]) -> list[float]:
     with progress_bar("Held-out loss", examples, leave=False, delay=2) as bar:
         for example in bar:
             batch = collate_fn(*run.cache.load_missing([example]), run.cache, run.objective)
-            height, width = batch.latents.shape[2:]
+            height, width = batch.latents.shape[-2:]
             generator = torch.Generator().manual_seed(example.seed)
             for quantile in HELD_OUT_QUANTILES:
                 noise = torch.randn(batch.noise.shape, generator=generator).to(batch.noise)
@@ -982,11 +1062,12 @@ def log_validation(run: Run, validation: Validation) -> None:
     run.model.eval()
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), run.weights.averaged(run.lock):
         held_out = validation.held_out
-        losses = recovery.sampling_that_fits(run, lambda: held_out_losses(run, held_out)) if held_out else []
-        pictures = recovery.sampling_that_fits(run, lambda: validation.generate_samples(run))
+        measure = partial(held_out_losses, run, held_out)
+        losses = memory.until_it_fits(run.family.memory, memory.SAMPLING, measure) if held_out else []
+        pictures = validation.generate_samples(run)
     run.model.train()
     record = validation.make_record(progress, losses, pictures)
-    record |= ranking.rank(record, progress, merit)
+    record |= training.rank(record, progress, merit)
 
     with run.lock:
         progress.validations.append(record)
@@ -994,8 +1075,8 @@ def log_validation(run: Run, validation: Validation) -> None:
             progress.best = record
             if not run.args.full_finetune:
                 run.weights.keep_as_best()
-        reporting.store_validation(run, record, pictures)
-    reporting.show_validation(run, validation, record)
+        reports.store_validation(run, record, pictures)
+    reports.show_validation(run, validation, record)
     release_memory()
 
 
@@ -1016,7 +1097,7 @@ class TorchTracemalloc:
         self.gauges: dict[str, Callable[[], int]] = {"CPU": lambda: this_process.memory_info().rss}
         if self.backend_keeps_peak:
             self.gauges["GPU"] = partial(self.backend.memory_allocated, device)
-        elif devices.shares_main_memory(device):
+        elif utils.shares_main_memory(device):
             self.gauges["GPU"] = self.backend.current_allocated_memory
 
     def __enter__(self) -> Self:
@@ -1049,7 +1130,7 @@ class TorchTracemalloc:
         """A line for each kind of memory."""
         lines = [] if "GPU" in self.usage else ["GPU memory: none used."]
         for name, usage in self.usage.items():
-            before, end, peak = (round(usage[moment] / MIB) for moment in ("before", "end", "peak"))
+            before, end, peak = (round(usage[moment] / utils.MIB) for moment in ("before", "end", "peak"))
             lines.append(
                 f"{name} memory (MiB): {before} before training, {end - before} consumed at the end, "
                 f"{peak - before} peak over the start, {peak} total peak."

@@ -5,26 +5,24 @@
 A vision-language model is asked for what should be free to change, such as the pose, the place and the light.
 """
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dreambooth_tools.basics.console import say
-from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.files import is_valid_text
-from dreambooth_tools.basics.notes import say_notes
-from dreambooth_tools.basics.process import check_versions, run_command, set_up_libraries
-from dreambooth_tools.data.captions import suffix_text
+from dreambooth_tools.cli.captioner import DEFAULT_MODEL, QUESTIONS, CaptionerOptions, write_captions
 from dreambooth_tools.data.inventory import Inventory
-from dreambooth_tools.data.layouts import with_given_trigger
-from dreambooth_tools.data.listing import KEEP_FLAG, check_patterns
+from dreambooth_tools.data.listing import check_patterns, with_given_trigger
+from dreambooth_tools.data.options import KEEP_FLAG, DataOptions, suffix_text
 from dreambooth_tools.data.subjects import Subject
-from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.types import path_pattern, path_text
-from dreambooth_tools.setup.captioner import DEFAULT_MODEL, QUESTIONS, write_captions
+from dreambooth_tools.utils.console import say, say_notes
+from dreambooth_tools.utils.errors import UserError
+from dreambooth_tools.utils.files import is_valid_text
+from dreambooth_tools.utils.flags import path_pattern, path_text
+from dreambooth_tools.utils.parser import Parser
+from dreambooth_tools.utils.process import run_command, set_up_libraries
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = Parser(__doc__)
     add = parser.add_argument
     add("--instance_data_dir", type=path_text, required=True, help="Folder or ZIP of the subject's photos.")
@@ -45,18 +43,14 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
     return args
 
 
-def main(args: Args) -> None:
-    check_versions()
+def main(args: argparse.Namespace) -> None:
     set_up_libraries()
-    unset = dict.fromkeys(["caption_column", "caption_missing", "concepts_list", "pair_endings"])
-    as_in_training = Args(
-        image_column="image", photo_search="auto", uncaptioned_photos="prompt", **unset, **vars(args)
-    )
+    options = DataOptions.of(args)
     subject = with_given_trigger(Subject(args.instance_prompt, args.instance_data_dir), args.trigger)
-    photos = [replace(photo, subject=subject) for photo in Inventory(subject, as_in_training).photos()]
-    check_patterns(as_in_training)
+    photos = [replace(photo, subject=subject) for photo in Inventory(subject, options).photos()]
+    check_patterns(options)
     say_notes()
-    written = write_captions(photos, args.model, "--model", args)
+    written = write_captions(photos, CaptionerOptions.of(args, caption_model=args.model), "--model", options)
     captioned = [photo for photo in photos if photo.caption]
     advice = " Read them, and remove any word for the subject's own looks." if written else ""
     say(f"{written} captions were written, and {len(captioned)} photos had one already.{advice}")

@@ -2,9 +2,10 @@
 
     dreambooth-compare dog --prompt "a photo of sks dog on the moon" --strengths 0.7 1
 
-The base and the way of sampling are the run's. These flags of the trainer change them:
+The base model and the way of sampling are the run's. These flags of the trainer change them:
 """
 
+import argparse
 import itertools
 import os
 import tempfile
@@ -12,42 +13,31 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
-import torch
+from PIL import Image
 
-from dreambooth_tools.basics.console import progress_bar, say, warn
-from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError, blame
-from dreambooth_tools.basics.files import is_valid_text
-from dreambooth_tools.basics.notes import say_notes
-from dreambooth_tools.basics.process import check_versions, run_command, set_up_libraries
-from dreambooth_tools.basics.sequences import pick_evenly, unique
-from dreambooth_tools.data.layouts import find_subjects
-from dreambooth_tools.data.listing import is_sheet
-from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.cli.finished import OVERRIDABLE_FLAGS, SamplingJob, families_from, parse_with_overrides
+from dreambooth_tools.data.listing import find_subjects, is_sheet
+from dreambooth_tools.data.training_set import find_photos
 from dreambooth_tools.data.views import View
-from dreambooth_tools.families.base import Family, Sample
-from dreambooth_tools.finished.loading import check_extra_parameters, load_sampler, start_sampling
-from dreambooth_tools.finished.options import (
-    OVERRIDABLE_FLAGS,
-    folder_of_run,
-    parse_with_overrides,
-    sampling_options,
-)
-from dreambooth_tools.finished.sampler import LoraSampler, saved_steps
-from dreambooth_tools.finished.sheet import Cell, save_sheet
-from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.rules import has_pairs
-from dreambooth_tools.options.types import REAL, WHOLE, path_text
-from dreambooth_tools.validation.samples import check_sides, fill_in_triggers, parse_samples
-from dreambooth_tools.validation.scores import Scorer, mean_scores
+from dreambooth_tools.models.families.common import Sample
+from dreambooth_tools.reports.figures import Cell, save_sheet
+from dreambooth_tools.sampling.samples import check_sides, fill_in_triggers, parse_samples, seeds_of
+from dreambooth_tools.sampling.scores import ScoreOptions, Scorer, mean_scores
+from dreambooth_tools.training.folder import RunFolder
+from dreambooth_tools.utils.basics import pick_evenly, unique
+from dreambooth_tools.utils.console import progress_bar, say, say_notes, warn
+from dreambooth_tools.utils.errors import UserError, as_user_error
+from dreambooth_tools.utils.files import is_valid_text
+from dreambooth_tools.utils.flags import REAL, WHOLE, path_text
+from dreambooth_tools.utils.parser import Parser
+from dreambooth_tools.utils.process import run_command, set_up_libraries
 
 MOST_STEPS = 8  # that are shown unless some are named
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     """This command's options, with the trainer's that were given in `overrides`."""
     parser = Parser(__doc__ + textwrap.fill(" ".join(f"--{name}" for name in OVERRIDABLE_FLAGS), 119))
     add = parser.add_argument
@@ -68,77 +58,85 @@ def choose_steps(saved: dict[int, Path], wanted: list[int] | None) -> list[int]:
     return sorted(set(wanted))
 
 
-def choose_samples(prompts: list[str] | None, args: Args, family: type[Family]) -> list[Sample]:
+def choose_samples(prompts: list[str] | None, job: SamplingJob) -> list[Sample]:
     """The prompts with their settings, each for every subject that [trigger] may stand for."""
-    usual = args.instance_prompt if has_pairs(args) else "a photo of [trigger]"
-    texts = prompts or args.validation_prompt or [args.final_validation_prompt or usual]
-    if None in texts:
+    usual = job.data.instance_prompt if job.data.has_pairs else "a photo of [trigger]"
+    texts = prompts or job.options.validation_prompt or [job.options.final_validation_prompt or usual or ""]
+    if texts == [""] and not prompts:
         raise UserError("The run has no prompt to sample. Give one with --prompt.")
     if not all(is_valid_text(text) for text in texts):
         raise UserError("--prompt is not valid text. Check the encoding of the terminal or the script.")
-    samples = parse_samples(fill_in_triggers(texts, find_subjects(args)), args, family, View)
+    samples = parse_samples(fill_in_triggers(texts, find_subjects(job.data)), job.options, job.family, View)
     if prompts and any(sample.lora_scale != 1 for sample in samples):
         raise UserError("' --m' in --prompt would contradict the sheet's rows. Give --strengths instead.")
-    check_sides(samples, family)
+    check_sides(samples, job.family)
     return unique(replace(sample, lora_scale=1.0) for sample in samples)
 
 
-def load_scorer(args: Args, device: torch.device, samples: list[Sample], overrides: dict[str, Any]) -> Scorer | None:
+def load_scorer(job: SamplingJob, samples: list[Sample]) -> Scorer | None:
     """The scorer. Without its model or the photos there is none, unless one of its flags was given."""
-    if has_pairs(args):
+    if job.data.has_pairs:
         return None
     try:
-        return Scorer(args, find_photos(args), device, [sample.prompt for sample in samples])
+        return Scorer(
+            ScoreOptions.of(job.args), find_photos(job.data), job.device, [sample.prompt for sample in samples]
+        )
     except UserError as error:
-        if overrides.keys() & {"subject_score_model", "prompt_score_model", "instance_data_dir"}:
+        if job.overrides.keys() & {"subject_score_model", "prompt_score_model", "instance_data_dir"}:
             raise
         warn(f"The sheet goes unscored. {error}")
         return None
 
 
-def check_sheet_path(options: Args, run: Path) -> Path:
+def check_sheet_path(options: argparse.Namespace, run: Path) -> Path:
     path = Path(options.output or f"{run.resolve()}-comparison.png")
     if path.suffix.lower() != ".png" or (os.path.lexists(path) and not is_sheet(path)):
         raise UserError(f"{path} is no PNG's name, or is taken by what is no sheet. Choose another --output.")
-    with blame(f"Cannot write {path}", "Choose another --output."):
+    with as_user_error(f"Cannot write {path}", "Choose another --output."):
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
     return path
 
 
-def make_cell(sampler: LoraSampler, scorer: Scorer | None, step: int, sample: Sample) -> Cell:
-    images = list(sampler.generate(sample))
+def make_cell(images: list[Image.Image], scorer: Scorer | None, step: int, sample: Sample) -> Cell:
     if not scorer:
         return Cell(step, sample, images, scores={}, is_memorised=False)
     scores = mean_scores(scorer([sample.prompt] * len(images), images, base_vectors={}))
     return Cell(step, sample, images, scores, scorer.is_memorised(scores))
 
 
-def main(options: Args) -> list[Cell]:
+def main(options: argparse.Namespace) -> list[Cell]:
     """Make and save the sheet, and return its cells."""
-    check_versions()
     set_up_libraries()
-    run = folder_of_run(Path(options.run))
-    args, family_class = sampling_options(run, options.overrides)
-    saved = saved_steps(run, args.output_name)
+    run = RunFolder.find(Path(options.run))
+    job = SamplingJob.of_run(run, options.overrides, families_from(options.family))
+    saved = run.saved_loras()
     steps = choose_steps(saved, options.steps)
-    samples = choose_samples(options.prompt, args, family_class)
+    samples = choose_samples(options.prompt, job)
     strengths = unique(options.strengths)
-    output = check_sheet_path(options, run)
-    args, device = start_sampling(args, family_class, options.overrides)
-    check_extra_parameters(run, args)
-    scorer = load_scorer(args, device, samples, options.overrides)
-    sampler = load_sampler(args, family_class, device, safetensors.torch.load_file(saved[max(saved)]), samples)
+    output = check_sheet_path(options, run.path)
 
+    job.start()
+    job.check_extra_parameters(run.path)
+    scorer = load_scorer(job, samples)
+    for line in scorer.summary if scorer else []:
+        say(f"Scores: {line}.")
+    latest = safetensors.torch.load_file(saved[max(saved)])
+    model, sampler = job.load(latest, samples)
     say_notes()
     scales = {step: strengths if step else [0.0] for step in steps}
     cells = []
     with progress_bar("Cells", total=len(samples) * sum(len(row) for row in scales.values())) as bar:
         for step in steps:
             if step:
-                sampler.load(saved[step])
+                lora = safetensors.torch.load_file(saved[step])
+                if lora.keys() != latest.keys():
+                    raise UserError(f"{saved[step]} has other layers than {saved[max(saved)]}. Remove one of the two.")
+                model.load_lora(lora)
             for sample, scale in itertools.product(samples, scales[step]):
-                cells.append(make_cell(sampler, scorer, step, replace(sample, lora_scale=scale)))
+                scaled = replace(sample, lora_scale=scale)
+                images = list(sampler.generate(scaled, seeds_of(sample, job.options)))
+                cells.append(make_cell(images, scorer, step, scaled))
                 bar.update()
     save_sheet(output, cells, strengths, scorer.yardstick if scorer else None)
     say(f"The sheet is {output}.")

@@ -18,7 +18,7 @@ CONTEXT.set_forkserver_preload(
     [
         "diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion",
         "diffusers.training_utils",
-        "dreambooth_tools.setup.flags",
+        "dreambooth_tools.cli.flags",
         "matplotlib.figure",
     ]
 )

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -17,14 +16,17 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import train_dreambooth_lora as trainer
-from dreambooth_tools.basics import manifest
-from dreambooth_tools.basics.notes import notes
-from dreambooth_tools.loading.detection import with_family_defaults
-from dreambooth_tools.loading.pipeline import load_family
-from dreambooth_tools.optimisation.plan import Plan
-from dreambooth_tools.options.parser import ONE_FOLDER, name_of, split_flags
-from dreambooth_tools.run.state import Progress
-from dreambooth_tools.speed.budget import MemoryLog
+from dreambooth_tools import evaluate
+from dreambooth_tools.cli.defaults import with_family_defaults
+from dreambooth_tools.data.options import DataOptions
+from dreambooth_tools.memory.plan import MemoryLog
+from dreambooth_tools.models.loading import load_family
+from dreambooth_tools.models.source import ModelOptions, ModelSource
+from dreambooth_tools.training.schedules import Plan
+from dreambooth_tools.training.state import Progress
+from dreambooth_tools.utils import manifest
+from dreambooth_tools.utils.console import notes
+from dreambooth_tools.utils.parser import ONE_FOLDER, name_of, split_flags
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "data"
@@ -68,8 +70,22 @@ def with_last_folders(line):
 
 def options(flags="", family=trainer.StableDiffusion):
     """Parsed options, with the family's defaults."""
-    with mock.patch.object(family, "distillation", return_value=None):  # it would read a base of that family
-        return with_family_defaults(trainer.parse_args(words("unused", flags)), family, trainer.FAMILIES)
+    args = trainer.parse_args(words("unused", flags))
+    source = source_of(args, family)
+    source.distillation = None  # it would read a base of that family
+    return with_family_defaults(args, source)
+
+
+def source_of(args, family=None):
+    """The base that some options name, taken for one of a family if that is given."""
+    source = ModelSource(ModelOptions.of(args), trainer.FAMILIES)
+    if family:
+        source.family = family
+    return source
+
+
+def data_options(flags=""):
+    return DataOptions.of(options(flags))
 
 
 def noted():
@@ -87,15 +103,14 @@ def checked_job(argv):
 
 def loaded_family(args, kind):
     """A base, loaded on the CPU in fp32."""
-    return load_family(args, kind, torch.float32, MemoryLog(None, torch.device("cpu")))
+    return load_family(source_of(args, kind), args, torch.float32, MemoryLog(None, torch.device("cpu")))
 
 
 def batches_of(dataset, steps, position=0, process=0, processes=1):
     """One process's batches of the next steps."""
     args = dataset.args
     plan = Plan(steps, 1, args.train_batch_size * args.gradient_accumulation_steps * processes)
-    accelerator = SimpleNamespace(process_index=process, num_processes=processes)
-    return dataset.remaining_batches(Progress(position=position), plan, accelerator)
+    return dataset.remaining_batches(Progress(position=position), plan, process, processes)
 
 
 def replace_everywhere(monkeypatch, name, replacement):
@@ -227,3 +242,21 @@ def names_of_the_card(run, monkeypatch):
     exec(program, names := {})
     assert (run / "subject.png").exists()
     return names
+
+
+def evaluation(base, lora, flags=""):
+    """dreambooth-evaluate's options and its job, for one picture of each prompt."""
+    unread = "--photos . --prompts . --identifier sks --images_per_prompt 1 "
+    given = evaluate.parse_args(["--model", str(base), "--lora", str(lora), *shlex.split(unread + flags)])
+    return given, evaluate.choose_job(given)
+
+
+def evaluated_pictures(base, lora, prompt, flags=""):
+    return evaluate.generate_pictures([prompt], *evaluation(base, lora, "--steps 2 " + flags))
+
+
+def evaluated_pipeline(base, lora):
+    """The pipeline that dreambooth-evaluate draws with."""
+    _, job = evaluation(base, lora)
+    _, sampler = job.load(job.read_lora(lora, "--lora"), evaluate.choose_samples(["a"], 2, job))
+    return sampler.family.pipe

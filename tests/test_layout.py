@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 
 import pytest
@@ -11,14 +12,15 @@ import dreambooth_tools
 
 PACKAGE = ROOT / "dreambooth_tools"
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
-BOTTOM_UP = ["basics", "options", "data", "speed", "sources", "families", "loading", "cache", "lora", "optimisation"]
-BOTTOM_UP += ["run", "validation", "reports", "fitting", "setup", "foreign", "finished", "caption", "generate"]
-BOTTOM_UP += ["compare", "evaluate"]
+BOTTOM_UP = ["utils", "memory", "data", "models", "cache", "adapters", "sampling", "training", "reports", "convert"]
+BOTTOM_UP += ["cli", "caption", "generate", "compare", "evaluate"]
 
 
 def imports_of(path):
     """The modules that a file imports anywhere, and the names that it takes from them as if those were modules."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    tree = ast.parse(path.read_text())
+    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -51,13 +53,24 @@ def test_imports_point_one_way_and_never_at_the_script():
 
 
 def test_the_architecture_page_names_every_package():
-    page = (ROOT / "docs" / "architecture.md").read_text()
+    page = (ROOT / "docs" / "changing-the-script.md").read_text()
     assert [name for name in BOTTOM_UP if name not in page] == []
 
 
+def test_every_link_in_the_docs_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, path, anchor)
+
+
 def test_only_the_patches_touch_other_libraries_insides():
-    own = {"_given", "_notes", "_parser", "_exit"}  # the options' own slots, and os._exit
-    for path in {SCRIPT, *MODULES.values()} - {PACKAGE / "basics" / "patches.py"}:
+    own = {"_given", "_is_frozen", "_notes", "_parser", "_exit"}  # the options' own slots, and os._exit
+    for path in {SCRIPT, *MODULES.values()} - {PACKAGE / "utils" / "patches.py"}:
         used = {node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
         assert not {name for name in used if name.startswith("_") and not name.endswith("__")} - own, path
         assert not [name for name in imports_of(path) if name.startswith("unittest")], path

@@ -1,4 +1,4 @@
-"""Write docs/flags.md from the trainer's parser, and the tables of docs/sd-scripts.md from those of its door.
+"""Write the reference of flags from the trainer's parser, and that of other trainers' keys from their tables.
 
 python tools/flag_reference.py
 """
@@ -10,21 +10,25 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 import train_dreambooth_lora as trainer  # noqa: E402
-from dreambooth_tools.foreign import ai_toolkit, sd_scripts  # noqa: E402
-from dreambooth_tools.foreign.sd_scripts_keys import UNREAD  # noqa: E402
-from dreambooth_tools.foreign.translation import Table  # noqa: E402
-from dreambooth_tools.options.parser import Flag  # noqa: E402
+from dreambooth_tools.convert import ai_toolkit, sd_scripts  # noqa: E402
+from dreambooth_tools.convert.sd_scripts_keys import UNREAD  # noqa: E402
+from dreambooth_tools.convert.translation import Table  # noqa: E402
+from dreambooth_tools.utils.parser import Flag  # noqa: E402
 
 HEAD = """# Flags
 
 `python tools/flag_reference.py` writes this page from the script's parser. A switch `--x` is turned off by `--no_x`.
-The last column says what [a resume](reliability.md#resuming) does if the flag has changed.
+The last column says what [a resume](resuming.md) does if the flag has changed.
 """
-OTHER_TRAINERS = ROOT / "docs" / "sd-scripts.md"
+OTHER_TRAINERS = ROOT / "docs" / "reference" / "other-trainers.md"
+FLAGS = ROOT / "docs" / "reference" / "flags.md"
 UNREAD_HEAD = ["| In | These are not read |", "| --- | --- |"]
 TABLES = "`python tools/flag_reference.py` writes these tables from the code's.\n"
 ON_RESUME = {
     "report": "Reported",
+    "tolerate": "Reported; a finished run takes it",
+    "rewrite": "Accepted; a finished run exports anew",
+    "deliver": "Accepted; a finished run copies or uploads anew",
     "refuse": "Refused",
     "accept": "Accepted",
     "rescore": "Accepted; the best step is sought anew",
@@ -98,4 +102,4 @@ def page_of_other_trainers() -> str:
 
 if __name__ == "__main__":
     OTHER_TRAINERS.write_text(page_of_other_trainers(), encoding="utf-8")
-    (ROOT / "docs" / "flags.md").write_text(reference(), encoding="utf-8")
+    FLAGS.write_text(reference(), encoding="utf-8")

@@ -24,6 +24,8 @@ from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
+from dreambooth_tools.utils.devices import release_memory
+
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")  # read when the libraries are imported
@@ -48,11 +50,11 @@ from gpu_check_runs import (
 from gpu_check_speed import prefetched_at_real_shapes, prefetched_job, real_shapes, whole_job
 
 import train_dreambooth_lora as trainer
-from dreambooth_tools.basics.definitions import DTYPES, GIB
-from dreambooth_tools.basics.devices import why_no_gpu
-from dreambooth_tools.basics.errors import is_out_of_device_memory
-from dreambooth_tools.run.paths import checkpoints_in
-from dreambooth_tools.speed.budget import can_limit_memory
+from dreambooth_tools.memory.plan import can_limit_memory
+from dreambooth_tools.training.folder import checkpoints_in
+from dreambooth_tools.utils.basics import DTYPES, GIB
+from dreambooth_tools.utils.devices import why_no_gpu
+from dreambooth_tools.utils.errors import is_out_of_device_memory
 
 PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "xformers")
 THREE_STEPS = (
@@ -232,7 +234,7 @@ def stopped(setting: Setting) -> Result:
 def on_a_full_gpu(setting: Setting) -> Result:
     """Whatever torch, cuBLAS and cuDNN raise on a GPU that is full is taken for running out of memory."""
     x = torch.ones(1, 8, 8, 8, device=device())
-    trainer.release_memory()
+    release_memory()
     ballast = []
     for size in (2**30, 2**25, 2**21):
         while torch.cuda.mem_get_info()[0] > 2 * size:
@@ -244,7 +246,7 @@ def on_a_full_gpu(setting: Setting) -> Result:
     with ThreadPoolExecutor(1) as thread:  # the libraries allocate their handles anew in each thread
         errors = [error for each in work if (error := thread.submit(each).exception())]
     ballast.clear()
-    trainer.release_memory()
+    release_memory()
     words = "; ".join(f"{type(error).__name__}: {str(error).splitlines()[0][:50]}" for error in errors)
     return all(map(is_out_of_device_memory, errors)), words or "nothing failed, as memory spilt over"
 

@@ -19,9 +19,10 @@ from PIL import Image
 from real_shapes import fill_in_main_memory, random_pipeline, weightless_pipeline
 
 import train_dreambooth_lora as trainer
-from dreambooth_tools.basics.definitions import GIB
-from dreambooth_tools.basics.errors import is_out_of_device_memory
-from dreambooth_tools.speed.int8 import layers_to_quantize, quantize_layer
+from dreambooth_tools.memory.int8 import quantize_layer
+from dreambooth_tools.models.quantization import layers_to_quantize
+from dreambooth_tools.utils.basics import GIB
+from dreambooth_tools.utils.errors import is_out_of_device_memory
 
 
 def pipeline_in_main_memory(name: str, in_int8: bool, setting: Setting) -> Any:
@@ -55,7 +56,7 @@ def train_at_real_shapes(name: str, flags: str, setting: Setting) -> trainer.Run
             usual += " --instance_prompt sks --mixed_precision bf16 --center_crop --seed 0"
             # Real weights are read from files, as they are in the parts above. A step does not depend on that.
             loading: Any = {"load_pipeline": lambda *_: pipe, "quantizing_to_int8": lambda *_: nullcontext()}
-            with mock.patch.multiple("dreambooth_tools.loading.pipeline", **loading):
+            with mock.patch.multiple("dreambooth_tools.models.loading", **loading):
                 return train(f"{usual} {flags}", setting)
         except RuntimeError as error:
             if is_out_of_device_memory(error):

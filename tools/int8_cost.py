@@ -22,8 +22,9 @@ from job_steps import in_place_of_the_loop
 from torch import Tensor, nn
 
 import train_dreambooth_lora as trainer
-from dreambooth_tools.basics import patches
-from dreambooth_tools.speed.int8 import layers_to_quantize, quantize_layer
+from dreambooth_tools.memory.int8 import quantize_layer
+from dreambooth_tools.models.quantization import layers_to_quantize
+from dreambooth_tools.utils import patches
 
 OUTLIERS = (1, 16, 64)  # powers of two, which bf16 multiplies by exactly
 

@@ -27,9 +27,8 @@ from simulated_device import METER  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import train_dreambooth_lora as trainer  # noqa: E402
-from dreambooth_tools.basics import patches  # noqa: E402
-from dreambooth_tools.run.signals import SaveOnSignal  # noqa: E402
-from dreambooth_tools.validation.generation import generate_with_lora  # noqa: E402
+from dreambooth_tools.training.steps import SaveOnSignal  # noqa: E402
+from dreambooth_tools.utils import patches  # noqa: E402
 
 
 class Arithmetic(TorchDispatchMode):
@@ -106,7 +105,7 @@ def count_picture(run: trainer.Run, sample: trainer.Sample) -> int:
             return output
 
         with mock.patch.object(denoiser, "forward", counted):
-            list(generate_with_lora(run.model, run.cache, sample, seeds=[0]))
+            run.sampler.draw_batch(sample, seeds=[0], first=0)
     return work.total + calls[0] * (len(calls) - 1)
 
 

@@ -7,9 +7,8 @@ from typing import Any
 from unittest import mock
 
 import train_dreambooth_lora as trainer
-from dreambooth_tools.run import steps
-from dreambooth_tools.run.passes import StepKind, kind_of, load_passes
-from dreambooth_tools.run.signals import SaveOnSignal
+from dreambooth_tools.training.passes import StepKind, kind_of, load_passes, own_batches
+from dreambooth_tools.training.steps import SaveOnSignal, StepLog, prepare_model
 
 Step = Callable[[], object]
 
@@ -20,12 +19,12 @@ class Measured(Exception):  # noqa: N818
 
 def kinds_of_steps(run: trainer.Run, signals: SaveOnSignal) -> tuple[list[StepKind], dict[StepKind, Step]]:
     """The kind of each step of a run without accumulation, and for each kind a function that trains one such step."""
-    model = steps.prepare_model(run)
-    batches = list(run.dataset.remaining_batches(run.progress, run.plan, run.accelerator))
+    model = prepare_model(run)
+    batches = list(own_batches(run))
     kinds = [kind_of(batch, run) for batch in batches]
 
     def step(batch: list[trainer.Example]) -> object:
-        return trainer.train_step(run, model, load_passes(run, [batch]), steps.StepLog(run, signals, is_scored=False))
+        return trainer.train_step(run, model, load_passes(run, [batch]), StepLog(run, signals, is_scored=False))
 
     return kinds, {kind: partial(step, batch) for kind, batch in zip(kinds, batches, strict=True)}
 

@@ -1,1 +1,3 @@
-"""Encoded prompts and crops, kept in main memory and on disk."""
+"""Encoded prompts and crops, in main memory and on disk."""
+
+from dreambooth_tools.cache.encoded import Cache, LoadedImages, fill_cache, find_workload

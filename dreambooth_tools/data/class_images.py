@@ -5,13 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dreambooth_tools.basics.archives import is_zip
-from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.files import read_png_text
-from dreambooth_tools.basics.notes import counted, note
-from dreambooth_tools.data import captions
-from dreambooth_tools.data.caption_texts import interpret_captions
+from dreambooth_tools.data.captions import FileIndex, add_listed_captions, match_by_stem, metadata_files, read_captions
 from dreambooth_tools.data.images import Photo, measure
 from dreambooth_tools.data.inventory import mask_role, stem_key
 from dreambooth_tools.data.listing import (
@@ -22,56 +16,46 @@ from dreambooth_tools.data.listing import (
     leave_out,
     list_files,
 )
+from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.data.subjects import Subject, trigger_words_in
-from dreambooth_tools.data.tags import captions_of, with_captions, with_subject
-from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.rules import NO_GENERATED_CLASS_IMAGES, generates_class_images, together_with, without
+from dreambooth_tools.data.tags import captions_of, interpret_captions, with_captions, with_subject
+from dreambooth_tools.utils.console import counted, note
+from dreambooth_tools.utils.errors import UserError
+from dreambooth_tools.utils.files import is_zip, read_png_text
 
 
-def add_flags(parser: Parser) -> None:
-    add = parser.section("Keeping the class", idle=NO_GENERATED_CLASS_IMAGES)
-    add("--reuse_class_images", bool, None, "Also use those that were generated for another prompt, base or size.")
-    add(
-        "--generate_class_images",
-        bool,
-        True,
-        "Generate those that are missing. If not, all that are there are used.",
-        idle=without("with_prior_preservation") | together_with("reg_data_dir"),
-    )
-
-
-def class_image_settings(prompt: str, args: Args) -> dict[str, Any]:
+def class_image_settings(prompt: str, options: DataOptions) -> dict[str, Any]:
     """What a class image of this run is generated with, as its PNG records it."""
     return {
         "prompt": prompt,
-        "base": getattr(args, "generator_key", None),
-        "height": args.resolution,
-        "width": args.resolution,
-        "steps": args.class_inference_steps,
-        "guidance_scale": args.class_guidance_scale,
+        "base": options.generator_key,
+        "height": options.resolution,
+        "width": options.resolution,
+        "steps": options.class_inference_steps,
+        "guidance_scale": options.class_guidance_scale,
     }
 
 
-def is_of_this_run(picture: Path, its_class: Subject, args: Args) -> bool:
+def is_of_this_run(picture: Path, its_class: Subject, options: DataOptions) -> bool:
     """For a picture that this trainer has made. The user's own always serve."""
     text = read_png_text(picture)
-    if args.reuse_class_images or not generates_class_images(args):
+    if options.reuse_class_images or not options.generates_class_images:
         return "lora_scale" in text
-    return all(text.get(key) == str(value) for key, value in class_image_settings(its_class.prompt, args).items())
+    return all(text.get(key) == str(value) for key, value in class_image_settings(its_class.prompt, options).items())
 
 
-def class_files(its_class: Subject, args: Args) -> tuple[list[Path], list[Path]]:
+def class_files(its_class: Subject, options: DataOptions) -> tuple[list[Path], list[Path]]:
     """All of a class's files, and its images: up to the number asked for, or all where none are generated."""
-    files = list_files(its_class.root, its_class.flag, args) if its_class.root.exists() else []
+    files = list_files(its_class.root, its_class.flag, options) if its_class.root.exists() else []
     images = images_in(files)
-    beyond = [path for path in images if is_beyond_search(path, its_class.root, args)]
-    images = leave_out(images, beyond, f"by --photo_search {args.photo_search}")
+    beyond = [path for path in images if is_beyond_search(path, its_class.root, options)]
+    images = leave_out(images, beyond, f"by --photo_search {options.photo_search}")
     stems = set(map(stem_key, images))
     masks = [path for path in images if (role := mask_role(path, stems)) and role.kind != "photo"]
     images = leave_out(images, masks, "named like a class image's mask")
-    unfit = [path for path in images if is_our_picture(path) and not is_of_this_run(path, its_class, args)]
+    unfit = [path for path in images if is_our_picture(path) and not is_of_this_run(path, its_class, options)]
     images = leave_out(images, unfit, "generated for another class prompt, base, size or way of sampling")
-    return files, images[: args.num_class_images] if generates_class_images(args) else images
+    return files, images[: options.num_class_images] if options.generates_class_images else images
 
 
 def without_triggers(photos: list[Photo], subjects: Sequence[Subject]) -> list[Photo]:
@@ -87,19 +71,19 @@ def without_triggers(photos: list[Photo], subjects: Sequence[Subject]) -> list[P
     return [changed.get(photo, photo) for photo in photos]
 
 
-def find_class_photos(its_class: Subject, subjects: Sequence[Subject], args: Args) -> list[Photo]:
+def find_class_photos(its_class: Subject, subjects: Sequence[Subject], options: DataOptions) -> list[Photo]:
     """A class's images that exist, checked, each with its caption."""
-    files, images = class_files(its_class, args)
-    if not (images or generates_class_images(args)):
+    files, images = class_files(its_class, options)
+    if not (images or options.generates_class_images):
         raise UserError(f"{its_class.folder} holds no images, and none are generated into {its_class.flag}. Add some.")
-    index = captions.FileIndex(files)
+    index = FileIndex(files)
     listed: dict[Path, str] = {}
-    for source in captions.metadata_files(files, args):
-        captions.add_listed_captions(listed, source, index, args)
-    texts = captions.read_captions(images, index, captions.match_by_stem(listed, images), its_class.root, args)
-    photos = interpret_captions([Photo(str(path), text) for path, text in texts.items()], [its_class], args)
+    for source in metadata_files(files, options):
+        add_listed_captions(listed, source, index, options)
+    texts = read_captions(images, index, match_by_stem(listed, images), its_class.root, options)
+    photos = interpret_captions([Photo(str(path), text) for path, text in texts.items()], [its_class], options)
     photos = without_triggers([with_subject(photo, its_class) for photo in photos], subjects)
-    return measure(photos, args.background)
+    return measure(photos, options.background)
 
 
 def number_of(path: Path) -> int:
@@ -115,11 +99,11 @@ def first_free_number(folder: Path) -> int:
     return max(used) + 1
 
 
-def free_names(its_class: Subject, count: int, args: Args) -> list[Path]:
+def free_names(its_class: Subject, count: int, options: DataOptions) -> list[Path]:
     """For the class images that are still to be generated."""
     first = first_free_number(its_class.root)
     paths = [its_class.root / f"class-{number:05d}.png" for number in range(first, first + count)]
-    if paths and (is_zip(its_class.folder) or deciding_flag(paths[0], its_class.root, args) == "exclude"):
+    if paths and (is_zip(its_class.folder) or deciding_flag(paths[0], its_class.root, options) == "exclude"):
         problem = f"{its_class.flag} {its_class.folder} lacks {count} images, and is a ZIP or under --exclude"
         raise UserError(f"{problem}. Give a folder for them, or add --no_generate_class_images.")
     return paths

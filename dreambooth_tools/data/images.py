@@ -14,13 +14,11 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageCms, ImageColor, ImageFilter, ImageOps
 
-from dreambooth_tools.basics.console import progress_bar
-from dreambooth_tools.basics.definitions import Size
-from dreambooth_tools.basics.errors import UserError, blame, require
-from dreambooth_tools.basics.files import read_start, sha256
-from dreambooth_tools.basics.notes import counted, note
-from dreambooth_tools.basics.sequences import threaded_map, unique
 from dreambooth_tools.data.subjects import Subject
+from dreambooth_tools.utils.basics import Size, threaded_map, unique
+from dreambooth_tools.utils.console import counted, note, progress_bar
+from dreambooth_tools.utils.errors import UserError, as_user_error, require
+from dreambooth_tools.utils.files import read_start, sha256
 
 MAX_PIXELS = 250_000_000  # above the 200 million of the largest phone sensors
 HEIC_SUFFIXES = {".heic", ".heif", ".hif"}
@@ -77,7 +75,7 @@ def is_image(path: Path) -> bool:
 def decode(photo: Photo, side: int) -> tuple[Image.Image, Size]:
     """The upright image, shrunk cheaply while its short side stays above `side`, and its full size."""
     Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS takes its place
-    with blame(f"Cannot decode {photo.name}", "Replace the image or remove it."), open_image(photo) as file:
+    with as_user_error(f"Cannot decode {photo.name}", "Replace the image or remove it."), open_image(photo) as file:
         if file.width * file.height > MAX_PIXELS:
             raise UserError(f"{photo.name} has over {MAX_PIXELS // 10**6} million pixels. Save a smaller copy.")
         short, long = sorted(file.size)

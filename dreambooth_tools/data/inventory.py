@@ -6,20 +6,44 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from dreambooth_tools.basics.definitions import MIB, Args
-from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.files import path_key, read_start, read_text
-from dreambooth_tools.basics.notes import counted, note
-from dreambooth_tools.data import captions, listing, pair_names
-from dreambooth_tools.data.caption_texts import is_generation_record
+from dreambooth_tools.data.captions import (
+    MAX_CAPTION_BYTES,
+    NO_COLUMN,
+    FileIndex,
+    add_listed_captions,
+    match_by_stem,
+    metadata_files,
+    read_captions,
+    read_keyed_captions,
+    sidecars_of,
+    texts_of,
+)
 from dreambooth_tools.data.images import Photo, likeness_to_a_mask
-from dreambooth_tools.data.layouts import COUNTED_FOLDER
-from dreambooth_tools.data.listing import deciding_flag, doubt, images_in
+from dreambooth_tools.data.listing import (
+    COUNTED_FOLDER,
+    all_files,
+    deciding_flag,
+    doubt,
+    folders_in_use,
+    images_in,
+    is_beyond_search,
+    is_from_a_run,
+    is_our_picture,
+    is_sheet,
+)
+from dreambooth_tools.data.options import KEEP_FLAG, DataOptions
+from dreambooth_tools.data.pair_names import check_twins, in_order_of_pairs, match_pairs
 from dreambooth_tools.data.subjects import Subject, mentions, words_of
+from dreambooth_tools.data.tags import is_generation_record
+from dreambooth_tools.utils.basics import MIB
+from dreambooth_tools.utils.console import counted, note
+from dreambooth_tools.utils.errors import UserError
+from dreambooth_tools.utils.files import path_key, read_start, read_text
 
 
 class Role(NamedTuple):
@@ -66,7 +90,7 @@ def mask_role(path: Path, stems: set[str]) -> Role | None:
 def words_in(path: Path) -> str:
     """A file's text, unless that is a program's settings, a checksum or a row of numbers."""
     with suppress(UserError):
-        text = read_text(path, captions.MAX_CAPTION_BYTES).strip()
+        text = read_text(path, MAX_CAPTION_BYTES).strip()
         is_settings = re.match(r'<|{\s*"|\[(?!trigger)', text) or re.search(r"(?m)^\s*[\w.-]+\s*=", text)
         if re.search(r"[^\W\d]", text) and not (is_settings or re.match("[0-9a-f]{32}", text)):
             return text
@@ -76,29 +100,27 @@ def words_in(path: Path) -> str:
 class Inventory:
     """The files of a subject's folder. `subjects` are those that a caption may name, if not that one."""
 
-    def __init__(self, subject: Subject, args: Args, subjects: Sequence[Subject] = ()) -> None:
+    def __init__(self, subject: Subject, options: DataOptions, subjects: Sequence[Subject] = ()) -> None:
         self.is_held_out = subject.flag == "--validation_data_dir"
         if self.is_held_out:
-            args = Args(
-                **vars(args) | {"caption_column": None, "photo_search": "auto", "uncaptioned_photos": "prompt"}
-            )
-        self.args = args
+            options = replace(options, caption_column=None, photo_search="auto", uncaptioned_photos="prompt")
+        self.options = options
         self.flag = subject.flag
         self.folder = subject.root
         self.subjects = subjects or [subject]
-        everything = listing.all_files(self.folder, self.flag, listing.folders_in_use(args))
-        self.flags = {path: deciding_flag(path, self.folder, args) for path in everything}
+        everything = all_files(self.folder, self.flag, folders_in_use(options))
+        self.flags = {path: deciding_flag(path, self.folder, options) for path in everything}
         self.pictures = images_in(everything)
         if not self.pictures:
             formats = "JPEG, PNG, WebP, AVIF, TIFF, BMP or HEIC"
             raise UserError(f"{self.flag} {subject.folder} holds no images. Put {formats} files in it.")
         self.files = [path for path in everything if self.flags[path] != "exclude"]
-        has_sidecars = args.photo_search == "auto" or not subject.metadata_file
-        self.index = captions.FileIndex(self.files if has_sidecars else [])
+        has_sidecars = options.photo_search == "auto" or not subject.metadata_file
+        self.index = FileIndex(self.files if has_sidecars else [])
         self.stems = {stem_key(path) for path in self.pictures}
         self.has_train_split = self.flag == "--dataset_name" and any(map(self.is_in_train_split, self.pictures))
-        self.endings = None if self.is_held_out and args.validation_reference_dir else args.pair_endings
-        self.pairs = pair_names.match_pairs(images_in(self.files), self.endings) if self.endings else {}
+        self.endings = None if self.is_held_out and options.validation_reference_dir else options.pair_endings
+        self.pairs = match_pairs(images_in(self.files), self.endings) if self.endings else {}
         self.references = {path for paths in self.pairs.values() for path in paths}
         self.read_metadata(subject)
         self.read_structure()
@@ -109,7 +131,7 @@ class Inventory:
         return path.relative_to(self.folder).parent.parts
 
     def has_caption_file(self, path: Path) -> bool:
-        return path in self.listed or any(map(self.index.find, captions.sidecars_of(path, self.args)))
+        return path in self.listed or any(map(self.index.find, sidecars_of(path, self.options)))
 
     def is_in_train_split(self, path: Path) -> bool:
         return "train" in self.folders_of(path)
@@ -117,20 +139,20 @@ class Inventory:
     def read_metadata(self, subject: Subject) -> None:
         """A table in a side folder need not be readable, since it may be another program's."""
         self.listed: dict[Path, str] = {}
-        self.metadata = captions.metadata_files(self.files, self.args)
+        self.metadata = metadata_files(self.files, self.options)
         for source in self.metadata:
             try:
-                captions.add_listed_captions(self.listed, source, self.index, self.args)
+                add_listed_captions(self.listed, source, self.index, self.options)
             except UserError:
                 if not (self.side_purpose(source) or self.lies_in(source, OUTPUT_FOLDERS)):
                     raise
-        self.listed = captions.match_by_stem(self.listed, self.pictures)
+        self.listed = match_by_stem(self.listed, self.pictures)
         if subject.metadata_file:
-            self.listed |= captions.read_keyed_captions(Path(subject.metadata_file), self.pictures)
+            self.listed |= read_keyed_captions(Path(subject.metadata_file), self.pictures)
         self.texts = dict.fromkeys(self.pictures, "")
         for path in self.pictures:
             with suppress(UserError):  # it is read again, and refused, if the picture is a photo
-                self.texts[path] = " ".join(captions.texts_of(path, self.index, self.listed, self.args)[:1])
+                self.texts[path] = " ".join(texts_of(path, self.index, self.listed, self.options)[:1])
 
     def read_structure(self) -> None:
         self.captioned_folders = {path.parent for path in self.pictures if self.texts[path] or path in self.listed}
@@ -157,11 +179,11 @@ class Inventory:
             return PHOTO
         if self.has_train_split and not self.is_in_train_split(path):
             return Role("left out", "outside the data set's train split")
-        if listing.is_beyond_search(path, self.folder, self.args):
-            return Role("left out", f"by --photo_search {self.args.photo_search}")
-        if self.args.uncaptioned_photos == "skip" and not self.has_caption_file(path):
+        if is_beyond_search(path, self.folder, self.options):
+            return Role("left out", f"by --photo_search {self.options.photo_search}")
+        if self.options.uncaptioned_photos == "skip" and not self.has_caption_file(path):
             return Role("left out", "without a caption, by --uncaptioned_photos skip")
-        return None if self.args.photo_search == "auto" else PHOTO
+        return None if self.options.photo_search == "auto" else PHOTO
 
     def by_trigger(self, path: Path) -> Role | None:
         """A generator's record of a sample has the trigger too, and is no caption by the user."""
@@ -170,8 +192,8 @@ class Inventory:
         return PHOTO if is_named and not is_generation_record(text) else None
 
     def by_content(self, path: Path) -> Role | None:
-        is_ours = listing.is_sheet if self.args.keep_doubtful_pictures else listing.is_our_picture
-        if listing.is_from_a_run(path, self.folder, self.flag) or is_ours(path):
+        is_ours = is_sheet if self.options.keep_doubtful_pictures else is_our_picture
+        if is_from_a_run(path, self.folder, self.flag) or is_ours(path):
             return Role("left out", "made by this trainer")
         return mask_role(path, self.stems)
 
@@ -186,7 +208,7 @@ class Inventory:
         if self.texts[path] or path in self.listed:
             return None
         is_unlisted = path.parent not in self.captioned_folders and self.metadata_folders.intersection(path.parents)
-        if is_unlisted and not self.args.keep_doubtful_pictures:
+        if is_unlisted and not self.options.keep_doubtful_pictures:
             return Role("left out", "in a folder of which the metadata lists none")
         if self.flag == "--dataset_name" and not self.listed.keys().isdisjoint(self.texts):  # as in `datasets`
             return Role("left out", "not in the data set's metadata")
@@ -196,12 +218,12 @@ class Inventory:
 
     def by_name(self, path: Path) -> Role | None:
         purpose = self.side_purpose(path)
-        if purpose == CLASS_IMAGES and self.args.keep_doubtful_pictures:
+        if purpose == CLASS_IMAGES and self.options.keep_doubtful_pictures:
             return Role("left out", f"named like {purpose}")
         return self.unless_captioned(path, f"named like {purpose}") if purpose else None
 
     def by_name_of_outputs(self, path: Path) -> Role | None:
-        if self.args.keep_doubtful_pictures or not self.lies_in(path, OUTPUT_FOLDERS):
+        if self.options.keep_doubtful_pictures or not self.lies_in(path, OUTPUT_FOLDERS):
             return None
         return self.unless_captioned(path, "in a folder named like another program's samples")
 
@@ -237,7 +259,7 @@ class Inventory:
     def role_of_other_file(self, path: Path) -> Role:
         if self.flags[path] == "exclude":
             return EXCLUDED
-        is_caption = path in self.metadata or path.suffix.lower() in captions.caption_suffixes(self.args)
+        is_caption = path in self.metadata or path.suffix.lower() in self.options.caption_suffixes
         return Role("caption") if is_caption else Role("other")
 
     # What follows from the roles
@@ -251,11 +273,11 @@ class Inventory:
             groups.setdefault(role, []).append(path)
         for role, paths in groups.items():
             if role.question:
-                doubt(self.args, role.reason, paths, role.question, "train on such pictures as photos")
+                doubt(self.options, role.reason, paths, role.question, "train on such pictures as photos")
             elif role.reason:
                 noun = "picture" if images_in(paths) == paths else "file"
                 note(f"left out: {counted(paths, noun)}, {role.reason}", paths)
-        if self.named and self.args.photo_search == "auto":
+        if self.named and self.options.photo_search == "auto":
             note(
                 "assumed: a folder's name gives no prompt and no repeats, as under --train_data_dir",
                 sorted(self.named),
@@ -263,14 +285,14 @@ class Inventory:
 
     def check_other_files(self, texts: dict[Path, str]) -> None:
         """Stop at a photo or a caption that would be lost. The files of a folder that is left out go with it."""
-        args = self.args
+        options = self.options
         unused = {path.parent for path in self.having("left out")} - {path.parent for path in texts} - {self.folder}
         others = [path for path in self.having("other") if path.parent not in unused]
         raw = [path for path in others if path.suffix.lower() in UNREAD_PHOTO_SUFFIXES]
         stems = "\n".join(path.stem for path in self.pictures)
         unread = [path for path in raw if not mentions(stems, path.stem)]  # IMG_1-Edit.jpg was made of IMG_1.NEF
         if unread:
-            doubt(args, "These photos cannot be read", unread, "Save each as JPEG or PNG", "train without them")
+            doubt(options, "These photos cannot be read", unread, "Save each as JPEG or PNG", "train without them")
         if others:
             note(f"left out: {counted(others, 'file')}, neither image nor caption", others)
 
@@ -279,15 +301,15 @@ class Inventory:
         unread = [path for path in others if path not in raw and stem_key(path) in names and words_in(path)]
         if unread:
             remedy = f"Add --caption_extension {unread[0].suffix}"
-            doubt(args, "These look like captions, and would go unused", unread, remedy, "train without them")
+            doubt(options, "These look like captions, and would go unused", unread, remedy, "train without them")
 
-        owned = {path_key(path) for picture in self.pictures for path in captions.sidecars_of(picture, args)}
+        owned = {path_key(path) for picture in self.pictures for path in sidecars_of(picture, options)}
         strays = [path for path in self.having("caption") if path not in self.metadata and path.parent not in unused]
         strays = [path for path in strays if path_key(path) not in owned]
         lost = self.lost_captions(strays, uncaptioned) if uncaptioned else []
         if lost:
             problem = "Some photos have no caption, and these captions match no photo"
-            doubt(args, problem, lost, "Name each like its photo, and put it beside that", "train without them")
+            doubt(options, problem, lost, "Name each like its photo, and put it beside that", "train without them")
         elif strays:
             note(f"left out: {counted(strays, 'text file')}, which no photo is named like", strays)
 
@@ -310,25 +332,25 @@ class Inventory:
 
     def photos(self) -> list[Photo]:
         """The photos with their texts, masks and references, once nothing is left in doubt."""
-        args = self.args
+        options = self.options
         self.report_roles()
         paths = self.having("photo")
         if not paths:
-            remedy = f"Put photos in it, or add {listing.KEEP_FLAG} to train on generated pictures."
+            remedy = f"Put photos in it, or add {KEEP_FLAG} to train on generated pictures."
             problem = "holds only masks, excluded files, or pictures that this trainer made"
-            if args.photo_search != "auto" or args.uncaptioned_photos == "skip":
+            if options.photo_search != "auto" or options.uncaptioned_photos == "skip":
                 problem = f"holds only pictures that are left out ({self.roles[self.pictures[0]].reason})"
                 remedy = "Check the folder, and --caption_extension."
             raise UserError(f"{self.flag} {self.folder} {problem}. {remedy}")
         if self.endings:
-            paths = pair_names.in_order_of_pairs(paths, self.pairs, self.endings)
-        texts = captions.read_captions(paths, self.index, self.listed, self.folder, args)
-        if not args.pair_endings:
-            pair_names.check_twins(texts, self.folder, args)
+            paths = in_order_of_pairs(paths, self.pairs, self.endings)
+        texts = read_captions(paths, self.index, self.listed, self.folder, options)
+        if not options.pair_endings:
+            check_twins(texts, self.folder, options)
         self.check_other_files(texts)
-        is_expected = args.caption_column not in (None, captions.NO_COLUMN) and not args.caption_missing
+        is_expected = options.caption_column not in (None, NO_COLUMN) and not options.caption_missing
         if is_expected and not self.having("caption"):
-            problem = f"--caption_column {args.caption_column} finds no metadata.jsonl or metadata.csv"
+            problem = f"--caption_column {options.caption_column} finds no metadata.jsonl or metadata.csv"
             remedy = "Give the file of captions that name, or remove the flag to train without captions."
             raise UserError(f"{problem} in {self.folder}. {remedy}")
 

@@ -1,42 +1,196 @@
-"""Finding the files below a folder, and the flags that settle a doubt about any of them."""
+"""The subjects that the options list, the files below their folders, and the flags that settle a doubt about one."""
 
 import glob
 import os
+import re
 import shlex
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from dreambooth_tools.basics import manifest
-from dreambooth_tools.basics.archives import as_folder, as_shown, is_hidden
-from dreambooth_tools.basics.console import format_first_few
-from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.earlier_releases import PICTURE_MARK, SHEET_MARK, is_generated_picture
-from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.files import matches_pattern, read_png_text
-from dreambooth_tools.basics.notes import counted, note
 from dreambooth_tools.data.images import is_image
-from dreambooth_tools.data.layouts import concept_folders
-from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.types import path_pattern
+from dreambooth_tools.data.options import KEEP_FLAG, PICTURE_FLAGS, PLAIN_SUFFIXES, DataOptions
+from dreambooth_tools.data.subjects import Subject, mentions
+from dreambooth_tools.utils import manifest
+from dreambooth_tools.utils.console import as_shown, counted, format_first_few, note
+from dreambooth_tools.utils.errors import UserError, as_user_error
+from dreambooth_tools.utils.files import as_folder, is_hidden, is_valid_text, is_zip, matches_pattern, read_png_text
+from dreambooth_tools.utils.flags import IMAGE_SIDE, path_text, up_to
+from dreambooth_tools.utils.manifest import PICTURE_MARK, SHEET_MARK, is_generated_picture
+from dreambooth_tools.utils.parser import Parser, flag_name, parse_json, parse_pairs, read_tree
 
-KEEP_FLAG = "--keep_doubtful_pictures"
-PLAIN_SUFFIXES = {"top": {".jpg", ".jpeg", ".png", ".webp", ".bmp"}, "all": {".jpg", ".jpeg", ".png", ".webp"}}
-PICTURE_FLAGS = ["instance_data_dir", "train_data_dir", "dataset_name", "validation_data_dir", "mask_dir"]
-PICTURE_FLAGS += ["class_data_dir", "reg_data_dir", "reference_dir", "validation_reference_dir"]
+CONCEPT_KEYS = ("instance_prompt", "instance_data_dir", "class_prompt", "class_data_dir", "repeats")
+RARER_KEYS = ("trigger", "resolution", "reference_dir", "mask_dir", "metadata_file")
+COUNTED_FOLDER = re.compile(r"(\d{1,4})_(.*\S.*)")  # sd-scripts' "<repeats>_<prompt>"
 
 
-def add_flags(parser: Parser) -> None:
-    add = parser.section("Photos and captions")
-    patterns = {"type": path_pattern, "metavar": "PATTERN"}
-    add("--include", list, None, "Take these files or folders for photos, whatever they look like.", **patterns)
-    add("--exclude", list, None, "Leave out these files or folders, as in rejected or '*_depth.png'.", **patterns)
-    add(
-        "--photo_search",
-        ["auto", *PLAIN_SUFFIXES],
-        "auto",
-        "top takes every picture directly in a folder, and all those below it too, each with one caption file.",
+def concept_parser() -> Parser:
+    """Reads one entry of --concepts_list."""
+    parser = Parser()
+    add = parser.section("Concept")
+    add("--instance_prompt", str, None, "")
+    add("--instance_data_dir", path_text, None, "")
+    add("--class_prompt", str, None, "")
+    add("--class_data_dir", path_text, None, "")
+    add("--repeats", up_to(10_000), 1, "")
+    add("--trigger", str, None, "")
+    add("--resolution", IMAGE_SIDE, None, "")
+    add("--reference_dir", list, None, "", type=path_text)
+    add("--mask_dir", path_text, None, "")
+    add("--metadata_file", path_text, None, "")
+    return parser
+
+
+def parse_concept(entry: Iterable[tuple[Any, Any]], where: str, options: DataOptions) -> Subject:
+    """One entry as a subject. The class flags serve one that names no class of its own."""
+    pairs = [(flag_name(key), value) for key, value in entry]
+    for key, _ in pairs:
+        if key not in CONCEPT_KEYS + RARER_KEYS:
+            raise UserError(f"{where}, has the key {key}. Use only {', '.join(CONCEPT_KEYS + RARER_KEYS)}.")
+    values: dict[str, Any] = {
+        "class_prompt": options.class_prompt,
+        "class_data_dir": options.class_data_dir,
+        "repeats": 1,
+    }
+    values |= parse_pairs(concept_parser(), [(key, value) for key, value in pairs if value != ""], where)
+
+    needed = ["instance_data_dir"]
+    if values["class_data_dir"] and options.generates_class_images:
+        needed.append("class_prompt")
+    for key in needed:
+        if not (values.get(key) or "").strip():
+            raise UserError(f"{where}, has no {key}. Add it.")
+
+    prompt = " ".join(values.get("instance_prompt", "").split())
+    class_prompt = values["class_prompt"] and " ".join(values["class_prompt"].split())
+    classes: tuple[Subject, ...] = ()
+    if values["class_data_dir"]:
+        classes = (Subject(class_prompt or "", values["class_data_dir"], "--class_data_dir"),)
+    return Subject(
+        prompt,
+        values["instance_data_dir"],
+        "instance_data_dir",
+        values["repeats"],
+        class_prompt,
+        classes,
+        given_trigger=values.get("trigger"),
+        resolution=values.get("resolution"),
+        reference_dirs=tuple(values.get("reference_dir", ())),
+        mask_dir=values.get("mask_dir"),
+        metadata_file=values.get("metadata_file"),
     )
-    add(KEEP_FLAG, bool, False, "Train on pictures that look like samples or by-products, or that would be refused.")
+
+
+def is_inline(concepts_list: str) -> bool:
+    """Whether --concepts_list holds the list, and not the name of its file."""
+    return bool(re.match(r"\s*\[\s*{", concepts_list))
+
+
+def read_concepts(options: DataOptions) -> list[Subject]:
+    """The subjects of --concepts_list."""
+    path = options.concepts_list or ""
+    if is_inline(path):
+        with as_user_error("Cannot parse --concepts_list", "Write a JSON list of objects, or name a file."):
+            entries = parse_json(path)
+        path = "(as given)"
+    else:
+        yaml_form = "a '- instance_prompt: ...' per subject"
+        entries = read_tree(Path(path), "--concepts_list", "a JSON list of objects", yaml_form)
+    if isinstance(entries, tuple):  # one subject, without the list around it
+        entries = [entries]
+    if not entries or not isinstance(entries, list) or not all(isinstance(entry, tuple) for entry in entries):
+        raise UserError(f"--concepts_list {path} is not a list of subjects. Give each {', '.join(CONCEPT_KEYS)}.")
+    subjects = []
+    for index, entry in enumerate(entries, start=1):
+        subjects.append(parse_concept(entry, f"--concepts_list {path}, subject {index}", options))
+    return subjects
+
+
+def concept_folders(options: DataOptions) -> list[str]:
+    """The folders that --concepts_list names, while it can be read."""
+    folders: list[str] = []
+    with suppress(UserError):
+        for subject in read_concepts(options) if options.concepts_list else []:
+            folders += filter(None, [subject.folder, *subject.reference_dirs, subject.mask_dir])
+            folders += [its_class.folder for its_class in subject.classes]
+    return folders
+
+
+def read_counted_folders(root: str, flag: str, options: DataOptions) -> list[Subject]:
+    """The subjects or classes of sd-scripts' layout, in which a folder is named by its repeats and its prompt."""
+    with as_user_error(f"Cannot list {flag} {root}", "Check the path."):
+        place = as_folder(root)
+        is_one_subjects_zip = is_zip(root) and place.name != Path(root).name and COUNTED_FOLDER.fullmatch(place.name)
+        folders = [place] if is_one_subjects_zip else [path for path in sorted(place.iterdir()) if path.is_dir()]
+    subjects = []
+    for folder in folders:
+        match = COUNTED_FOLDER.fullmatch(folder.name)
+        is_excluded = any(matches_pattern(folder, pattern) for pattern in options.exclude or [])
+        if not match or int(match[1]) == 0 or is_excluded:
+            continue
+        if not is_valid_text(folder.name):
+            raise UserError(f"The name of {folder} is not valid text, and so is no prompt. Rename it.")
+        prompt = unicodedata.normalize("NFC", match[2].strip())
+        subjects.append(Subject(prompt, str(folder), flag, repeats=int(match[1])))
+    if not subjects:
+        deeper = sorted({str(path.parent) for path in Path(root).glob("*/[0-9]*_*/")})
+        plain_flag = "--class_data_dir" if flag == "--reg_data_dir" else "--instance_data_dir"
+        remedy = f"Give it {' or '.join(deeper)}" if deeper else f"Give a plain folder of images to {plain_flag}"
+        raise UserError(f"{flag} {root} holds no folder named like '10_ohwx dog'. {remedy}.")
+    return subjects
+
+
+def with_reg_folders(subjects: list[Subject], folder: str, options: DataOptions) -> list[Subject]:
+    """Give each subject the classes that its prompt names, or else those that no prompt names."""
+    classes = read_counted_folders(folder, "--reg_data_dir", options)
+    unnamed = [each for each in classes if not any(mentions(subject.prompt, each.trigger) for subject in subjects)]
+    result = []
+    for subject in subjects:
+        own = [each for each in classes if mentions(subject.prompt, each.trigger)] or unnamed
+        class_prompt = subject.class_prompt or (own[0].prompt if own else None)
+        if options.alternate_class_images:  # then they belong to no photo
+            own = classes
+        result.append(replace(subject, classes=tuple(own), class_prompt=class_prompt))
+    return result
+
+
+def with_given_trigger(subject: Subject, trigger: str | None) -> Subject:
+    """The prompt is the caption of the photos that have none, and so gets the trigger as a caption would."""
+    trigger = " ".join((subject.given_trigger or trigger or "").split())
+    if not trigger:
+        return subject
+    subject = replace(subject, given_trigger=trigger)
+    prompt = subject.with_trigger(subject.prompt)
+    return replace(subject, prompt=prompt if subject.is_named_in(prompt) else f"{trigger}, {prompt}".strip(", "))
+
+
+def find_subjects(options: DataOptions) -> list[Subject]:
+    """What the run learns, however the options say it."""
+    if options.concepts_list:
+        subjects = read_concepts(options)
+    else:
+        if options.train_data_dir:
+            subjects = read_counted_folders(options.train_data_dir, "--train_data_dir", options)
+        elif options.dataset_name:
+            subjects = [Subject(options.instance_prompt or "", options.dataset_name, "--dataset_name")]
+        else:
+            subjects = [Subject(options.instance_prompt or "", options.instance_data_dir or "", "--instance_data_dir")]
+        classes = (Subject(options.class_prompt or "", options.class_data_dir or "", "--class_data_dir"),)
+        subjects = [replace(subject, class_prompt=options.class_prompt, classes=classes) for subject in subjects]
+    if options.trigger and len({subject.prompt for subject in subjects}) > 1:
+        raise UserError("--trigger is for one subject. Give each subject its own trigger in --concepts_list.")
+    subjects = [with_given_trigger(subject, options.trigger) for subject in subjects]
+    if options.reg_data_dir:
+        return with_reg_folders(subjects, options.reg_data_dir, options)
+    if options.with_prior_preservation:
+        return subjects
+    return [replace(subject, classes=()) for subject in subjects]
+
+
+# ---- The files below a folder
 
 
 def images_in(files: Iterable[Path]) -> list[Path]:
@@ -65,11 +219,11 @@ def is_from_a_run(path: Path, folder: Path, flag: str) -> bool:
     return (is_sample or is_class_image) and is_generated_picture(path)
 
 
-def folders_in_use(args: Args) -> list[str]:
+def folders_in_use(options: DataOptions) -> list[str]:
     """The folders that the options name. One that lies below another is no part of that one."""
-    folders = concept_folders(args)
+    folders = concept_folders(options)
     for flag in (*PICTURE_FLAGS, "output_dir", "disk_cache_dir"):
-        named = getattr(args, flag, None) or []
+        named = getattr(options, flag) or []
         folders += [named] if isinstance(named, str) else named
     return folders
 
@@ -92,9 +246,9 @@ def all_files(folder: Path, flag: str, left_out: Sequence[str]) -> list[Path]:
     return sorted(files, key=lambda path: path.parts)
 
 
-def deciding_flag(path: Path, folder: Path, args: Args) -> str | None:
+def deciding_flag(path: Path, folder: Path, options: DataOptions) -> str | None:
     """Which of --include and --exclude decides on a file: the one nearest to it, and then the one without a *."""
-    patterns = [(flag, pattern) for flag in ("exclude", "include") for pattern in getattr(args, flag) or []]
+    patterns = [(flag, pattern) for flag in ("exclude", "include") for pattern in getattr(options, flag) or []]
     for place in (path, *path.parents[: len(path.relative_to(folder).parts)]) if patterns else ():
         found = [("*" in pattern, flag) for flag, pattern in patterns if matches_pattern(place, pattern)]
         if found:
@@ -102,18 +256,22 @@ def deciding_flag(path: Path, folder: Path, args: Args) -> str | None:
     return None
 
 
-def is_beyond_search(path: Path, folder: Path, args: Args) -> bool:
+def is_beyond_search(path: Path, folder: Path, options: DataOptions) -> bool:
     """Whether --photo_search top or all passes a picture over, for its place or its format."""
-    if args.photo_search == "auto":
+    if options.photo_search == "auto":
         return False
-    is_below = args.photo_search == "top" and path.parent != folder
-    return is_below or path.suffix.lower() not in PLAIN_SUFFIXES[args.photo_search]
+    is_below = options.photo_search == "top" and path.parent != folder
+    return is_below or path.suffix.lower() not in PLAIN_SUFFIXES[options.photo_search]
 
 
-def list_files(folder: Path, flag: str, args: Args) -> list[Path]:
+def list_files(folder: Path, flag: str, options: DataOptions) -> list[Path]:
     """The files below a folder, without those that the user has excluded and the pictures of any run."""
-    files = [path for path in all_files(folder, flag, folders_in_use(args)) if not is_from_a_run(path, folder, flag)]
-    return leave_out(files, {path for path in files if deciding_flag(path, folder, args) == "exclude"}, "by --exclude")
+    files = [
+        path for path in all_files(folder, flag, folders_in_use(options)) if not is_from_a_run(path, folder, flag)
+    ]
+    return leave_out(
+        files, {path for path in files if deciding_flag(path, folder, options) == "exclude"}, "by --exclude"
+    )
 
 
 def leave_out(files: Sequence[Path], others: Collection[Path], reason: str) -> list[Path]:
@@ -125,10 +283,10 @@ def leave_out(files: Sequence[Path], others: Collection[Path], reason: str) -> l
     return [path for path in files if path not in others]
 
 
-def check_patterns(args: Args) -> None:
+def check_patterns(options: DataOptions) -> None:
     """A mistyped pattern would leave a picture in or out without a word."""
-    unused = [(flag, pattern) for flag in ("include", "exclude") for pattern in getattr(args, flag) or []]
-    for name in set(folders_in_use(args)) - {getattr(args, "output_dir", None)} if unused else ():
+    unused = [(flag, pattern) for flag in ("include", "exclude") for pattern in getattr(options, flag) or []]
+    for name in set(folders_in_use(options)) - {options.output_dir} if unused else ():
         folder = as_folder(name)
         folder = folder.parent if folder.is_file() else folder  # a listing
         files = all_files(folder, name, []) if folder.is_dir() else []
@@ -154,9 +312,9 @@ def patterns_for(paths: Sequence[Path]) -> str:
     return shlex.join(patterns[:10])
 
 
-def doubt(args: Args, problem: str, names: Sequence[object], remedy: str, otherwise: str) -> None:
+def doubt(options: DataOptions, problem: str, names: Sequence[object], remedy: str, otherwise: str) -> None:
     """Stop, with each way on. If the user has chosen what `otherwise` describes for all doubts, note that."""
-    if args.keep_doubtful_pictures:
+    if options.keep_doubtful_pictures:
         note(f"chosen: to {otherwise}. {problem}", names)
         return
     message = (
@@ -170,5 +328,5 @@ def doubt(args: Args, problem: str, names: Sequence[object], remedy: str, otherw
     raise UserError(f"{message} --exclude {patterns_for(paths)} to leave them out." if paths else message)
 
 
-def not_included(paths: Iterable[Path], folder: Path, args: Args) -> list[Path]:
-    return [path for path in paths if deciding_flag(path, folder, args) != "include"]
+def not_included(paths: Iterable[Path], folder: Path, options: DataOptions) -> list[Path]:
+    return [path for path in paths if deciding_flag(path, folder, options) != "include"]

@@ -1,28 +1,19 @@
 """Pairs that are told by their names: a_start.png and a_end.png, or before/a.png and after/a.png."""
 
 import re
-from argparse import ArgumentTypeError
 from collections.abc import Sequence
 from pathlib import Path
 
-from dreambooth_tools.basics.console import format_first_few
-from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.files import path_key
 from dreambooth_tools.data.listing import doubt, not_included, patterns_for
+from dreambooth_tools.data.options import DataOptions
+from dreambooth_tools.utils.console import format_first_few
+from dreambooth_tools.utils.errors import UserError
+from dreambooth_tools.utils.files import path_key
 
 BEFORE = ("before", "start", "input", "in", "source", "src", "original", "orig", "old")
 CONTROL = ("control", "cond", "condition", "ref", "reference")  # on a base that cannot edit, these are by-products
 AFTER = ("after", "end", "output", "out", "target", "tgt", "dst", "result", "edit", "edited", "new")
 TO_EDIT = "To learn an edit, give the pictures from before it to --reference_dir"
-
-
-def endings_text(text: str) -> str:
-    """The value of --pair_endings, without the marks that set an ending off."""
-    before, _, after = (part.strip("-_. ").lower() for part in text.partition(","))
-    if not re.fullmatch(r"\w+,\w*", f"{before},{after}") or before == after:
-        raise ArgumentTypeError(f"expected the references' ending and the results', like start,end, not {text!r}")
-    return f"{before},{after}"
 
 
 def split_ending(image: Path, ending: str) -> tuple[str, int] | None:
@@ -33,9 +24,9 @@ def split_ending(image: Path, ending: str) -> tuple[str, int] | None:
     return (match[1], int(match[2] or 1)) if match else None
 
 
-def names_of_pair(image: Path, args: Args) -> list[str]:
+def names_of_pair(image: Path, options: DataOptions) -> list[str]:
     """For a result, the further stems that its instruction's file may have."""
-    before, _, after = (args.pair_endings or "").partition(",")
+    before, _, after = (options.pair_endings or "").partition(",")
     found = split_ending(image, after) if before else None
     return [found[0], f"{found[0]}_{before}"] if found else []
 
@@ -74,7 +65,7 @@ def in_order_of_pairs(photos: list[Path], pairs: dict[Path, list[Path]], endings
     return list(filter(set(photos).__contains__, pairs))
 
 
-def check_twins(texts: dict[Path, str], folder: Path, args: Args) -> None:
+def check_twins(texts: dict[Path, str], folder: Path, options: DataOptions) -> None:
     """Stop where the pictures come in twos that differ by one word, whichever it is, and only one has a caption."""
     groups: dict[tuple[str, ...], dict[str, Path]] = {}  # by all the words of a name but one, and then by that one
     for path in texts:
@@ -89,14 +80,14 @@ def check_twins(texts: dict[Path, str], folder: Path, args: Args) -> None:
             twins.setdefault((word, captioned[0]), []).append(group[word])
     for (before, after), paths in sorted(twins.items(), key=lambda item: (-len(item[1]), item[0]))[:1]:
         is_most = len(paths) > 1 and len(paths) >= 0.75 * sum(map(bool, texts.values()))
-        if is_most and not_included(paths, folder, args):
+        if is_most and not_included(paths, folder, options):
             are_endings = before and are_mostly_pairs(list(texts), f"{before},{after}")
             remedy = TO_EDIT + (f", or add --pair_endings {before},{after}" if are_endings else "")
             problem = "These look like halves of pairs, since each has a twin with a caption"
-            doubt(args, problem, not_included(paths, folder, args), remedy, "train on all as plain photos")
+            doubt(options, problem, not_included(paths, folder, options), remedy, "train on all as plain photos")
 
 
-def check_suggested_pairs(images: list[Path], can_edit: bool, args: Args) -> None:
+def check_suggested_pairs(images: list[Path], can_edit: bool, options: DataOptions) -> None:
     """Stop where the names of the files or of their folders are the usual ones of pairs."""
     befores = (*BEFORE, *CONTROL) if can_edit else BEFORE
     afters = (*AFTER, "", "image") if can_edit else AFTER
@@ -110,5 +101,5 @@ def check_suggested_pairs(images: list[Path], can_edit: bool, args: Args) -> Non
             if are_mostly_pairs(paths, endings):
                 halves = [originals[path] for own in match_pairs(paths, endings).values() for path in own]
                 remedy = TO_EDIT + (f", or add --pair_endings {endings}" if paths is images else "")
-                doubt(args, "These are named like pairs", halves, remedy, "train on all as plain photos")
+                doubt(options, "These are named like pairs", halves, remedy, "train on all as plain photos")
                 return

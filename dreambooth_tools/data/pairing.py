@@ -7,80 +7,30 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dreambooth_tools.basics.archives import as_folder
-from dreambooth_tools.basics.console import format_first_few
-from dreambooth_tools.basics.definitions import Args
-from dreambooth_tools.basics.errors import UserError
-from dreambooth_tools.basics.files import path_key, sha256
-from dreambooth_tools.basics.notes import counted, note
-from dreambooth_tools.basics.sequences import unique
-from dreambooth_tools.data.buckets import has_same_shape
 from dreambooth_tools.data.images import Photo, decode, measure, to_mask
-from dreambooth_tools.data.layouts import find_subjects
-from dreambooth_tools.data.listed_photos import REFERENCE_COLUMNS, columns_called, listed_columns
-from dreambooth_tools.data.listing import deciding_flag, doubt, images_in, list_files, not_included
-from dreambooth_tools.data.pair_names import are_mostly_pairs, check_suggested_pairs, endings_text
-from dreambooth_tools.options.parser import Parser
-from dreambooth_tools.options.rules import has_pairs, lists_subjects
-from dreambooth_tools.options.types import path_text
+from dreambooth_tools.data.listing import deciding_flag, doubt, find_subjects, images_in, list_files, not_included
+from dreambooth_tools.data.options import DataOptions
+from dreambooth_tools.data.pair_names import are_mostly_pairs, check_suggested_pairs
+from dreambooth_tools.data.tables import REFERENCE_COLUMNS, columns_called, listed_columns
+from dreambooth_tools.data.views import has_same_shape
+from dreambooth_tools.utils.basics import unique
+from dreambooth_tools.utils.console import counted, format_first_few, note
+from dreambooth_tools.utils.errors import UserError
+from dreambooth_tools.utils.files import as_folder, path_key, sha256
 
 CERTAIN = ("start,end", "condlabel,")  # the endings of hosted trainers' pairs, and of OneTrainer's
 MOST_REFERENCES = 10  # that are looked for under numbered names
 
 
-def add_flags(parser: Parser) -> None:
-    add = parser.section("Photos and captions")
-    add("--mask_dir", path_text, None, "Folder of masks named like the photos: white is learnt, black is not.")
-
-    add = parser.section("Editing")
-    class_images = ["with_prior_preservation", "reg_data_dir"]
-    add(
-        "--reference_dir",
-        list,
-        None,
-        "Folder of the pictures before the edit, named like the photos. Repeatable, for several references.",
-        type=path_text,
-        metavar="PATH",
-        excludes=["cond_image_column", *class_images],
-    )
-    add(
-        "--cond_image_column",
-        list,
-        None,
-        "Column of those references in a data set or a listing. Repeatable.",
-        needs=["dataset_name or instance_data_dir"],
-        excludes=class_images,
-    )
-    add(
-        "--pair_endings",
-        endings_text,
-        None,
-        "For pairs in one folder, how the names of references and results end: before,after.",
-        metavar="TEXT",
-        excludes=["reference_dir", "cond_image_column", *class_images],
-    )
-    add(
-        "--crop_references", bool, False, "Crop a reference of another shape with its photo, and do not show it whole."
-    )
-    add(
-        "--paired_concepts",
-        bool,
-        False,
-        "The subjects name their own reference_dir. The run finds that by itself.",
-        needs=["concepts_list"],
-        excludes=["reference_dir", "pair_endings", *class_images],
-    )
-
-
 class Namesakes:
     """The images in a flag's folder, for finding those that are named like a photo. Another suffix will do."""
 
-    def __init__(self, folder: str, flag: str, args: Args) -> None:
+    def __init__(self, folder: str, flag: str, options: DataOptions) -> None:
         self.folder = as_folder(folder)
         self.flag = flag
-        self.has_subjects = lists_subjects(args) and flag in ("--mask_dir", "--reference_dir")  # each in a subfolder
+        self.has_subjects = options.lists_subjects and flag in ("--mask_dir", "--reference_dir")  # each in a subfolder
         self.by_stem: dict[str, list[Path]] = {}
-        self.unused = dict.fromkeys(images_in(list_files(self.folder, flag, args)))
+        self.unused = dict.fromkeys(images_in(list_files(self.folder, flag, options)))
         for path in self.unused:
             self.by_stem.setdefault(path_key(path.with_suffix("")), []).append(path)
 
@@ -125,33 +75,33 @@ def with_mask(photo: Photo, mask: Photo) -> Photo:
     return replace(photo, mask=replace(mask, digest=sha256(Path(mask.name))))
 
 
-def with_masks(photos: Sequence[Photo], args: Args) -> list[Photo]:
+def with_masks(photos: Sequence[Photo], options: DataOptions) -> list[Photo]:
     """The photos with their masks, checked: those in --mask_dir or their subject's, or else those beside them."""
-    namesakes = cache(partial(Namesakes, args=args))
-    beside = [photo.mask.name for photo in photos if photo.mask and (args.mask_dir or photo.subject.mask_dir)]
+    namesakes = cache(partial(Namesakes, options=options))
+    beside = [photo.mask.name for photo in photos if photo.mask and (options.mask_dir or photo.subject.mask_dir)]
     if beside:
         note(f"left out: {counted(beside, 'mask')} beside the photos, in favour of --mask_dir", beside)
     result = []
     for row, photo in enumerate(photos):
         mask = photo.mask
         own = photo.subject.mask_dir
-        if own or args.mask_dir:
-            folder = namesakes(own, "mask_dir") if own else namesakes(args.mask_dir, "--mask_dir")
+        if own or options.mask_dir:
+            folder = namesakes(own, "mask_dir") if own else namesakes(options.mask_dir, "--mask_dir")
             mask = folder.find(folder.stem_for(photo, row), photo, "mask") or folder.refuse_photo(photo, row, "mask")
         result.append(with_mask(photo, mask) if mask else photo)
     return result
 
 
-def with_references_by_name(photos: Sequence[Photo], flag: str, args: Args) -> list[Photo]:
+def with_references_by_name(photos: Sequence[Photo], flag: str, options: DataOptions) -> list[Photo]:
     """Each photo gets those of its name from each folder: the flag's, or its subject's own."""
     folders: dict[str, Namesakes] = {}
     result = []
     for row, photo in enumerate(photos):
-        names = photo.subject.reference_dirs or getattr(args, flag)
+        names = photo.subject.reference_dirs or getattr(options, flag)
         if not names:
             raise UserError(f"{photo.subject.folder} has no reference_dir, as other subjects have. Train it apart.")
         for name in set(names) - folders.keys():
-            folders[name] = Namesakes(name, "reference_dir" if photo.subject.reference_dirs else f"--{flag}", args)
+            folders[name] = Namesakes(name, "reference_dir" if photo.subject.reference_dirs else f"--{flag}", options)
         found = [folders[name].references_of(photo, row) for name in unique(names)]
         if not found[0]:
             folders[names[0]].refuse_photo(photo, row, "reference")
@@ -162,14 +112,14 @@ def with_references_by_name(photos: Sequence[Photo], flag: str, args: Args) -> l
     return result
 
 
-def with_measured_references(photos: Sequence[Photo], args: Args) -> list[Photo]:
+def with_measured_references(photos: Sequence[Photo], options: DataOptions) -> list[Photo]:
     """A reference of its photo's shape shares the crop, so that the two line up. Any other is seen whole."""
-    measured = iter(measure([reference for photo in photos for reference in photo.references], args.background))
+    measured = iter(measure([reference for photo in photos for reference in photo.references], options.background))
     result = []
     for photo in photos:
         references = []
         for reference in itertools.islice(measured, len(photo.references)):
-            lines_up = has_same_shape(reference.size, photo.size) or args.crop_references
+            lines_up = has_same_shape(reference.size, photo.size) or options.crop_references
             references.append(replace(reference, lines_up=lines_up))
         result.append(replace(photo, references=tuple(references)))
     whole = [reference.name for photo in result for reference in photo.references if not reference.lines_up]
@@ -178,51 +128,51 @@ def with_measured_references(photos: Sequence[Photo], args: Args) -> list[Photo]
     return result
 
 
-def with_references(photos: Sequence[Photo], flag: str, args: Args) -> list[Photo]:
+def with_references(photos: Sequence[Photo], flag: str, options: DataOptions) -> list[Photo]:
     """The photos with their references, checked: those that they came with, or else those in a flag's folders."""
     if not any(photo.references for photo in photos):
-        photos = with_references_by_name(photos, flag, args)
-    photos = with_measured_references(photos, args)
+        photos = with_references_by_name(photos, flag, options)
+    photos = with_measured_references(photos, options)
     if all({photo.digest} == {reference.digest for reference in photo.references} for photo in photos):
-        source = flag if getattr(args, flag) else "cond_image_column"
+        source = flag if getattr(options, flag) else "cond_image_column"
         raise UserError(f"--{source} gives each photo as its own reference. Give the pictures from before the edit.")
 
     without_instruction = [photo.name for photo in photos if not (photo.caption or photo.subject.prompt.strip())]
-    needs_one = args.uncaptioned_photos == "prompt" and (flag == "reference_dir" or not lists_subjects(args))
+    needs_one = options.uncaptioned_photos == "prompt" and (flag == "reference_dir" or not options.lists_subjects)
     if without_instruction and needs_one:
         remedy = "Give --instance_prompt, --caption_column, or a .txt file beside each"
         raise UserError(f"There is no instruction for {format_first_few(without_instruction)}. {remedy}.")
 
     sidecars = [Path(reference.name).with_suffix(".txt") for photo in photos for reference in photo.references]
-    sidecars = [path for path in sidecars if path.is_file() and deciding_flag(path, path.parent, args) != "exclude"]
+    sidecars = [path for path in sidecars if path.is_file() and deciding_flag(path, path.parent, options) != "exclude"]
     if sidecars and not any(photo.caption for photo in photos):
         remedy = "Move instructions beside the edited photos"
-        doubt(args, "Captions lie beside the references", sidecars, remedy, "train without those captions")
+        doubt(options, "Captions lie beside the references", sidecars, remedy, "train without those captions")
     return photos
 
 
-def find_pairs(args: Args, can_edit: bool) -> dict[str, Any]:
+def find_pairs(options: DataOptions, can_edit: bool) -> dict[str, Any]:
     """The options that say so, if the files leave no doubt."""
-    subjects = find_subjects(args)
+    subjects = find_subjects(options)
     if any(subject.reference_dirs for subject in subjects):
         return {"paired_concepts": True}
-    if has_pairs(args):
+    if options.has_pairs:
         return {}
-    columns = [name for name in REFERENCE_COLUMNS if columns_called(name, listed_columns(args))]
-    if columns and (args.keep_doubtful_pictures or not can_edit):
+    columns = [name for name in REFERENCE_COLUMNS if columns_called(name, listed_columns(options))]
+    if columns and (options.keep_doubtful_pictures or not can_edit):
         remedy = "Choose a base that edits, and name the column with --cond_image_column"
-        doubt(args, "The listing has references for editing", columns, remedy, "train on plain photos")
+        doubt(options, "The listing has references for editing", columns, remedy, "train on plain photos")
     elif columns:
         note(f"found: pairs, whose references are in the column {columns[0]}")
         return {"cond_image_column": columns}
 
     unsettled = []
     for subject in subjects:
-        own = images_in(list_files(subject.root, subject.flag, args)) if subject.root.is_dir() else []
-        unsettled += not_included(own, subject.root, args)
-    for endings in CERTAIN if can_edit and not args.keep_doubtful_pictures else ():
+        own = images_in(list_files(subject.root, subject.flag, options)) if subject.root.is_dir() else []
+        unsettled += not_included(own, subject.root, options)
+    for endings in CERTAIN if can_edit and not options.keep_doubtful_pictures else ():
         if are_mostly_pairs(unsettled, endings):
             note(f"found: pairs, by the endings of their names (--pair_endings {endings})")
             return {"pair_endings": endings}
-    check_suggested_pairs(unsettled, can_edit, args)
+    check_suggested_pairs(unsettled, can_edit, options)
     return {}

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import regex
 
-from dreambooth_tools.basics.archives import as_folder
+from dreambooth_tools.utils.files import as_folder
 
 FILLER_WORDS = {"a", "an", "the", "of", "in", "my", "photo", "photograph", "picture", "image", "portrait", "style"}
 UNSPACED = r"[\p{Line_Break=ID}\p{Line_Break=CJ}\p{Line_Break=SA}]"  # Chinese, Japanese, Thai and their like

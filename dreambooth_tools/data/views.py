@@ -1,5 +1,7 @@
-"""A crop of a photo, and a training example made of one."""
+"""The sizes that photos are cropped to, a crop of a photo, and a training example made of one."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -8,9 +10,87 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from dreambooth_tools.basics.definitions import Size
-from dreambooth_tools.data.buckets import covering_size, size_of_that_area
 from dreambooth_tools.data.images import Photo, load_image
+from dreambooth_tools.data.options import SizeOptions
+from dreambooth_tools.utils.basics import Size
+from dreambooth_tools.utils.console import counted, note
+from dreambooth_tools.utils.errors import UserError, as_user_error
+from dreambooth_tools.utils.flags import IMAGE_SIDE
+
+ASPECT_RATIOS = [1, 4 / 5, 5 / 4, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 1 / 2, 2]
+
+
+def parse_buckets(text: str, multiple: int) -> list[Size]:
+    buckets = []
+    with as_user_error("Cannot read --aspect_ratio_buckets", "Write it as 'height,width;height,width'."):
+        for pair in text.strip("; ").split(";"):
+            height, width = pair.split(",")
+            buckets.append((IMAGE_SIDE(height), IMAGE_SIDE(width)))
+    if any(height % multiple or width % multiple for height, width in buckets):
+        raise UserError(f"--aspect_ratio_buckets: this model needs multiples of {multiple}. Round each side.")
+    return buckets
+
+
+def make_buckets(options: SizeOptions, multiple: int) -> list[Size]:
+    """The user's buckets, or each resolution's square, or its shapes from 1:2 to 2:1."""
+    if options.aspect_ratio_buckets:
+        return parse_buckets(options.aspect_ratio_buckets, multiple)
+
+    def side(resolution: int, ratio: float) -> int:
+        return max(1, round(resolution * math.sqrt(ratio) / multiple)) * multiple
+
+    ratios = ASPECT_RATIOS if options.use_aspect_ratio_buckets else [1]
+    buckets = []
+    for resolution in options.training_resolutions:
+        buckets += [(side(resolution, ratio), side(resolution, 1 / ratio)) for ratio in ratios]
+    return buckets
+
+
+def nearest_bucket(size: Size, buckets: Sequence[Size]) -> Size:
+    """The bucket that crops the least away."""
+    return min(buckets, key=lambda bucket: abs(math.log(bucket[0] * size[1] / (bucket[1] * size[0]))))
+
+
+def has_same_shape(size: Size, other: Size) -> bool:
+    return math.isclose(size[0] / size[1], other[0] / other[1], rel_tol=0.02)
+
+
+def size_of_that_area(size: Size, bucket: Size) -> Size:
+    """A picture's own shape at about a bucket's area, in sides that every editing model takes."""
+    if has_same_shape(size, bucket):
+        return bucket
+    scale = math.sqrt(math.prod(bucket) / math.prod(size))
+    height, width = (16 * max(1, round(side * scale / 16)) for side in size)
+    return height, width
+
+
+def covering_size(size: Size, bucket: Size) -> Size:
+    """The least size, in a photo's own shape, that covers a bucket."""
+    scale = max(bucket[0] / size[0], bucket[1] / size[1])
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+def buckets_for(photo: Photo, buckets: Sequence[Size], options: SizeOptions) -> list[Size]:
+    """A photo's bucket at each resolution. In place of one that it is too small for, it gets the next lower."""
+    per_resolution = len(buckets) // len(options.training_resolutions)
+    sizes = []
+    for start in range(0, len(buckets), per_resolution):
+        sizes.append(nearest_bucket(photo.size, buckets[start : start + per_resolution]))
+    if photo.subject.resolution:
+        return [sizes[options.training_resolutions.index(photo.subject.resolution)]]
+    filled = [size for size in sizes if covering_size(photo.size, size)[0] <= 1.1 * photo.size[0]]
+    fallback = filled[0] if filled else sizes[-1]
+    return [size if size in filled else fallback for size in sizes]
+
+
+def note_large_crops(photos: Sequence[Photo], buckets: Sequence[Size], options: SizeOptions) -> None:
+    lost = {}
+    for photo in photos:
+        bucket = buckets_for(photo, buckets, options)[0]
+        lost[photo.name] = 1 - math.prod(bucket) / math.prod(covering_size(photo.size, bucket))
+    names = [name for name, share in lost.items() if share > 0.45]  # 16:9 loses less to a square
+    if names:
+        note(f"left out: up to {max(lost.values()):.0%} of {counted(names, 'photo')}, cropped off to fit", names)
 
 
 @dataclass(frozen=True)
@@ -51,6 +131,11 @@ class View:
     def shapes(self) -> tuple[Size, ...]:
         """Its size and those of its references. Views can share a batch if these are equal."""
         return tuple(view.size for view in (self, *self.references))
+
+    @property
+    def pixel_count(self) -> int:
+        """With those of its references."""
+        return sum(math.prod(size) for size in self.shapes)
 
     def crop(self, image: Image.Image, resampling: Image.Resampling) -> Tensor:
         """This view of the photo or its mask, as (channels, height, width) in [0, 1]."""

@@ -1,1 +1,4 @@
-"""What a run tells its user: progress.png, the model card, the upload, and the closing lines."""
+"""What a run tells about itself: progress.png, the model card and the upload."""
+
+from dreambooth_tools.reports.reporting import finish, show_validation, store_validation, write_reports
+from dreambooth_tools.reports.sharing import create_repo

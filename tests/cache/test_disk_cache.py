@@ -10,8 +10,8 @@ from PIL import Image
 from runs import DATA, SAMPLES, assert_same, differ, replace_everywhere, snapshot, train, trainer
 from safetensors.torch import load_file, save_file
 
-from dreambooth_tools.basics.files import write_file
-from dreambooth_tools.loading.pipeline import load_pipeline
+from dreambooth_tools.models.loading import load_pipeline
+from dreambooth_tools.utils.files import write_file
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 WHOLE = "--train_batch_size 5 --max_train_steps 1 --center_crop "
@@ -47,16 +47,16 @@ def work(tmp_path, monkeypatch):
 def test_a_second_run_encodes_and_loads_only_what_has_changed(work, photos, tmp_path):
     flags = f"--instance_data_dir {photos} "
     assert work(flags, "a") == (1, 5, {"unet", "text_encoder", "vae"})
-    assert work(flags, "b") == (0, 0, {"unet"})
+    assert work(flags, "b") == (0, 0, {"unet", "vae"})
     train(tmp_path / "plain", WHOLE + flags)
     for output in "ab":
         assert_same(tmp_path / "plain", tmp_path / output)
     (photos / "0.txt").write_text("sks ball at night")
     (photos / "4.png").rename(photos / "renamed.png")
-    assert work(flags) == (1, 0, {"unet", "text_encoder"})
+    assert work(flags) == (1, 0, {"unet", "text_encoder", "vae"})
     Image.new("RGB", (32, 32), "teal").save(photos / "1.png")
     assert work(flags) == (0, 1, {"unet", "vae"})
-    assert work(flags + SAMPLES) == (1, 0, {"unet", "text_encoder", "vae"})  # the negative prompt, and the decoder
+    assert work(flags + SAMPLES) == (1, 0, {"unet", "text_encoder", "vae"})  # the negative prompt
 
 
 @pytest.mark.slow
@@ -123,7 +123,9 @@ def test_the_families_train_alike_from_the_disk(name, more, work, tiny_model, tm
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 {more}"
     train(tmp_path / "plain", WHOLE + flags)
     work(flags)
-    assert work(flags, "again")[2] - {"unet", "transformer"} == ({"text_encoder", "text_encoder_2"} if more else set())
+    assert work(flags, "again")[2] - {"unet", "transformer", "vae"} == (
+        {"text_encoder", "text_encoder_2"} if more else set()
+    )
     assert_same(tmp_path / "plain", tmp_path / "again")
 
 

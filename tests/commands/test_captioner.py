@@ -7,12 +7,24 @@ import subprocess
 import pytest
 from matplotlib import cbook
 from PIL import Image
-from runs import DATA, PROMPT, PYTHON, ROOT, assert_same, checked_job, options, snapshot, train, trainer, words
+from runs import (
+    DATA,
+    PROMPT,
+    PYTHON,
+    ROOT,
+    assert_same,
+    checked_job,
+    data_options,
+    snapshot,
+    train,
+    trainer,
+    words,
+)
 
 from dreambooth_tools import caption
-from dreambooth_tools.basics.archives import remove_unpacked
-from dreambooth_tools.data.photos import find_photos
-from dreambooth_tools.setup.captioner import Captioner
+from dreambooth_tools.cli.captioner import Captioner
+from dreambooth_tools.data.training_set import find_photos
+from dreambooth_tools.utils.files import remove_unpacked
 
 SMALL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MEDIUM_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
@@ -30,7 +42,7 @@ def write(folder, *more):
 
 
 def captions_in(folder):
-    photos = find_photos(options(f"--instance_data_dir {folder} --class_prompt ball"))
+    photos = find_photos(data_options(f"--instance_data_dir {folder} --class_prompt ball"))
     return {os.path.relpath(photo.name, folder): photo.caption for photo in photos}
 
 
@@ -179,5 +191,5 @@ def test_the_captions_of_a_zip_are_kept_beside_it(photos, tmp_path, monkeypatch)
     write(archive)
     remove_unpacked()  # as the end of the process does
     (tmp_path / "dog-captions" / "photos" / "0.txt").write_text("sks ball, edited")
-    found = [photo.caption for photo in find_photos(options(f"--instance_data_dir {archive}"))]
+    found = [photo.caption for photo in find_photos(data_options(f"--instance_data_dir {archive}"))]
     assert found == ["sks ball, edited", *[WRITTEN] * 4]

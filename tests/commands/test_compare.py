@@ -112,6 +112,6 @@ def test_a_mistake_is_found_before_the_base_loads(flags, message, run, request):
 
 
 def test_a_folder_that_is_no_run_ends_the_command_in_one_line(tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.argv", ["dreambooth-compare", str(tmp_path)])
+    monkeypatch.setattr("sys.argv", ["dreambooth-compare", str(tmp_path / "empty")])
     with pytest.raises(SystemExit, match="^Error: .* holds no config.yaml"):
         compare.cli()

@@ -27,13 +27,13 @@ def test_it_trains_as_the_folder_does_resumes_and_leaves_no_copy(baseline, tmp_p
     (tmp_path / "temp").mkdir()
     environment = os.environ | {"TMPDIR": str(tmp_path / "temp")}
     result = launch(tmp_path / "out", flags + "--max_train_steps 1", PYTHON, env=environment)
-    assert "5 in My photos.zip/My photos" in result.stdout and not list((tmp_path / "temp").rglob("*.png"))
+    assert "data: 5 photos" in result.stdout and not list((tmp_path / "temp").rglob("*.png"))
     train(tmp_path / "out", flags)
     assert_same(baseline(""), tmp_path / "out")
 
 
 def contents(job):
-    photos = [*job.photos, *job.class_photos, *(example.view.photo for example in job.validation.held_out)]
+    photos = [*job.photos, *job.data.class_photos, *(example.view.photo for example in job.validation.held_out)]
     return [(each.digest, each.caption, each.subject.prompt, each.mask and each.mask.digest) for each in photos]
 
 

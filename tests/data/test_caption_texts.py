@@ -6,16 +6,17 @@ import shutil
 import pillow_heif
 import pytest
 from PIL import Image
-from runs import PROMPT, PYTHON, batches_of, launch, noted, options, trainer
+from runs import PROMPT, PYTHON, batches_of, data_options, launch, noted, options, trainer
 
-from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.data.options import DataOptions
+from dreambooth_tools.data.training_set import find_photos
 
 
 def prompts_of_the_first(photos, text, flags="", epochs=12):
     """The prompts that the first photo is trained under, in their order."""
     (photos / "0.txt").write_text(text)
     args = options(f"--instance_data_dir {photos} --train_batch_size 1 --trigger sks {flags}")
-    dataset = trainer.DreamBoothDataset(args, find_photos(args), [], [(32, 32)])
+    dataset = trainer.DreamBoothDataset(args, find_photos(DataOptions.of(args)), [], [(32, 32)])
     prompts = [each.prompt for (each,) in batches_of(dataset, 5 * epochs) if each.view.photo is dataset.photos[0]]
     assert set(prompts) <= dataset.all_prompts()
     return prompts
@@ -59,7 +60,7 @@ def test_separators_fix_and_tie_tags_and_are_never_trained_as_words(photos):
 
 
 def captions(photos, flags=""):
-    return [photo.caption for photo in find_photos(options(f"--instance_data_dir {photos} {flags}"))]
+    return [photo.caption for photo in find_photos(data_options(f"--instance_data_dir {photos} {flags}"))]
 
 
 def test_another_suffix_is_read_on_request_and_otherwise_stops_the_run(photos):

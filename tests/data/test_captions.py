@@ -5,16 +5,18 @@ import json
 import datasets
 import pytest
 from PIL import Image
-from runs import DATA, assert_same, noted, options, train, trainer
+from runs import DATA, assert_same, data_options, noted, train, trainer
 
-from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.data.training_set import find_photos
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 EXPECTED = ['sks, "é" 狗', "None", "", "", ""]
 
 
 def captions(photos, flags=""):
-    return [photo.caption for photo in find_photos(options(f"--instance_data_dir {photos} --trigger sks {flags}"))]
+    return [
+        photo.caption for photo in find_photos(data_options(f"--instance_data_dir {photos} --trigger sks {flags}"))
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -105,11 +107,11 @@ def test_a_data_sets_captions_are_not_dropped_unless_the_user_says_so(tmp_path):
     rows.save_to_disk(tmp_path / "set")
     flags = f"--dataset_name {tmp_path / 'set'} "
     with pytest.raises(trainer.UserError, match="--caption_column text .* or --caption_column none"):
-        find_photos(options(flags))
-    assert [photo.caption for photo in find_photos(options(flags + "--caption_column none"))] == [""]
+        find_photos(data_options(flags))
+    assert [photo.caption for photo in find_photos(data_options(flags + "--caption_column none"))] == [""]
     datasets.DatasetDict(test=rows, validation=rows).save_to_disk(tmp_path / "splits")
     with pytest.raises(trainer.UserError, match="no split called train: test, validation"):
-        find_photos(options(f"--dataset_name {tmp_path / 'splits'} --caption_column text"))
+        find_photos(data_options(f"--dataset_name {tmp_path / 'splits'} --caption_column text"))
 
 
 def test_a_data_set_trains_as_the_folder_does(tmp_path):

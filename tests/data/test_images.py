@@ -10,10 +10,10 @@ import pillow_heif
 import pytest
 import torch
 from PIL import Image, ImageCms
-from runs import DATA, assert_same, options, prior, train, trainer
+from runs import DATA, assert_same, data_options, prior, train, trainer
 
 from dreambooth_tools.data.images import Photo, decode, measure
-from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.data.training_set import find_photos
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 QUADRANTS = np.array([[[200, 40, 40], [40, 200, 40]], [[40, 40, 200], [128, 128, 128]]], dtype=np.uint8)
@@ -144,7 +144,7 @@ def test_a_bad_image_is_named_before_the_model_loads(name, content, message, pho
 
 
 def test_a_small_photo_is_kept_with_a_warning(capsys):
-    assert len(find_photos(options("--resolution 64"))) == 5
+    assert len(find_photos(data_options("--resolution 64"))) == 5
     assert "Smaller than --resolution 64" in capsys.readouterr().out
 
 
@@ -155,9 +155,9 @@ def test_a_mask_is_cropped_and_flipped_with_its_photo(tmp_path):
     shape.save(tmp_path / "photos" / "a.bmp")
     Image.merge("LA", [shape.point(lambda _: 0), shape]).save(tmp_path / "masks" / "a.png")  # a cut-out
     flags = f"--instance_data_dir {tmp_path / 'photos'} --mask_dir {tmp_path / 'masks'}"
-    (photo,) = find_photos(options(flags))
+    (photo,) = find_photos(data_options(flags))
     pixels, mask = trainer.View.at(photo, (32, 32), 0.2, flip=True).load("lanczos")
     assert torch.equal(pixels[:1] > 0, mask > 0.5)
     shape.save(tmp_path / "photos" / "b.bmp")
     with pytest.raises(trainer.UserError, match="no mask for .*b.bmp"):
-        find_photos(options(flags))
+        find_photos(data_options(flags))

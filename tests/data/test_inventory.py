@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, PngImagePlugin
-from runs import DATA, PROMPT, checked_job, noted, options, trainer, words
+from runs import DATA, PROMPT, checked_job, data_options, noted, trainer, words
 
 from dreambooth_tools.data.training_set import TrainingSet
 
@@ -27,7 +27,7 @@ def add(folder, files):
 
 def further_photos(folder, flags=""):
     """The photos that are trained on, other than the five that the folder began with."""
-    data = TrainingSet.read(options(f"--instance_data_dir {folder} {flags}"))
+    data = TrainingSet.read(data_options(f"--instance_data_dir {folder} {flags}"))
     assert set(data.roles) == {path for path in folder.rglob("*") if path.is_file()}
     return sorted({Path(photo.name).relative_to(folder).as_posix() for photo in data.photos} - set(FIVE))
 
@@ -181,7 +181,7 @@ def test_a_logo_on_transparency_gets_a_background_that_it_shows_on(colours, flag
         logo.paste(colour, (8 + 28 * index, 16, 28 + 28 * index, 48))
     logo.save(tmp_path / "logo.png")
     Image.new("RGB", (64, 64), "white").save(tmp_path / "plain.png")
-    first, plain = TrainingSet.read(options(f"--instance_data_dir {tmp_path} {flags}")).photos
+    first, plain = TrainingSet.read(data_options(f"--instance_data_dir {tmp_path} {flags}")).photos
     assert trainer.View.at(first, (32, 32)).load("box")[0][:, 0, 0].tolist() == pytest.approx([behind] * 3, abs=0.01)
     assert trainer.View.at(plain, (32, 32)).load("box")[0].min() == 1
     assert ("a dark --background for 1 transparent picture" in noted()) == (behind != 1)

@@ -10,10 +10,22 @@ from pathlib import Path
 import datasets
 import pytest
 from PIL import Image
-from runs import DATA, SAMPLES, assert_same, batches_of, checked_job, noted, options, prior, train, trainer, words
+from runs import (
+    DATA,
+    SAMPLES,
+    assert_same,
+    batches_of,
+    checked_job,
+    data_options,
+    noted,
+    prior,
+    train,
+    trainer,
+    words,
+)
 
 from dreambooth_tools import compare
-from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.data.training_set import find_photos
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 KEEP = " --keep_doubtful_pictures "
@@ -26,7 +38,7 @@ def lay_out(folder, names):
 
 
 def found(folder, flag="--instance_data_dir", more=""):
-    photos = find_photos(options(f"{flag} {folder} {more}"))
+    photos = find_photos(data_options(f"{flag} {folder} {more}"))
     return [Path(photo.name).relative_to(folder).as_posix() for photo in photos]
 
 
@@ -205,7 +217,7 @@ def test_a_data_set_of_tables_gives_its_rows_and_not_its_cover(form, tmp_path):
         saved.save_to_disk(tmp_path / "set")
     lay_out(tmp_path / "set", ["front.png", "back.png"])
     flags = f"--dataset_name {tmp_path / 'set'} --trigger sks --caption_column text --cache_dir {tmp_path / 'cache'}"
-    assert [photo.caption for photo in find_photos(options(flags))] == rows["text"]
+    assert [photo.caption for photo in find_photos(data_options(flags))] == rows["text"]
 
 
 def test_a_run_too_short_to_see_every_photo_says_so(tmp_path, capsys):

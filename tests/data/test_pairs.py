@@ -11,7 +11,8 @@ from PIL import Image
 from runs import DATA, LORA, PROMPT, SAMPLES, assert_same, header, options, pairs, run_words, train, trainer, words
 
 from dreambooth_tools import compare
-from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.data.options import DataOptions
+from dreambooth_tools.data.training_set import find_photos
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 BEFORE = DATA / "second_subject"
@@ -38,7 +39,7 @@ def test_a_pair_shares_its_crop_and_flip(scale, tmp_path):
     args = options(
         f"--instance_data_dir {tmp_path / 'after'} --reference_dir {tmp_path / 'after/before'} --random_flip"
     )
-    (photo,) = find_photos(args)
+    (photo,) = find_photos(DataOptions.of(args))
     dataset = trainer.DreamBoothDataset(args, [photo], [], [(32, 32)])
     views = {example.view for position in range(0, 40, 2) for example in dataset.batch(position)}
     assert len({view.left for view in views}) > 4 and {view.flip for view in views} == {False, True}

@@ -25,9 +25,10 @@ from runs import (
     words,
 )
 
-from dreambooth_tools.data.photos import find_photos
+from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.data.subjects import without_subjects
-from dreambooth_tools.validation.scores import Scorer, mean_scores
+from dreambooth_tools.data.training_set import find_photos
+from dreambooth_tools.sampling.scores import ScoreOptions, Scorer, mean_scores
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -128,7 +129,7 @@ def test_each_class_is_drawn_from_its_own_prompt(project, tmp_path, capsys):
     assert "without a folder of class images needs none: 'qux'" in capsys.readouterr().out
     with pytest.raises(trainer.UserError, match="Add --with_prior_preservation .* or --no_with_prior_preservation"):
         train(tmp_path / "c", flags)
-    assert not checked_job(words(tmp_path / "c", flags + "--no_with_prior_preservation")).class_photos
+    assert not checked_job(words(tmp_path / "c", flags + "--no_with_prior_preservation")).data.class_photos
     with pytest.raises(trainer.UserError, match="--with_prior_preservation finds no folder"):
         train(tmp_path / "c", listed(tmp_path, concepts_of(tmp_path)) + "--with_prior_preservation")
 
@@ -144,9 +145,9 @@ def test_a_class_that_no_prompt_names_serves_those_without_one_and_strays_are_na
 
 def test_each_subject_is_scored_against_its_own_photos(project, tmp_path, tiny_model):
     args = options(project + f"--subject_score_model {tiny_model('dino')} --prompt_score_model {tiny_model('clip')}")
-    photos = find_photos(args)
+    photos = find_photos(DataOptions.of(args))
     prompts = ["ohwx dog on grass", "a zwx", "a dog"]
-    scorer = Scorer(args, photos, torch.device("cpu"), prompts)
+    scorer = Scorer(ScoreOptions.of(args), photos, torch.device("cpu"), prompts)
     images = [Image.open(photos[0].name), Image.open(DATA / "subject" / "0.png"), Image.open(DATA / "masks" / "0.png")]
     scores = mean_scores(scorer(prompts, [image.convert("RGB") for image in images], {}))
     toys = [Image.open(photo.name) for photo in photos[2:]]

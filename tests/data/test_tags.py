@@ -2,22 +2,36 @@
 
 import pytest
 import torch
-from runs import SAMPLES, assert_same, batches_of, differ, each, loaded_family, noted, options, prior, train, trainer
+from runs import (
+    SAMPLES,
+    assert_same,
+    batches_of,
+    data_options,
+    differ,
+    each,
+    loaded_family,
+    noted,
+    options,
+    prior,
+    train,
+    trainer,
+)
 
-from dreambooth_tools.data.photos import find_photos
-from dreambooth_tools.families.stable_diffusion import StableDiffusionXL
+from dreambooth_tools.data.options import DataOptions
+from dreambooth_tools.data.training_set import find_photos
+from dreambooth_tools.models.families.stable_diffusion import StableDiffusionXL
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 TAGS = ["sks ball", "on the grass", "red", "blue", "teal", "pink"]
 
 
 def captions(photos, flags=""):
-    return [photo.caption for photo in find_photos(options(f"--instance_data_dir {photos} {flags}"))]
+    return [photo.caption for photo in find_photos(data_options(f"--instance_data_dir {photos} {flags}"))]
 
 
 def prompts(photos, flags, steps=400):
     args = options(f"--instance_data_dir {photos} {flags}")
-    dataset = trainer.DreamBoothDataset(args, find_photos(args), [], [(32, 32)])
+    dataset = trainer.DreamBoothDataset(args, find_photos(DataOptions.of(args)), [], [(32, 32)])
     return [example.prompt for batch in batches_of(dataset, steps) for example in batch], dataset
 
 

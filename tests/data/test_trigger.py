@@ -14,6 +14,7 @@ from runs import (
     assert_same,
     batches_of,
     checked_job,
+    data_options,
     differ,
     noted,
     options,
@@ -24,8 +25,9 @@ from runs import (
 )
 
 from dreambooth_tools.data.images import Photo
-from dreambooth_tools.data.photos import find_photos, with_prompts
+from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.data.subjects import Subject, without_subjects
+from dreambooth_tools.data.training_set import find_photos, with_prompts
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 PRESERVING = options("--train_batch_size 1 --output_preservation_weight 1 --class_prompt any")
@@ -75,12 +77,12 @@ def test_a_card_names_no_trigger_that_no_example_had(photos, tmp_path):
 )
 def test_a_caption_that_lacks_any_of_its_words_gets_it(prompt, flags, caption, expected, photos):
     flags = caption_all(photos, caption) + f"--instance_prompt '{prompt}' {flags}"
-    assert find_photos(options(flags))[0].caption == expected.format(caption)
+    assert find_photos(data_options(flags))[0].caption == expected.format(caption)
 
 
 def examples_of(subject, caption):
     """A photo's prompt, and the one that preserves its class."""
-    (photo,) = with_prompts([Photo("a.png", caption, size=(32, 32))], subject, PRESERVING)
+    (photo,) = with_prompts([Photo("a.png", caption, size=(32, 32))], subject, DataOptions.of(PRESERVING))
     example, preserving = trainer.DreamBoothDataset(PRESERVING, [photo], [], [(32, 32)]).batch(0)
     return example.prompt, preserving.prompt
 

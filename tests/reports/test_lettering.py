@@ -10,7 +10,7 @@ from fontTools.pens.ttGlyphPen import TTGlyphPen
 from runs import SAMPLES, train
 
 from dreambooth_tools import compare
-from dreambooth_tools.reports import lettering
+from dreambooth_tools.reports import figures
 
 LONG = "sks 犬 " + "WIDE WORDS ON A MEADOW, " * 12 + "犬" * 40 + " $end$"
 
@@ -20,10 +20,10 @@ def fonts(monkeypatch):
     """The font files that seem to be installed."""
     files = []
     monkeypatch.setattr(matplotlib.font_manager, "findSystemFonts", lambda: files)
-    for cached in (lettering.installed_fonts, lettering.font_for):
+    for cached in (figures.installed_fonts, figures.font_for):
         cached.cache_clear()
     yield files
-    for cached in (lettering.installed_fonts, lettering.font_for):
+    for cached in (figures.installed_fonts, figures.font_for):
         cached.cache_clear()
 
 

@@ -9,8 +9,23 @@ import pytest
 import tiny
 import torch
 from PIL import Image
-from runs import DATA, LORA, ROOT, SAMPLES, assert_same, differ, metrics, program_of_the_card, train, trainer, words
+from runs import (
+    DATA,
+    LORA,
+    PROMPT,
+    ROOT,
+    SAMPLES,
+    assert_same,
+    differ,
+    metrics,
+    program_of_the_card,
+    train,
+    trainer,
+    words,
+)
 from safetensors.torch import load_file
+
+from dreambooth_tools import generate
 
 pytestmark = pytest.mark.usefixtures("no_plot", "on_cpu")
 FAST = " --learning_rate 0.02 --validation_sampler model --num_validation_images 1 --logging_steps 1 "
@@ -87,6 +102,21 @@ def test_lokr(tmp_path):
     assert_draws_the_last_sample(pipe_of_the_card(tmp_path / "a"), tmp_path / "a")
 
 
+def test_lokr_has_its_norm_limited_and_its_zero_factor_sped_up(tmp_path):
+    run_example("lokr", tmp_path / "a", FAST + "--max_train_steps 1 --lora_plus_ratio 8 --adam_epsilon 1e-20")
+    tensors = load_file(tmp_path / "a" / "adapter_model.safetensors")
+    assert max(value.abs().max() for key, value in tensors.items() if "lokr_w1" in key) == pytest.approx(8 * 0.02)
+
+    run_example("lokr", tmp_path / "b", FAST + "--max_lora_norm 1e-3")
+    layers = [layer for layer in pipe_of_the_card(tmp_path / "b").unet.modules() if hasattr(layer, "lokr_w1")]
+    assert max(layer.get_delta_weight("default").norm().item() for layer in layers) == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_pixel_loss(tmp_path, baseline):
+    run_example("pixel_loss", tmp_path, "--logging_steps 1")
+    assert differ(tmp_path, baseline("")) and all(0 < line["pixel_error"] < 2 for line in metrics(tmp_path))
+
+
 def test_sana(tmp_path, monkeypatch):
     torch.manual_seed(0)
     tiny.sana().save_pretrained(tmp_path / "base")
@@ -97,6 +127,12 @@ def test_sana(tmp_path, monkeypatch):
     pipe, seen = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "base"), []
     pipe.load_lora_weights(tmp_path, weight_name=LORA)
     assert_draws_the_last_sample(pipe, tmp_path, use_resolution_binning=False)
+
+    command = [str(tmp_path), PROMPT, "--seed", "0", "--output_dir", str(tmp_path / "generated")]
+    with pytest.raises(trainer.UserError, match="SanaPipeline.* give its Python file to --family"):
+        generate.main(generate.parse_args(command))
+    (path,) = generate.main(generate.parse_args([*command, "--family", str(ROOT / "examples" / "sana.py")]))
+    assert Image.open(path).tobytes() == Image.open(max(tmp_path.glob("samples/*"))).tobytes()
 
     step = pipe.scheduler.step
     pipe.scheduler.step = lambda *given, **more: seen.append(given) or step(*given, **more)

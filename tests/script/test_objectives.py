@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 from diffusers import training_utils
-from runs import DATA, metrics, options, prior, train, trainer
+from runs import DATA, LINEAR, assert_same, metrics, options, prior, train, trainer
 
-from dreambooth_tools.families.flux import Flux
-from dreambooth_tools.families.sd3 import StableDiffusion3
-from dreambooth_tools.optimisation.loss_options import noise_offsets, with_coarse_layers
+from dreambooth_tools.models.families.flux import Flux
+from dreambooth_tools.models.families.sd3 import StableDiffusion3
+from dreambooth_tools.training.losses import LossOptions
 
 CLEAN, NOISE = torch.randn(2, 4, 4, 3, 3, generator=torch.manual_seed(0))
 
@@ -139,12 +139,48 @@ def test_the_huber_loss_is_square_near_zero_and_linear_beyond_its_threshold(flag
 def test_coarse_noise_keeps_its_deviation_and_has_a_larger_mean():
     noise = torch.randn(200, 4, 32, 32, generator=torch.manual_seed(0))
     generators = [torch.Generator().manual_seed(seed + 1) for seed in range(200)]
-    coarse = with_coarse_layers(noise, generators, options("--multires_noise_iterations 6"))
+    coarse = LossOptions(multires_noise_iterations=6).with_coarse_layers(noise, generators)
     assert coarse.std() == pytest.approx(1, abs=0.01)
     assert coarse.mean(dim=(2, 3)).std() > 1.3 * noise.mean(dim=(2, 3)).std()
 
 
 def test_an_adaptive_offset_follows_each_channels_mean():
     latents = torch.tensor([-2.0, 0.0]).view(1, 2, 1, 1)
-    offsets = noise_offsets(latents, options("--noise_offset 0.05 --adaptive_noise_scale 0.01"))
+    offsets = LossOptions(noise_offset=0.05, adaptive_noise_scale=0.01).noise_offsets(latents)
     assert offsets.flatten().tolist() == pytest.approx([0.07, 0.05])
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 6, 8), (3, 4, 5, 6, 8)], ids=["picture", "video"])
+@pytest.mark.parametrize("kind", ["epsilon", "v_prediction", "flow"])
+def test_a_perfect_prediction_stands_for_the_clean_latents(kind, shape):
+    scheduler = diffusers.DDPMScheduler(prediction_type=kind)
+    family = SimpleNamespace(scheduler=scheduler, device=torch.device("cpu"))
+    objective = (trainer.FlowMatching if kind == "flow" else trainer.DDPM)(options(), family)
+    clean, noise = torch.randn(2, *shape, generator=torch.manual_seed(0))
+    time = torch.tensor([objective.time_at(quantile) for quantile in (0.1, 0.5, 0.8)])
+    noisy, target, _ = objective.add_noise(clean, noise, time)
+    torch.testing.assert_close(objective.predict_clean(noisy, target, time), clean, atol=1e-4, rtol=0)
+
+
+class OneFrame(trainer.StableDiffusion):
+    """Its latents have an axis of frames, as a video model's do."""
+
+    def encode_image(self, pixels):
+        return tuple(each.unsqueeze(2) for each in super().encode_image(pixels))
+
+    def predict(self, noisy, time, text, views):
+        return super().predict(noisy.squeeze(2), time, text, views).unsqueeze(2)
+
+
+def test_latents_with_an_axis_of_frames_train_as_pictures_do(tmp_path, monkeypatch, no_plot):
+    flags = (
+        f"--mask_dir {DATA / 'masks'} --validation_data_dir {DATA / 'held_out'} --loss_type huber --noise_offset 0.1 "
+    )
+    flags += (
+        "--adaptive_noise_scale 0.1 --multires_noise_iterations 2 --output_preservation_weight 1 --class_prompt ball"
+    )
+    flat = train(tmp_path / "a", LINEAR + flags)
+    monkeypatch.setattr(trainer, "FAMILIES", [OneFrame])
+    framed = train(tmp_path / "b", LINEAR + flags)
+    assert_same(tmp_path / "a", tmp_path / "b", 1e-6)
+    assert framed.progress.best["scores"] == pytest.approx(flat.progress.best["scores"])

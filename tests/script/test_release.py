@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 from runs import DATA, ROOT, SAMPLES, differ, lora, options, train, trainer, words
 
-from dreambooth_tools.loading.detection import SAMPLING_FLAGS
+from dreambooth_tools.cli.defaults import SAMPLING_FLAGS
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ REPLACEABLE = """
 
 
 def test_the_names_that_the_docs_and_examples_use_are_the_scripts():
-    pages = [*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.*"), ROOT / "README.md"]
+    pages = [*ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.*"), ROOT / "README.md"]
     used = {name for page in pages for name in re.findall(r"\btrainer\.(\w+)", page.read_text())}
     used.remove("zip")  # the notebook's upload
     assert [name for name in {*used, *PROMISED.split()} if not hasattr(trainer, name)] == []

@@ -5,12 +5,14 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from runs import PROMPT, batches_of, options, trainer
+from runs import PROMPT, batches_of, data_options, options, trainer
 
-from dreambooth_tools.data.buckets import make_buckets, nearest_bucket
 from dreambooth_tools.data.images import Photo
+from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.data.subjects import Subject
-from dreambooth_tools.optimisation.plan import Plan
+from dreambooth_tools.data.training_set import TrainingSet
+from dreambooth_tools.data.views import make_buckets, nearest_bucket
+from dreambooth_tools.training.schedules import Plan, ScheduleOptions
 
 sizes = st.tuples(st.integers(1, 9000), st.integers(1, 9000))
 seeds = st.integers(0, 2**32)
@@ -66,7 +68,7 @@ def test_buckets_give_full_batches_of_one_shape_and_favour_no_photo(shapes, batc
 
 @given(size=sizes, units=st.integers(16, 128), share=st.floats(0, 1, exclude_max=True))
 def test_a_bucket_keeps_the_area_and_a_crop_lies_within_the_photo(size, units, share):
-    buckets = make_buckets(options(f"--use_aspect_ratio_buckets --resolution {16 * units}"), 16)
+    buckets = make_buckets(data_options(f"--use_aspect_ratio_buckets --resolution {16 * units}"), 16)
     height, width = nearest_bucket(size, buckets)
     assert height % 16 == width % 16 == 0
     assert height * width == pytest.approx((16 * units) ** 2, rel=0.08)
@@ -87,7 +89,11 @@ def test_crops_flips_and_dropped_captions():
 
 
 def test_an_epoch_covers_the_larger_set():
-    flags = "--num_train_epochs 3 --train_batch_size 2 --gradient_accumulation_steps 2 "
-    assert Plan.of(options(flags + "--repeats 2"), 5, 1).steps == 9
-    with_prior = "--with_prior_preservation --class_data_dir x --class_prompt x"
-    assert Plan.of(options(flags + with_prior), 5, 2).steps == 39
+    def steps(flags, processes):
+        args = options("--num_train_epochs 3 --train_batch_size 2 --gradient_accumulation_steps 2 " + flags)
+        return Plan.of(
+            ScheduleOptions.of(args), TrainingSet.read(DataOptions.of(args)).images_per_epoch, processes
+        ).steps
+
+    assert steps("--repeats 2", 1) == 9
+    assert steps("--with_prior_preservation --class_data_dir absent --class_prompt x", 2) == 39

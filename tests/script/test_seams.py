@@ -10,9 +10,9 @@ from peft import LoKrConfig
 from runs import DATA, LINEAR, LORA, PROMPT, SAMPLES, SCRIPT, assert_same, metrics, run_words, train, trainer, words
 from safetensors.torch import load_file
 
-from dreambooth_tools.basics import sequences
-from dreambooth_tools.basics.errors import blame
-from dreambooth_tools.speed.tuned_layers import FrozenConv2d
+from dreambooth_tools.memory.fused import FrozenConv2d
+from dreambooth_tools.utils import basics
+from dreambooth_tools.utils.errors import as_user_error
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 
@@ -83,7 +83,7 @@ def test_unfrozen_token_embeddings_train_at_their_own_rate_and_resume(
 
 def test_what_cannot_train_is_refused(tmp_path, monkeypatch):
     unfreezing(monkeypatch, lambda name: name.startswith("vae"))
-    with pytest.raises(trainer.UserError, match="VAE .* cannot train"):
+    with pytest.raises(trainer.UserError, match="VAE cannot train"):
         train(tmp_path)
     unfreezing(monkeypatch, lambda name: False)
     monkeypatch.setattr(trainer, "before_training", lambda run: run.family.denoiser.conv_in.requires_grad_())
@@ -129,8 +129,11 @@ def test_a_typo_in_a_copy_of_the_script_shows_its_traceback(tmp_path, monkeypatc
 
 @pytest.mark.parametrize("source", ["library", "script", "elsewhere"])
 def test_a_slip_in_our_code_is_never_blamed_on_the_user(source):
-    module = {"library": vars(sequences), "script": vars(trainer), "elsewhere": vars(json)}[source]
-    with pytest.raises(trainer.UserError if source == "elsewhere" else AttributeError), blame("Cannot", "Mend it."):
+    module = {"library": vars(basics), "script": vars(trainer), "elsewhere": vars(json)}[source]
+    with (
+        pytest.raises(trainer.UserError if source == "elsewhere" else AttributeError),
+        as_user_error("Cannot", "Mend it."),
+    ):
         eval("None.typo", dict(module))
 
 

@@ -24,6 +24,8 @@ from runs import (
 )
 from safetensors.torch import load_file
 
+from dreambooth_tools.utils.devices import release_memory
+
 pytestmark = pytest.mark.usefixtures("no_plot")
 CROPS = " --aspect_ratio_buckets 16,32 --random_flip --max_train_steps 4 "
 
@@ -78,7 +80,7 @@ def test_only_what_is_used_is_encoded_once_and_alone_and_then_the_encoders_go(tm
     assert sorted(call for call in calls if isinstance(call, str)) == sorted({example.prompt for example in used})
     assert [len(call) for call in calls if not isinstance(call, str)] == [1] * len(views)
     assert 5 < len(views) < 20
-    assert run.family.pipe.vae is run.family.pipe.text_encoder is None
+    assert run.family.pipe.text_encoder is None and run.family.placement.on_device == {"unet"}
 
 
 def test_the_cache_keeps_to_its_budget(tmp_path, capsys):
@@ -175,7 +177,7 @@ def test_tracemalloc_sees_a_peak_that_is_gone_by_the_end():
             if usage["peak"] < usage["before"] + 190 * 2**20:
                 time.sleep(0.01)
         del block
-        trainer.release_memory()
+        release_memory()
     assert (usage["peak"] - usage["before"]) / 2**20 == pytest.approx(200, abs=30)
     assert (usage["end"] - usage["before"]) / 2**20 == pytest.approx(0, abs=30)
     assert "total peak" in memory.report()

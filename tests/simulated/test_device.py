@@ -36,11 +36,12 @@ from runs import (
 from safetensors.torch import load_file
 from simulated_device import METER, without_values
 
-from dreambooth_tools.basics.definitions import DTYPES
+from dreambooth_tools.cli.captioner import QUESTIONS, Captioner
+from dreambooth_tools.memory.swapping import move_model
 from dreambooth_tools.reports.snippet import usage_snippet
-from dreambooth_tools.setup.captioner import QUESTIONS, Captioner
-from dreambooth_tools.speed.moving import move_model
-from dreambooth_tools.validation.embedder import Embedder
+from dreambooth_tools.sampling.scores import Embedder
+from dreambooth_tools.utils.basics import DTYPES
+from dreambooth_tools.utils.devices import release_memory
 
 pytestmark = [
     pytest.mark.skipif("not config.getoption('--simulated')", reason="needs pytest --simulated"),
@@ -54,8 +55,11 @@ ROWS |= {"qwen_edit": "Qwen-Image-Edit ", "qwen_edit_plus": "Qwen-Image-Edit "}
 
 
 def documented(name):
-    """The flags that docs/families.md starts a family with."""
-    return re.search(rf"^\| {ROWS[name]}.*?`(--.*?)`", (ROOT / "docs" / "families.md").read_text(), re.M)[1] + " "
+    """The flags that docs/reference/families.md starts a family with."""
+    return (
+        re.search(rf"^\| {ROWS[name]}.*?`(--.*?)`", (ROOT / "docs" / "reference" / "families.md").read_text(), re.M)[1]
+        + " "
+    )
 
 
 def size_of(part):
@@ -239,7 +243,8 @@ def test_offload_never_moves_what_trains(tmp_path, monkeypatch):
 def test_encoders_are_dropped_where_they_are(tmp_path):
     train(tmp_path, "--resolution 16 --rank 1 --mixed_precision bf16")  # once cast, they have no file to go back to
     assert METER.copied_in > (size_of("unet") + size_of("text_encoder")) / 2
-    assert METER.copied_out < min(size_of("text_encoder"), size_of("vae")) / 2  # less than either takes in bf16
+    beside_the_vae = METER.copied_out - size_of("vae") / 2  # which is kept, for a loss that decodes
+    assert beside_the_vae < size_of("text_encoder") / 2  # less than it takes in bf16
 
 
 @pytest.mark.quick_cases(1)
@@ -275,7 +280,7 @@ def test_a_quantized_base_leaves_the_device_whole_and_quietly(bits, held_at, tmp
     flags = SAMPLES + "--max_train_steps 1 --num_validation_images 1 --offload --mixed_precision bf16 --resolution 16 "
     train(tmp_path / "plain", flags)
     plain = held_at.pop("Decoder")
-    trainer.release_memory()
+    release_memory()
     with warnings.catch_warnings(record=True) as warned, caplog.at_level(logging.WARNING):
         run = train(tmp_path / "quantized", flags + flag)
     assert held_at["Decoder"] == pytest.approx(plain, abs=4096)
@@ -294,7 +299,7 @@ def test_gradient_checkpointing_lowers_the_peak(tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "after_step", lambda *_: rises.append(rises.pop() + METER.peak))
     for flags in ("", "--gradient_checkpointing", "--no_train_unet", "--no_train_unet --gradient_checkpointing"):
         train(tmp_path, "--max_train_steps 1 --train_text_encoder " + flags)
-        trainer.release_memory()
+        release_memory()
     assert rises[1] < 0.6 * rises[0] and rises[3] < 0.6 * rises[2]
 
 
@@ -337,7 +342,7 @@ def test_the_printed_snippet_draws_as_the_run_did(flags, tiny_model, tmp_path, m
 
 def test_after_running_out_of_memory_the_device_is_free_for_another_run(tmp_path, monkeypatch):
     monkeypatch.setattr(METER, "capacity", 4 * size_of("unet"))
-    monkeypatch.setattr("dreambooth_tools.fitting.recovery.more_frugal", lambda *_: None)  # as if all were on
+    monkeypatch.setattr("dreambooth_tools.memory.search.more_frugal", lambda *_: None)  # as if all were on
     with pytest.raises(torch.OutOfMemoryError) as kept:  # as a notebook keeps the last error
         train(tmp_path, "--train_batch_size 16 --mixed_precision no --center_crop")
     assert METER.held < 20_000 and "compute_loss" in kept.value.__notes__[0]

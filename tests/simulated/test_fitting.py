@@ -17,6 +17,7 @@ from runs import (
     SAMPLES,
     assert_same,
     each,
+    evaluation,
     lora,
     metrics,
     pairs,
@@ -30,11 +31,12 @@ from runs import (
 from simulated_device import METER, without_values
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from dreambooth_tools import compare
-from dreambooth_tools.basics.process import repeatable
-from dreambooth_tools.cache.memory import Cache
-from dreambooth_tools.optimisation.joint import JointOptimizer
-from dreambooth_tools.speed.blocks import repeated_blocks
+from dreambooth_tools import compare, evaluate
+from dreambooth_tools.cache.encoded import Cache
+from dreambooth_tools.memory.checkpointing import repeated_blocks
+from dreambooth_tools.training.joint import JointOptimizer
+from dreambooth_tools.utils.devices import release_memory
+from dreambooth_tools.utils.process import repeatable
 
 pytestmark = [
     pytest.mark.skipif("not config.getoption('--simulated')", reason="needs pytest --simulated"),
@@ -58,7 +60,7 @@ def highest(monkeypatch):
     """Run with some flags, and give the most that the device held at any moment."""
 
     def measure(output, flags):
-        trainer.release_memory()
+        release_memory()
         METER.held = METER.highest = 0
         train(output, flags)
         return METER.highest
@@ -151,7 +153,12 @@ def test_the_fitting_takes_any_librarys_word_for_a_full_gpu(words, tmp_path):
             raise RuntimeError(words)
 
     with torch.nn.modules.module.register_module_forward_pre_hook(fail_on_a_batch):
-        assert train(tmp_path, "--gpu_memory_gb auto --resolution 16 --max_train_steps 1").args.batch_splits == 2
+        assert (
+            train(
+                tmp_path, "--gpu_memory_gb auto --resolution 16 --max_train_steps 1"
+            ).family.memory.chosen.batch_splits
+            == 2
+        )
 
 
 @each(["flux", "klein", "qwen_image"], quick=["klein"])
@@ -180,7 +187,7 @@ def test_each_memory_option_lowers_the_peak_of_a_step_and_keeps_the_result(tmp_p
     half, whole = "--gradient_checkpointing --gradient_checkpointing_share 0.5 ", "--gradient_checkpointing "
     for number, saving in enumerate(["", half, whole, whole + "--batch_splits 4"]):
         train(tmp_path / str(number), flags + saving)
-        trainer.release_memory()
+        release_memory()
         assert_same(tmp_path / "0", tmp_path / str(number), 1e-7)
         first, last = (metrics(tmp_path / str(each))[0] | {"seconds": 0} for each in (0, number))
         assert last == pytest.approx(first, rel=1e-4)
@@ -312,7 +319,7 @@ def test_a_comparison_fits_a_gpu_that_the_base_does_not(tiny_model, tmp_path):
     )
     peaks, pictures = [], []
     for _ in range(2):
-        trainer.release_memory()
+        release_memory()
         METER.held = METER.highest = 0
         budget = 0.9 * peaks[0] / GIB if peaks else 1
         options = compare.parse_args([str(tmp_path / "run"), "--gpu_memory_gb", str(budget)])
@@ -320,6 +327,23 @@ def test_a_comparison_fits_a_gpu_that_the_base_does_not(tiny_model, tmp_path):
         peaks.append(METER.highest)
         pictures.append(np.stack([np.asarray(image, float) for cell in cells for image in cell.images]))
     assert peaks[1] <= 0.9 * peaks[0] and np.abs(pictures[0] - pictures[1]).max() <= 1
+
+
+def test_an_evaluation_fits_a_gpu_that_the_base_does_not(tiny_model, tmp_path):
+    train(tmp_path, f"--pretrained_model_name_or_path {tiny_model('z_image')} --resolution 16 --learning_rate 1e-2")
+    peaks, pictures = [], []
+    for _ in range(2):
+        release_memory()
+        METER.held = METER.highest = 0
+        budget = 0.95 * peaks[0] / GIB if peaks else 1
+        flags = (
+            f"--steps 2 --images_per_prompt 3 --validation_height 32 --validation_width 32 --gpu_memory_gb {budget}"
+        )
+        given, job = evaluation(tiny_model("z_image"), tmp_path, flags)
+        job.start()
+        pictures.append(np.asarray(repeatable(evaluate.generate_pictures)(["a"], given, job), float))
+        peaks.append(METER.highest)
+    assert peaks[1] <= 0.95 * peaks[0] and np.abs(pictures[0] - pictures[1]).max() <= 1
 
 
 def test_qwen_masks_only_a_batch_that_has_padding(tiny_model, tmp_path):
@@ -351,7 +375,7 @@ def test_a_real_size_fits_a_small_gpu_in_every_phase(name, more, tmp_path, monke
     flags += "--mixed_precision bf16 --max_train_steps 1 --final_validation_prompt a --validation_inference_steps 1"
     with without_values():
         run = train(tmp_path / "out", flags + " --num_validation_images 1")
-    assert 0 < run.args.blocks_to_swap < len(repeated_blocks(run.family.denoiser))
+    assert 0 < run.family.memory.chosen.blocks_to_swap < len(repeated_blocks(run.family.denoiser))
     assert len(list(tmp_path.glob("out/samples/*"))) == 1 and lora(tmp_path / "out")
 
 
@@ -370,7 +394,7 @@ def test_the_preset_fits_sdxl_into_a_mac_of_16_gb(hub, tmp_path, monkeypatch):
     flags += "--mixed_precision fp16 "  # the files' own, so that no 7 GiB of zeros are cast
     with without_values():
         run = train(tmp_path / "out", flags + "--validation_prompt a --validation_inference_steps 1")
-    assert run.args.gradient_checkpointing and peaks[0] < METER.capacity and METER.allowed == 1.7
+    assert run.family.memory.chosen.gradient_checkpointing and peaks[0] < METER.capacity and METER.allowed == 1.7
 
 
 @pytest.mark.evaluation

@@ -27,7 +27,9 @@ from runs import (
 )
 from simulated_device import METER
 
-from dreambooth_tools.speed.blocks import repeated_blocks
+from dreambooth_tools.memory.checkpointing import repeated_blocks
+from dreambooth_tools.utils.console import say_notes
+from dreambooth_tools.utils.devices import release_memory
 
 pytestmark = [
     pytest.mark.skipif("not config.getoption('--simulated')", reason="needs pytest --simulated"),
@@ -114,7 +116,7 @@ def test_small_steps_swap_less_within_the_budget_and_the_count_foresees_the_copi
     flags = LINEAR + KEEP + SAMPLES + "--output_preservation_interval 2 --max_train_steps 12 --validation_steps 5 "
     flags += "--num_validation_images 1 --validation_width 16 --validation_height 16 "
     miniature_job(tmp_path / "plain", flags)
-    trainer.release_memory()
+    release_memory()
     flags += f"--gpu_memory_gb 0.0062 {more}"
     copied, train_step = [], trainer.train_step
 
@@ -130,12 +132,15 @@ def test_small_steps_swap_less_within_the_budget_and_the_count_foresees_the_copi
         run = miniature_job(tmp_path / "fitted", flags)
     assert METER.highest <= 0.0062 * GIB
     assert_same(tmp_path / "plain", tmp_path / "fitted", 1e-6)
-    by_kind = {(kind.largest.view.size[0], kind.preserves_class): own for kind, own in run.options_by_kind.items()}
-    assert by_kind[16, False]["blocks_to_swap"] < by_kind[48, False].get("blocks_to_swap", run.args.blocks_to_swap)
-    output = capsys.readouterr().out
-    assert "at 16 x 16 px" in output and "--quantize int8 should be much faster" in output
+    by_kind = {
+        (kind.largest.view.size[0], kind.preserves_class): own for kind, own in run.family.memory.by_kind.items()
+    }
+    assert by_kind[16, False]["blocks_to_swap"] < by_kind[48, False].get(
+        "blocks_to_swap", run.family.memory.chosen.blocks_to_swap
+    )
+    assert "--quantize int8 should be much faster" in capsys.readouterr().out
     del run
-    trainer.release_memory()
+    release_memory()
     METER.held = 0
     with in_place_of_the_loop(lambda run, _, signals: job_counts.count_steps(run, signals)) as results:
         miniature_job(tmp_path / "counted", flags)
@@ -151,7 +156,7 @@ def test_the_preset_takes_int8_only_where_main_memory_cannot_hold_the_base(tmp_p
     flags = f"--pretrained_model_name_or_path {base} --preset subject --subject_score_model none --mixed_precision "
     assert checked_job(words(tmp_path / "out", flags + "bf16")).args.quantize is None
     job = checked_job(words(tmp_path / "out", flags + "fp16"))  # as on a T4, where every weight would be cast
-    trainer.say_notes()
+    say_notes()
     assert job.args.quantize == "int8" and "to --quantize int8, without which" in capsys.readouterr().out
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10 * GIB))
     with pytest.raises(trainer.UserError, match="temporary file of 11 GiB"):

@@ -10,7 +10,7 @@ from runs import LINEAR, SAMPLES, assert_same, checkpoints, metrics, prior, trai
 from simulated_device import METER
 
 from dreambooth_tools import generate
-from dreambooth_tools.fitting import search
+from dreambooth_tools.memory.search import MemorySearch
 
 pytestmark = [
     pytest.mark.skipif("not config.getoption('--simulated')", reason="needs pytest --simulated"),
@@ -65,7 +65,7 @@ def test_samples_class_images_and_generated_pictures_are_redone_too(tmp_path, mo
         train(tmp_path / name / "run", flags)
         given = [tmp_path / name / "run", "ball", "--count", 3, "--seed", 0, "--output_dir", tmp_path / name]
         with monkeypatch.context() as patch:
-            patch.setattr(search.MemorySearch, "choose", lambda _: None)  # as if the room were taken afterwards
+            patch.setattr(MemorySearch, "choose", lambda _: None)  # as if the room were taken afterwards
             generate.main(generate.parse_args(list(map(str, given))))
         return np.stack([np.asarray(Image.open(path), float) for path in sorted((tmp_path / name).rglob("*.png"))])
 
@@ -77,7 +77,7 @@ def test_samples_class_images_and_generated_pictures_are_redone_too(tmp_path, mo
 def test_cudnns_missing_engine_is_taken_for_memory_only_while_options_are_left(tmp_path, monkeypatch):
     for flags in ("", "--gpu_memory_gb auto"):
         with failing_on_a_batch(RuntimeError(NO_ENGINE)):
-            assert train(tmp_path, STEPS + "--max_train_steps 1 " + flags).args.batch_splits > 1
+            assert train(tmp_path, STEPS + "--max_train_steps 1 " + flags).family.memory.chosen.batch_splits > 1
 
     def never(*_):
         raise RuntimeError(NO_ENGINE)

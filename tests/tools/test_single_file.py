@@ -8,7 +8,7 @@ from single_file import single_file
 
 # Stands in for a machine without the package: an installed one would otherwise hide a failure to unpack.
 ONLY_FROM_THE_ARCHIVE = """
-    assert ".zip" in sys.modules["dreambooth_tools.run.steps"].__file__
+    assert ".zip" in sys.modules["dreambooth_tools.training.steps"].__file__
     metrics["edited"] = 1
 """
 

@@ -1,0 +1,19 @@
+"""The adapter, the model that holds it, and the files that it is exported to and read from."""
+
+from dreambooth_tools.adapters.adapter import (
+    CLIP_TARGETS,
+    adaptable_layers,
+    check_blocks,
+    check_layer_endings,
+    layers_ending_in,
+    lora_strength,
+)
+from dreambooth_tools.adapters.export import (
+    ExportOptions,
+    common_header,
+    diffusers_header,
+    kohya_header,
+    kohya_tensors,
+    serialize,
+)
+from dreambooth_tools.adapters.model import TrainedModel

@@ -1,0 +1,156 @@
+"""The names, keys and headers of the exported files: one for diffusers, and one for ComfyUI, A1111 and sd-scripts."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+
+from dreambooth_tools.adapters.adapter import AdapterOptions
+from dreambooth_tools.adapters.layouts import magnitude_for_comfyui
+from dreambooth_tools.adapters.model import TrainedModel
+from dreambooth_tools.adapters.reading import EXTRA_PARAMETERS
+from dreambooth_tools.utils.basics import DTYPES, Tensors
+from dreambooth_tools.utils.errors import UserError
+from dreambooth_tools.utils.flags import NO_LORA, Conditions, section
+from dreambooth_tools.utils.hub import HubOptions, hub_id, public_name
+from dreambooth_tools.utils.manifest import SIGNATURE
+from dreambooth_tools.utils.parser import Args
+
+KOHYA_PARTS = {"A": "lora_down.weight", "B": "lora_up.weight", "magnitude_vector": "dora_scale"}
+DEFAULT_NAME = AdapterOptions.output_name
+BAD_NAME: Conditions = {
+    "must be a plain file name, without the word 'checkpoint'. Choose another": lambda args: (
+        not re.fullmatch(r"[^./\\][^/\\]*", args.output_name) or "checkpoint" in args.output_name
+    )
+}
+file_flag = section("Output", resume="rewrite")
+
+
+class FileNames(NamedTuple):
+    """The files that the script's own `export_files` may write."""
+
+    lora: str
+    kohya: str
+    extra: str
+    config: str
+
+
+@dataclass(frozen=True)
+class ExportOptions(HubOptions):
+    output_name: str = file_flag(
+        str, DEFAULT_NAME, "The name of the LoRA file, without .safetensors.", refused=BAD_NAME, idle=NO_LORA
+    )
+    save_dtype: str = file_flag(DTYPES, "fp32", "The precision of the exported weights.")
+    upcast_before_saving: bool = file_flag(
+        bool, False, "Insist on --save_dtype fp32.", excludes=["save_dtype"], resume="accept"
+    )
+    output_kohya_format: bool = file_flag(
+        bool, None, "Also write a file for ComfyUI and A1111. Default: on for SD, SDXL and any DoRA.", idle=NO_LORA
+    )
+    output_dir: str = "lora-dreambooth-model"
+    resolution: int = 512
+
+    @property
+    def file_names(self) -> FileNames:
+        stem = self.output_name
+        return FileNames(f"{stem}.safetensors", f"{stem}_kohya.safetensors", EXTRA_PARAMETERS, "lora_config.json")
+
+
+def common_header(model: TrainedModel, step: int) -> dict[str, str]:
+    """What every file says: its step, its triggers and its base. It holds no local path."""
+    base = model.family.source.name
+    base_name = public_name(base).rpartition("/")[2]
+    return {
+        "training_info": json.dumps({"step": step}),
+        "modelspec.trigger_phrase": ", ".join(model.prompts),
+        "ss_tag_frequency": json.dumps({"subject": dict.fromkeys(model.prompts, 1)}),  # A1111 looks here for triggers
+        "base_model": hub_id(base) or base_name,
+        "ss_sd_model_name": base_name,
+    }
+
+
+def diffusers_header(model: TrainedModel) -> dict[str, str]:
+    """The adapters' configs for diffusers' loader, for weights that have their strength multiplied in."""
+    configs = model.lora_configs()
+    for component in model.trained_names:
+        if component not in configs:
+            raise UserError(f"The {component} has no LoRA to export. For another adapter, change `export_files` too.")
+    metadata = {}
+    for component, config in configs.items():
+        at_strength_1 = {"lora_alpha": config["r"], "alpha_pattern": config["rank_pattern"], "use_rslora": False}
+        for key, value in (config | at_strength_1 | {"lora_dropout": 0.0}).items():  # it would stay switched on
+            metadata[f"{component}.{key}"] = value
+    return {"lora_adapter_metadata": json.dumps(metadata)}
+
+
+def kohya_tensors(lora: Tensors, model: TrainedModel) -> Tensors:
+    """Each layer has the alpha that gives it its strength as alpha / rank."""
+    adapter = model.adapter
+    scales = adapter.scales()
+    tensors = {}
+    for name, value in lora.items():
+        path = adapter.layer_of[name]
+        down, up = (lora[f"{path}.lora_{half}.{adapter.name}.weight"] for half in "AB")
+        layer, part = adapter.key_of(name).removesuffix(".weight").split(".lora_")
+        if part == "magnitude_vector":
+            value = magnitude_for_comfyui(value, down.float(), up.float() * scales[path], adapter.layers[path])
+        key = model.family.kohya_name(*layer.split(".", 1))
+        tensors[f"{key}.{KOHYA_PARTS[part]}"] = value
+        tensors[f"{key}.alpha"] = torch.tensor(scales[path] * len(down))
+    return tensors
+
+
+def kohya_header(model: TrainedModel, options: ExportOptions) -> dict[str, str]:
+    family = model.family
+    title = Path(options.output_dir).resolve().name if options.output_name == DEFAULT_NAME else options.output_name
+    config = next(iter(model.adapter.configs().values()))
+    header = {
+        "ss_network_module": "networks.lora",
+        "ss_network_dim": str(config.r),
+        "ss_network_alpha": str(config.lora_alpha * math.sqrt(config.r) if config.use_rslora else config.lora_alpha),
+        "ss_output_name": title,
+        "modelspec.sai_model_spec": "1.0.1",
+        "modelspec.implementation": "diffusers",
+        "modelspec.title": title,
+        "modelspec.resolution": f"{options.resolution}x{options.resolution}",
+    }
+    if not family.flow_matching:
+        predicts_velocity = family.scheduler.config.get("prediction_type") == "v_prediction"
+        header["modelspec.prediction_type"] = "v" if predicts_velocity else "epsilon"
+    return header | family.kohya_header()
+
+
+def with_sorted_header(content: bytes) -> bytes:
+    """safetensors writes the header's keys in a random order, which would give one LoRA several checksums."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + content[end:]
+
+
+def serialize(tensors: Tensors, header: dict[str, str], args: Args | ExportOptions) -> bytes:
+    """A safetensors file in --save_dtype. Copies are cast, never the live weights."""
+    if not tensors:
+        raise UserError("A file of the export would hold no tensors. Change `export_files` to save what trains.")
+    copies = {}
+    for key, value in tensors.items():
+        dtype = torch.float32 if key.endswith(".alpha") else DTYPES[args.save_dtype]
+        copies[key] = value.to("cpu", dtype).contiguous()
+        if not copies[key].isfinite().all():
+            raise UserError(f"The weights are too large for --save_dtype {args.save_dtype}. Choose fp32 or bf16.")
+    return with_sorted_header(safetensors.torch.save(copies, {"format": "pt", "written_by": SIGNATURE, **header}))
+
+
+def try_export(model: TrainedModel, export_files: Callable[..., dict[str, bytes]]) -> list[str]:
+    """Export the untrained weights, so that an export that cannot work costs no training. Returns what it writes."""
+    weights = {name: parameter.data for name, parameter in model.trainable().items()}
+    files = export_files(model, weights, 0)
+    if not files:
+        raise UserError("The export writes no file. Change `export_files` to save what trains.")
+    return sorted({Path(name).parts[0] for name in files})

@@ -1,1 +1,0 @@
-"""Generating with the LoRAs of a finished run, without the script that trained them."""

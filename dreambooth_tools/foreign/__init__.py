@@ -1,1 +1,0 @@
-"""Other trainers' configs and commands, translated at the door into this one's options."""

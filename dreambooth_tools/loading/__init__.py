@@ -1,1 +1,0 @@
-"""From a base's name to a loaded family."""

@@ -1,1 +1,0 @@
-"""The model that trains, its adapters, and the files that hold them."""

@@ -1,0 +1,27 @@
+"""What differs between model families."""
+
+from dreambooth_tools.models.families.base import Family
+from dreambooth_tools.models.families.deepfloyd import DeepFloydIF, DeepFloydIFStage2
+from dreambooth_tools.models.families.flux import Chroma, Flux, Flux2, Flux2Klein, FluxKontext
+from dreambooth_tools.models.families.qwen import Krea2, QwenImage, QwenImageEdit, QwenImageEditPlus
+from dreambooth_tools.models.families.sd3 import StableDiffusion3
+from dreambooth_tools.models.families.stable_diffusion import StableDiffusion, StableDiffusionXL
+from dreambooth_tools.models.families.z_image import ZImage
+
+BUILT_IN_FAMILIES: tuple[type[Family], ...] = (
+    StableDiffusion,
+    DeepFloydIF,
+    DeepFloydIFStage2,
+    StableDiffusionXL,
+    StableDiffusion3,
+    Flux,
+    ZImage,
+    QwenImage,
+    Flux2Klein,
+    Flux2,
+    Chroma,
+    Krea2,
+    FluxKontext,
+    QwenImageEdit,
+    QwenImageEditPlus,
+)

@@ -1,0 +1,321 @@
+"""Loading a base on the CPU: from its pipeline's folder, from one file, or from parts in files of their own."""
+
+import inspect
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from dreambooth_tools.data.images import Photo
+from dreambooth_tools.data.views import View
+from dreambooth_tools.memory.checkpointing import repeated_blocks
+from dreambooth_tools.memory.plan import MemoryLog
+from dreambooth_tools.memory.swapping import BlockSwapper
+from dreambooth_tools.models.families.base import Family
+from dreambooth_tools.models.machine import BaseFiles
+from dreambooth_tools.models.quantization import check_quantization, quantization_config, quantizing_to_int8
+from dreambooth_tools.models.source import ModelSource
+from dreambooth_tools.models.weight_files import BASE_FLAG, denoiser_tensors, open_weights
+from dreambooth_tools.utils import patches
+from dreambooth_tools.utils.basics import Tensors
+from dreambooth_tools.utils.console import format_first_few, note, say
+from dreambooth_tools.utils.errors import UserError, as_user_error, require
+from dreambooth_tools.utils.hub import names_a_file
+from dreambooth_tools.utils.parser import Args
+
+VAE_FLAG = "--pretrained_vae_model_name_or_path"
+XFORMERS_FLAG = "--enable_xformers_memory_efficient_attention"
+
+
+def check_loading(source: ModelSource, device: torch.device) -> None:
+    """Refuse the options for loading that cannot work, before the base is downloaded."""
+    options = source.options
+    count = len(repeated_blocks(source.blank_denoiser)) if options.blocks_to_swap else 0
+    if options.blocks_to_swap > count:
+        raise UserError(f"--blocks_to_swap is over the {count} blocks that this base can swap. Lower it.")
+    check_quantization(source, device)
+    vae = options.pretrained_vae_model_name_or_path
+    if vae and names_a_file(vae):
+        open_weights(vae, VAE_FLAG, options)
+    for name in source.encoder_files:
+        source.encoder_tensors(name)
+    if source.is_single_file:
+        source.family.config_in_file(source.file.tensors)
+    if options.enable_xformers_memory_efficient_attention:
+        require("xformers", "xformers", XFORMERS_FLAG)
+
+
+# ---- Components in single files. diffusers converts them, and they are checked to be whole
+
+
+def convert_clip(model_class: Any, tensors: Tensors, config: str, **options: Any) -> nn.Module:
+    from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
+
+    older_names = r"^(cond_stage_model\.transformer\.)(?!text_model\.)"  # as transformers once saved CLIP
+    tensors = {re.sub(older_names, r"\1text_model.", key): value for key, value in tensors.items()}
+    return create_diffusers_clip_model_from_ldm(model_class, tensors, config=config, **options)
+
+
+def convert_newer_vae(model_class: Any, tensors: Tensors, config: str, dtype: torch.dtype) -> nn.Module:
+    """For these VAEs, diffusers has a converter but calls none."""
+    from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
+
+    if "decoder.middle.0.residual.0.gamma" in tensors:
+        tensors = convert_wan_vae_to_diffusers(tensors)
+    model = model_class.from_config(model_class.load_config(config))
+    model.load_state_dict(tensors)
+    return nn.Module.to(model.eval(), dtype)
+
+
+def convert_with_diffusers(model_class: Any, tensors: Tensors, config: str, **options: Any) -> nn.Module:
+    with patches.quantizing_a_single_file():
+        model = model_class.from_single_file(dict(tensors), config=config, **options)
+    patches.restore_fp32_layers(model)
+    return model
+
+
+def check_weight_count(tensors: Tensors, model: nn.Module) -> None:
+    """diffusers would drop a guidance embedding or a block that the config lacks."""
+    in_file = sum(tensor.numel() for tensor in tensors.values())
+    needed = sum(tensor.numel() for tensor in model.state_dict().values())
+    if not needed <= in_file < 1.0001 * needed:
+        raise ValueError(f"it has {in_file:,} weights, and the config asks for {needed:,}")
+
+
+def load_from_file(component: str, tensors: Tensors, file: str, source: ModelSource, **options: Any) -> nn.Module:
+    """One component, from the tensors of a file."""
+    import diffusers
+
+    model_class, config = source.class_and_config_folder(component)
+    remedy = f"Check that the file is whole, and that {source.repository} is of the same family and size."
+    with as_user_error(f"The {component} in {file} did not load whole", remedy):
+        if component.startswith("text_encoder"):
+            model = convert_clip(model_class, tensors, config, **options)
+        elif component != "vae":
+            tensors = denoiser_tensors(tensors)
+            check_weight_count(tensors, source.blank_denoiser)
+            model = convert_with_diffusers(model_class, tensors, config, **options)
+        elif model_class is diffusers.AutoencoderKL:
+            model = convert_with_diffusers(model_class, tensors, config, **options)
+        elif any(key.startswith("encoder.down.") for key in tensors):
+            problem = f"{file} has the original's names, unknown to {model_class.__name__}"
+            raise UserError(f"{problem}. Give a diffusers VAE.")
+        else:
+            model = convert_newer_vae(model_class, tensors, config, options["torch_dtype"])
+        missing = [name for name, weight in model.named_parameters() if weight.is_meta]
+        if missing:
+            raise ValueError(f"it lacks {format_first_few(missing)}")
+    return model
+
+
+def load_encoder(component: str, source: ModelSource, dtype: torch.dtype) -> Any:
+    model_class, folder = source.class_and_config_folder(component)
+    tensors = source.encoder_tensors(component, needs_values=True)
+    flag = source.family.encoder_flags[component]
+    with as_user_error(f"Cannot load --{flag}", "Remove it, to take the base's own encoder."):
+        config = model_class.config_class.from_pretrained(folder)
+        return model_class.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
+
+
+def load_other_vae(name: str, source: ModelSource, dtype: torch.dtype) -> nn.Module:
+    import diffusers
+
+    if names_a_file(name):
+        tensors, _ = open_weights(name, VAE_FLAG, source.options)
+        return load_from_file("vae", tensors, name, source, torch_dtype=dtype)
+    hub = source.options.hub_keywords
+    with (
+        as_user_error(f"Cannot load {VAE_FLAG} {name}", "Check the path or Hub id."),
+        patches.refusing_missing_tensors(),
+    ):
+        config = diffusers.AutoencoderKL.load_config(name, **hub)
+        return getattr(diffusers, config["_class_name"]).from_pretrained(name, torch_dtype=dtype, **hub)
+
+
+# ---- The pipeline
+
+
+def load_pipeline(source: ModelSource, dtype: torch.dtype, ready: dict[str, Any]) -> Any:
+    """The pipeline of the components that are `ready`, the user's own, those of a single file, and the base's."""
+    import diffusers
+    import transformers
+
+    options = source.options
+    family = source.family
+    vae_dtype = torch.float32 if dtype == torch.float16 else dtype  # SDXL's overflows in fp16
+    dtypes = {"default": dtype, "vae": vae_dtype}
+    if dtype == torch.float16 and options.quantize == "int8":
+        dtypes |= dict.fromkeys(BaseFiles(source, options.variant).large_bf16_encoders(), torch.bfloat16)
+
+    components = dict(ready)
+    tokenizer = options.tokenizer_name
+    if tokenizer and "tokenizer" not in ready:
+        with as_user_error(f"Cannot load --tokenizer_name {tokenizer}", "Check the path or Hub id."):
+            components["tokenizer"] = transformers.AutoTokenizer.from_pretrained(tokenizer, **options.hub_keywords)
+    if options.pretrained_vae_model_name_or_path and "vae" not in ready:
+        components["vae"] = load_other_vae(options.pretrained_vae_model_name_or_path, source, vae_dtype)
+    for name in source.encoder_files.keys() - ready.keys():
+        components[name] = load_encoder(name, source, dtypes.get(name, dtype))
+
+    quantization = quantization_config(options, dtype)
+    if quantization and quantization.load_in_4bit:
+        quantization.llm_int8_enable_fp32_cpu_offload = True  # or diffusers refuses a model that rests in main memory
+    keywords = source.hub_keywords
+    if source.is_single_file:
+        tensors, _ = open_weights(source.name, BASE_FLAG, options)
+        for name in source.components_in_file:
+            settings: dict[str, Any] = {"torch_dtype": dtypes.get(name, dtype)}
+            if quantization and name == family.denoiser_name:
+                settings["quantization_config"] = quantization
+            if name == family.denoiser_name:
+                settings |= family.config_in_file(tensors)
+            if name not in components:
+                with patches.quantizing_in_main_memory():
+                    components[name] = load_from_file(name, tensors, source.name, source, **settings)
+        others = [name for name in source.index if name.startswith(("vae", "text_encoder")) and name not in components]
+        if others:
+            say(f"  from {source.repository}: {', '.join(others)}")
+    else:
+        keywords["variant"] = options.variant or None
+        if quantization:
+            mapping = {family.denoiser_name: quantization}
+            keywords["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=mapping)
+
+    keywords |= family.left_out | components | {patches.dtype_keyword(): dtypes}
+    try:
+        with source.loading(), patches.refusing_missing_tensors(), patches.quantizing_in_main_memory():
+            return getattr(diffusers, family.pipeline).from_pretrained(source.repository, **keywords)
+    except UserError:
+        BaseFiles(source, options.variant).explain_failure()
+        raise
+
+
+def load_on_demand(family: Family, names: set[str]) -> None:
+    """Put components in the place of their placeholders, since the disk cache lacks some of their work."""
+    ready = {name: part for name, part in family.pipe.components.items() if name not in names}
+    loaded = load_pipeline(family.source, family.dtype, ready)
+    family.pipe.register_modules(**{name: getattr(loaded, name) for name in names})
+    family.placement.unloaded -= names
+    for name in names:
+        family.prepare_component(name)
+    family.memory.set_swapping()
+
+
+# ---- What the base predicts
+
+
+def corrected_scheduler(scheduler: Any, source: ModelSource, prediction_type: str | None) -> Any:
+    """The scheduler with what a single file says of itself, and with what is known otherwise."""
+    import diffusers
+
+    changes = {}
+    if source.is_single_file and "prediction_type" in scheduler.config:
+        changes = source.scheduler_settings_in_file(with_prediction=not prediction_type)
+    if prediction_type:
+        changes["prediction_type"] = prediction_type
+    ends_in_noise = changes.get("rescale_betas_zero_snr") or scheduler.config.get("rescale_betas_zero_snr")
+    if ends_in_noise or source.options.zero_terminal_snr:
+        changes |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+    if not changes:
+        return scheduler
+    scheduler_class = type(scheduler)
+    if changes.keys() - inspect.signature(scheduler_class).parameters.keys():
+        scheduler_class = diffusers.EulerDiscreteScheduler  # PNDM, the usual one of SD 1, has no zero terminal SNR
+    return scheduler_class.from_config(scheduler.config, **changes)
+
+
+@contextmanager
+def denoiser_on_device(family: Family) -> Iterator[None]:
+    """No memory options have been chosen yet, so a run that will have some takes the least memory."""
+    options = family.memory.given
+    blocks = repeated_blocks(family.denoiser) if options.gpu_memory_gb or options.blocks_to_swap else []
+    swapper = BlockSwapper(dict.fromkeys(blocks, "whole"), family.device, prefetches=False)
+    try:
+        with family.placement.using([family.denoiser_name]):
+            yield
+    finally:
+        swapper.close()
+
+
+@torch.no_grad()
+def shares_of_noise(family: Family) -> list[float]:
+    """How much of the noise the output holds, on an empty picture: at the noisiest time, and where half is noise."""
+    from diffusers import DDPMScheduler
+
+    alphas = DDPMScheduler.from_config(family.scheduler.config).alphas_cumprod
+    times = torch.tensor([len(alphas) - 1, int((alphas - 0.5).abs().argmin())])
+    config = family.denoiser.config
+    side = min(config.sample_size, 64)
+    noise = torch.randn((2, config.in_channels, side, side), generator=torch.Generator().manual_seed(0))
+    noise -= noise.mean(dim=(2, 3), keepdim=True)  # a model would read a picture's colour into that
+    noisy = (1 - alphas[times]).sqrt().view(-1, 1, 1, 1) * noise
+    size = (side * family.pipe.vae_scale_factor,) * 2
+    views = [View.at(Photo("", size=size), size)] * 2
+    with denoiser_on_device(family):
+        output = family.predict(
+            noisy.to(family.device, family.dtype), times.to(family.device), family.blank_text(2), views
+        )
+    projections = (output.float().cpu() * noise).mean(dim=(1, 2, 3))
+    return (projections / noise.square().mean(dim=(1, 2, 3))).tolist()
+
+
+def measure_prediction(family: Family) -> str | None:
+    """The prediction type, or None if the output fits neither.
+
+    Of pure noise, a model that predicts the noise returns nearly all. The velocity is sqrt(a) noise - sqrt(1 - a) x,
+    which holds nearly none there, and more as the noise recedes.
+    """
+    at_the_end, midway = shares_of_noise(family)
+    if 0.8 < at_the_end < 1.2:
+        return "epsilon"
+    if abs(at_the_end) < 0.3 and midway > max(at_the_end, 0.15):
+        return "v_prediction"
+    return None
+
+
+def settle_prediction(family: Family) -> None:
+    """Measure what a single file predicts, unless the user has said so or its records agree."""
+    source = family.source
+    if family.flow_matching or source.options.prediction_type or not source.is_single_file:
+        return
+    recorded = source.recorded_predictions
+    if len(set(recorded.values())) == 1:
+        return
+    measured = measure_prediction(family)
+    if measured:
+        family.found["prediction_type"] = measured
+        family.scheduler = family.pipe.scheduler = corrected_scheduler(family.scheduler, source, measured)
+        return
+    base = source.name
+    remedy = "Give --prediction_type epsilon (usual up to 512 px, and for SDXL) or --prediction_type v_prediction."
+    if recorded:
+        raise UserError(f"The records of {base} ({', '.join(recorded)}) disagree on what it predicts. {remedy}")
+    is_sd2 = any(key.startswith("cond_stage_model.model.") for key in source.file.tensors)
+    if is_sd2:  # both kinds are common, under one config
+        raise UserError(f"Neither the SD 2 file {base} nor its output tells what it predicts. {remedy}")
+    usual = family.scheduler.config.get("prediction_type", "epsilon")
+    note(f"assumed: the base predicts {usual}, as its pipeline's config says. Neither its file nor its output tells")
+
+
+def load_family(
+    source: ModelSource, args: Args, dtype: torch.dtype, log: MemoryLog, postponed: Collection[str] = ()
+) -> Family:
+    """Load the base, and refuse what only it can rule out. The `postponed` components load at their first use."""
+    with log.phase("loading"), quantizing_to_int8(source) if source.options.quantize == "int8" else nullcontext():
+        pipe = load_pipeline(source, dtype, {name: source.placeholder(name, dtype) for name in postponed})
+    pipe.set_progress_bar_config(disable=True)
+    pipe.scheduler = corrected_scheduler(pipe.scheduler, source, source.options.prediction_type)
+
+    family = source.family(pipe, source, args, dtype, log)
+    family.placement.unloaded = set(postponed)
+    family.placement.load = partial(load_on_demand, family)
+    family.check_base()
+    settle_prediction(family)
+    if source.options.enable_xformers_memory_efficient_attention:
+        with as_user_error(f"Cannot use {XFORMERS_FLAG}", "Remove it; torch's is as lean."):
+            family.denoiser.enable_xformers_memory_efficient_attention()
+    return family

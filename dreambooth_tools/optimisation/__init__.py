@@ -1,1 +1,0 @@
-"""The length of a run, its optimizers and their schedules."""

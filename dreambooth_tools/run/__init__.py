@@ -1,1 +1,0 @@
-"""A run under way: its state, its steps' records, its checkpoints and its output folder."""

@@ -1,1 +1,0 @@
-"""Generating pictures, and scoring them."""
