@@ -329,21 +329,21 @@ def test_a_comparison_fits_a_gpu_that_the_base_does_not(tiny_model, tmp_path):
     assert peaks[1] <= 0.9 * peaks[0] and np.abs(pictures[0] - pictures[1]).max() <= 1
 
 
-def test_an_evaluation_fits_a_gpu_that_the_base_does_not(tiny_model, tmp_path):
-    train(tmp_path, f"--pretrained_model_name_or_path {tiny_model('z_image')} --resolution 16 --learning_rate 1e-2")
+def test_an_evaluation_fits_a_gpu_that_the_base_does_not(tmp_path):
+    train(tmp_path, "--resolution 16 --learning_rate 1e-2")
     peaks, pictures = [], []
     for _ in range(2):
         release_memory()
         METER.held = METER.highest = 0
-        budget = 0.95 * peaks[0] / GIB if peaks else 1
+        budget = 0.9 * peaks[0] / GIB if peaks else 1
         flags = (
             f"--steps 2 --images_per_prompt 3 --validation_height 32 --validation_width 32 --gpu_memory_gb {budget}"
         )
-        given, job = evaluation(tiny_model("z_image"), tmp_path, flags)
+        given, job = evaluation(DATA / "base", tmp_path, flags)
         job.start()
         pictures.append(np.asarray(repeatable(evaluate.generate_pictures)(["a"], given, job), float))
         peaks.append(METER.highest)
-    assert peaks[1] <= 0.95 * peaks[0] and np.abs(pictures[0] - pictures[1]).max() <= 1
+    assert peaks[1] <= 0.9 * peaks[0] and np.abs(pictures[0] - pictures[1]).max() <= 1
 
 
 def test_qwen_masks_only_a_batch_that_has_padding(tiny_model, tmp_path):
