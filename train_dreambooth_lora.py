@@ -252,6 +252,7 @@ def main(args: argparse.Namespace, is_command: bool = False) -> Run:
     hooks = training.Hooks(
         families=FAMILIES,
         view_class=View,
+        run_class=Run,
         memory_meter=TorchTracemalloc,
         before_load=before_load,
         add_trainable_parameters=add_trainable_parameters,

@@ -33,6 +33,7 @@ from torch import Tensor
 
 NAME = "sim"
 SMALL = 2**14  # without values, storages up to this many bytes keep theirs: timesteps and sigmas steer control flow
+CONTAINERS = (tuple, list, dict)
 HALVES = (torch.float16, torch.bfloat16)
 # A GPU does these in one kernel, and the CPU has none under that name.
 WHOLE_KERNELS = {"aten::copy_", "aten::convolution", "aten::convolution_backward", "aten::native_group_norm"}
@@ -154,19 +155,22 @@ def to_host(tensor: Tensor, on_meta: bool) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     if (host := host_of(tensor)) is None:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    result = point(torch.empty(0, dtype=tensor.dtype, device="cpu"), host, tensor)
-    internals._set_conj(result, tensor.is_conj())  # a view may only be marked as conjugated, or as negated
-    internals._set_neg(result, tensor.is_neg())
+    result = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    result.set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())
+    if tensor.is_conj() or tensor.is_neg():  # a view may only be marked as conjugated, or as negated
+        internals._set_conj(result, tensor.is_conj())
+        internals._set_neg(result, tensor.is_neg())
     return result
 
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply a function to each leaf of an operator's arguments or results."""
+    if not isinstance(value, CONTAINERS):
+        return function(value)
     if isinstance(value, dict):
         return {key: mapped(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)([mapped(function, item) for item in value])
-    return function(value)
+    items = [mapped(function, item) if isinstance(item, CONTAINERS) else function(item) for item in value]
+    return items if isinstance(value, list) else tuple(items)
 
 
 # Kernels
@@ -224,7 +228,8 @@ class Kernel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
-        mapped(leaves.append, (args, kwargs))
+        for value in (*args, *kwargs.values()):
+            leaves += value if isinstance(value, CONTAINERS) else [value]
         self.check(leaves)
         if self.name == "_int_mm":
             self.check_int8_product(*args[:2])
@@ -260,7 +265,8 @@ class Kernel:
             return written
 
         with internals._AutoDispatchBelowADInplaceOrView():
-            host_args, host_kwargs = mapped(lower, (args, kwargs))
+            host_args = mapped(lower, args)
+            host_kwargs = kwargs and mapped(lower, kwargs)
             if on_meta:
                 return mapped(lift, self.shapes(host_args, host_kwargs))
             return mapped(lift, self.compute(host_args, host_kwargs, {tensor.dtype for tensor in tensors}))

@@ -146,7 +146,7 @@ def make_run(job: Job, model: TrainedModel, dataset: Any, objective: Any, cache:
     place_model(model)
     options = LoopOptions.of(job.args)
     job.findings.settled_values |= model.family.found
-    return Run(
+    return job.hooks.run_class(
         args=job.args,
         options=options,
         config=job.config,

@@ -45,6 +45,7 @@ class Hooks:
 
     families: Sequence[type[Family]]
     view_class: type[View]
+    run_class: type["Run"]
     memory_meter: Meter
     before_load: Callable[[Args], None]
     add_trainable_parameters: Callable[[TrainedModel], None]

@@ -57,7 +57,7 @@ def as_comfyui_applies(weight, tensors, key):
     return updated * magnitude / weight.flatten(1).norm(dim=1).view_as(magnitude)
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

@@ -79,6 +79,7 @@ def test_upstreams_names(name, tmp_path):
     assert_starts_as(tmp_path / name, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_kohya_file_with_its_own_layers_and_ranks_and_a_resume_without_it(tmp_path, capsys):
     block = "lora_unet_down_blocks_0_attentions_0_transformer_blocks_0"
     layers = {  # name: (outputs, rank, the inputs' shape, alpha)

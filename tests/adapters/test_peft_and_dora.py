@@ -44,6 +44,7 @@ def test_a_peft_folder_starts_at_the_strength_of_its_config(settings, tmp_path):
     torch.testing.assert_close(changes(lora(tmp_path / "out")), expected)
 
 
+@pytest.mark.slow
 def test_it_serves_as_a_training_adapter_and_for_generating(tmp_path):
     peft_folder(tmp_path / "peft")
     ours = train(tmp_path / "ours", STILL + f"--init_lora {tmp_path / 'peft'}").folder / LORA

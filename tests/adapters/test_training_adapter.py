@@ -31,7 +31,7 @@ from dreambooth_tools.models.families.z_image import ZImage
 pytestmark = pytest.mark.usefixtures("no_plot")
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layers"), [("flux", "to_q,proj_mlp,x_embedder"), ("z_image", "to_v,w2"), ("sd", "to_k,conv1,conv")]
 )
@@ -92,7 +92,7 @@ def named(name, folder, tiny_model, tmp_path):
     return f"--pretrained_model_name_or_path {base} --resolution 16 --max_train_steps 1 "
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "folder", "file", "steps"),
     [

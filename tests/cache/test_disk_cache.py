@@ -43,6 +43,7 @@ def work(tmp_path, monkeypatch):
     return measure
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_a_second_run_encodes_and_loads_only_what_has_changed(work, photos, tmp_path):
     flags = f"--instance_data_dir {photos} "
@@ -167,7 +168,7 @@ EDITS = {
 }
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("edit", EDITS)
 def test_the_key_follows_what_a_hook_has_made_of_an_encoder(edit, work, baseline, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
@@ -208,6 +209,7 @@ def encode_decorated(family, prompt):
 ENCODE_PROMPT, ENDING = trainer.encode_prompt, " at night"
 
 
+@pytest.mark.slow
 def test_the_key_follows_the_functions_and_constants_that_encoding_uses(work, photos, monkeypatch):
     flags = f"--instance_data_dir {photos}"
     monkeypatch.setattr(trainer, "encode_prompt", encode_decorated)

@@ -44,6 +44,7 @@ def resuming(tmp_path, monkeypatch):
     return command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags"), [("guessed", "--caption_lines, --exclude, --background"), ("named", "--trigger")]
 )

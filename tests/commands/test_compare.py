@@ -86,6 +86,7 @@ def test_a_lora_is_drawn_on_the_other_krea_as_that_one_samples(trained, drawn, s
     assert distance(cells[2, 1, PROMPT].images[0], expected) <= 1 < distance(cells[0, 0, PROMPT].images[0], expected)
 
 
+@pytest.mark.slow
 def test_a_base_that_has_moved_is_sampled_as_the_run_did(tiny_model, tmp_path):
     base = shutil.copytree(tiny_model("krea2"), tmp_path / "before")
     train(tmp_path / "run", f"--pretrained_model_name_or_path {base} --resolution 16 " + SAMPLES)

@@ -111,6 +111,7 @@ def test_all_that_cannot_be_honoured_is_named_at_once(job):
         trainer.parse_args([*job(), "--accept_differences", "train.lr"])
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_from_its_newest_save_at_that_step(job, tmp_path, capsys):
     flags = ["--seed", 0, "--output_name", "pytorch_lora_weights"]
     train = {"steps": 6, "lr_scheduler": "cosine"}

@@ -88,6 +88,7 @@ def parsed(project, keys, flags="", base="base", module="networks.lora"):
     return trainer.parse_args(["--config", "y.toml", *shlex.split(flags)])
 
 
+@pytest.mark.slow
 def test_a_toml_and_its_data_set_train_as_their_twin_and_leave_a_config_of_ours(project, capsys):
     run_words(["--config", "x.toml", "--report_to", "none"])
     printed = capsys.readouterr().out

@@ -21,6 +21,7 @@ def packed(folder, archive, inside="{}"):
     return archive
 
 
+@pytest.mark.slow
 def test_it_trains_as_the_folder_does_resumes_and_leaves_no_copy(baseline, tmp_path):
     archive = packed(DATA / "subject", tmp_path / "My photos.zip", "My photos/{}")
     flags = f"--instance_data_dir '{archive}' --resume_from_checkpoint latest "

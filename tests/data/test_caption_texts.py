@@ -6,7 +6,7 @@ import shutil
 import pillow_heif
 import pytest
 from PIL import Image
-from runs import PROMPT, PYTHON, batches_of, data_options, launch, noted, options, trainer
+from runs import PROMPT, batches_of, data_options, launch, noted, options, trainer
 
 from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.data.training_set import find_photos
@@ -82,14 +82,13 @@ def test_captions_that_match_no_photo_stop_the_run_unless_each_photo_has_one(pho
     assert captions(photos) == [PROMPT] * 5 and "left out: 1 text file" in noted()
 
 
+@pytest.mark.slow
 def test_a_picture_is_opened_by_its_content(photos, tmp_path):
     pillow_heif.from_pillow(Image.open(photos / "0.png")).save(photos / "phone.heic")
     (photos / "phone.heic").rename(photos / "phone.jpg")
     (photos / "1.png").rename(photos / "1.jpg_large")
     shutil.copy(photos / "2.png", photos / "2.png.bak")
-    result = launch(
-        tmp_path / "out", f"--instance_data_dir {photos} --dry_run", PYTHON
-    )  # which has opened no HEIC yet
+    result = launch(tmp_path / "out", f"--instance_data_dir {photos} --dry_run")  # a process that has opened no HEIC
     assert result.returncode == 0 and "6 photos" in result.stdout, result.stderr
 
 

@@ -26,7 +26,7 @@ def quick(tmp_path):
     return lambda flags="": train(tmp_path / "out", prior(tmp_path / "class", 3) + "--max_train_steps 1 " + flags)
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "change",
     [
@@ -79,6 +79,7 @@ def test_one_that_the_user_has_deleted_does_not_come_back(number, quick, tmp_pat
     assert len(pictures) == 3 and ugly not in pictures
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["sd", "deepfloyd"])
 def test_a_picture_from_numbers_that_are_not_finite_is_never_saved(name, tiny_model, tmp_path, monkeypatch):
     forward = diffusers.UNet2DConditionModel.forward

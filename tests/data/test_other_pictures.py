@@ -101,6 +101,7 @@ def test_what_is_left_out_changes_no_weight_and_is_counted_in_the_summary_and_th
     assert count.encode() in hub.files["README.md"] and b"anna" not in hub.files["README.md"]
 
 
+@pytest.mark.slow
 def test_nothing_that_this_project_made_is_a_photo(photos, tmp_path, monkeypatch):
     monkeypatch.undo()  # so that progress.png is plotted
     run = train(photos / "run", f"--instance_data_dir {photos}" + SAMPLES + prior(tmp_path / "class", 1)).folder

@@ -206,6 +206,7 @@ def test_dropping_tags_never_drops_it(photos, tmp_path):
     assert "a sks ball" in prompts and len(prompts) > 3 and all("sks" in prompt for prompt in prompts)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("flags", ["--tokenizer_max_length 20", "--shuffle_caption --tokenizer_max_length 20", ""])
 def test_no_limit_cuts_it_off(flags, photos, tmp_path):
     flags = caption_all(photos, "red, blue, " * 20 + "sks ball") + flags
@@ -216,6 +217,7 @@ def test_no_limit_cuts_it_off(flags, photos, tmp_path):
     assert differ(tmp_path / "sks", tmp_path / "zwx")
 
 
+@pytest.mark.slow
 def test_a_caption_is_read_beyond_one_window_and_a_resume_reads_it_alike(photos, tmp_path):
     flags = caption_all(photos, "sks " + "red " * 25 + "ball") + "--resume_from_checkpoint latest "
     train(tmp_path / "a", flags)

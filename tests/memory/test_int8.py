@@ -9,7 +9,20 @@ import int8_cost
 import peft
 import pytest
 import torch
-from runs import DATA, LINEAR, SAMPLES, assert_same, each, launch, lora, torchrun, train, trainer, watch_gradients
+from forked import finish, two_processes
+from runs import (
+    DATA,
+    LINEAR,
+    SAMPLES,
+    SCRIPT,
+    assert_same,
+    each,
+    lora,
+    train,
+    trainer,
+    watch_gradients,
+    words,
+)
 from torch._dynamo.utils import counters
 
 from dreambooth_tools.memory.fused import fuse_lora_layers
@@ -130,9 +143,8 @@ def test_two_processes_that_preserve_on_some_steps_equal_one(tmp_path):
     flags += "--output_preservation_interval 2 "
     train(tmp_path / "one", flags)
     for name, more in {"apart": "", "joint": "--joint_preservation"}.items():
-        two = torchrun("--standalone", "--local_addr", "127.0.0.1", "--nproc_per_node", 2)
-        result = launch(tmp_path / name, flags + f"--train_batch_size 1 {more}", two)
-        assert result.returncode == 0, result.stderr
+        command = [SCRIPT, *words(tmp_path / name, flags + f"--train_batch_size 1 {more}")]
+        finish(two_processes(command, tmp_path / "log"), tmp_path / "log")
         first, second = (
             torch.cat([value.flatten() for key, value in sorted(lora(tmp_path / each).items()) if "lora_B" in key])
             for each in ("one", name)

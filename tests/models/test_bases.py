@@ -42,6 +42,7 @@ def test_markers_and_prediction_type(tiny_model, tmp_path):
     assert train(tmp_path, flags + "--prediction_type epsilon").objective.prediction_type == "epsilon"
 
 
+@pytest.mark.slow
 def test_another_vae_tokenizer_or_variant(tiny_model, tmp_path):
     train(tmp_path / "a")
     train(tmp_path / "b", f"--pretrained_vae_model_name_or_path {tiny_model('sd') / 'vae'}")
@@ -118,6 +119,7 @@ def test_what_a_file_says_of_itself(header, beside, expected, tmp_path):
     assert scheduler.config.prediction_type == (expected or "sample")
 
 
+@pytest.mark.slow
 def test_a_header_trains_as_the_marker_does_and_a_dispute_is_refused(one_file, tmp_path, capsys, monkeypatch):
     def loss():
         return metrics(train(tmp_path / "out", one_file).folder)[0]["loss"]
@@ -295,6 +297,7 @@ def test_a_vae_in_one_file_equals_its_folder(name, tiny_model, tmp_path, monkeyp
         )
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.oldest
 @pytest.mark.parametrize("name", ["z_image", "qwen_image"])
 def test_a_transformer_in_one_file_takes_the_rest_from_a_folder(name, tiny_model, tmp_path, monkeypatch):

@@ -168,6 +168,7 @@ def test_the_fused_layers_that_diffusers_copies_out_of_a_single_file_count(real_
     assert float(re.search(r"takes (\S+) GiB", str(error.value))[1]) == pytest.approx(fused / GIB, abs=0.1)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("overloads", "is_checked"), [(2, True), (999, False)])
 def test_a_header_is_asked_for_again_and_then_done_without(
     overloads, is_checked, machine, hub, tiny_model, tmp_path, monkeypatch

@@ -46,6 +46,7 @@ def font_with_a_dog(path):
     return str(path)
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 @pytest.mark.parametrize("has_font", [True, False])
 def test_both_figures_show_all_of_a_prompt_and_miss_no_letter(has_font, fonts, tmp_path, monkeypatch):

@@ -65,7 +65,7 @@ def flags_of(mode, home, hub, tiny_model):
     return BASE + f"{base} {more[mode]}"
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "mode",
     ["folder", "single file", "transformer", "cached", "fine-tune", "cached fine-tune", "editing", "enlarging"],

@@ -48,6 +48,7 @@ def test_a_step_that_cannot_be_scored_is_kept_and_named(scored, baseline, tmp_pa
     assert "step 2, from the choice of the best" in (tmp_path / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_resume_without_the_scorer_keeps_the_best_step(scored, tmp_path, monkeypatch):
     script_scores(monkeypatch, [0.1, 0.9, 0.2, 0.3, 0.4])
     train(tmp_path, scored)
@@ -61,6 +62,7 @@ def test_a_resume_without_the_scorer_keeps_the_best_step(scored, tmp_path, monke
     assert step_of(tmp_path / "best") == 1
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("failures", [1, 9])
 def test_a_run_does_not_end_well_with_a_stale_best_step(failures, scored, tmp_path, monkeypatch):
     def export(run, prefix=""):

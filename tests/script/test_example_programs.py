@@ -57,6 +57,7 @@ def assert_draws_the_last_sample(pipe, output, **more):
     assert np.abs(again - last).max() <= 1 and np.abs(first - last).max() > 5
 
 
+@pytest.mark.slow
 def test_second_loss(tmp_path, monkeypatch):
     flags = FAST + "--max_train_steps 6 --train_text_encoder --gradient_checkpointing --checkpointing_steps 1 "
     batches, collate = [], trainer.collate_fn

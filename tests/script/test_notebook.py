@@ -71,6 +71,7 @@ def test_an_interrupt_saves_a_whole_step_and_is_raised(moment, tmp_path, monkeyp
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_main_runs_in_a_thread_and_again_in_other_precisions(tmp_path):
     with ThreadPoolExecutor(1) as thread:

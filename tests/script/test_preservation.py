@@ -19,6 +19,7 @@ def passes(monkeypatch):
     return batches
 
 
+@pytest.mark.slow
 def test_the_term_and_its_gradient_are_those_of_the_stock_pipeline(passes, photos, tmp_path, monkeypatch, on_cpu):
     flags = f"--instance_data_dir {photos} --mask_dir {DATA / 'masks'} --train_text_encoder --max_grad_norm 0 "
     flags += "--learning_rate 1e-2 --gradient_checkpointing "
@@ -115,6 +116,7 @@ def test_what_cannot_be_preserved_is_refused(flags, message, tmp_path, no_model)
         train(tmp_path, f"--output_preservation_weight 1 {flags}")
 
 
+@pytest.mark.slow
 def test_every_third_step_preserves_at_three_times_the_weight_and_resumes_so(tmp_path):
     flags = KEEP + "--output_preservation_interval 3 --learning_rate 1e-2 --logging_steps 1 --max_train_steps 6 "
     train(tmp_path / "a", flags + "--checkpointing_steps 2 --train_batch_size 1 --gradient_accumulation_steps 2")

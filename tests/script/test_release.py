@@ -85,6 +85,7 @@ def test_a_subclass_of_view_loads_every_crop_and_has_entries_of_its_own_on_disk(
     assert loaded == {"subject", "held_out"} and differ(tmp_path / "plain", tmp_path / "inverted")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda args: pickle.loads(pickle.dumps(args))])
 def test_parsed_options_can_be_copied_and_sent_to_another_process(duplicate, monkeypatch):
     monkeypatch.setattr(trainer, "run_job", lambda job, _: job)

@@ -194,6 +194,7 @@ def test_a_real_captioner_describes_a_photo_on_the_device(real_model):
     assert any(word in clothes for word in ("uniform", "blazer", "jacket")), clothes
 
 
+@pytest.mark.slow
 def test_fp16_skips_the_steps_that_overflow_and_resumes_exactly(tmp_path, monkeypatch):
     compute_loss = trainer.compute_loss
     monkeypatch.setattr(trainer, "compute_loss", lambda *given: 400 * compute_loss(*given))

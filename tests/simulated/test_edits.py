@@ -71,7 +71,7 @@ def test_ranks_and_strengths_are_exported_as_they_are_live(settings, base, flux,
     assert_the_files_hold_the_live_lora(train(tmp_path, flux + (unet if base == "unet" else "")))
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["before_training", "add_trainable_parameters"])
 def test_a_hook_on_lora_a_runs_in_training(hook, flux, replace, tmp_path):
     edits.masked_ranks(replace, hook)
@@ -80,6 +80,7 @@ def test_a_hook_on_lora_a_runs_in_training(hook, flux, replace, tmp_path):
     assert ups[:, :2].any(dim=0).all() and not ups[:, 2:].any()
 
 
+@pytest.mark.slow
 def test_a_loss_on_decoded_pixels(flux, tiny_model, replace, tmp_path):
     edits.pixel_loss(replace)
     loss, seen = trainer.compute_loss, []
@@ -101,6 +102,7 @@ def test_a_loss_on_decoded_pixels(flux, tiny_model, replace, tmp_path):
     assert differ(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_a_layer_that_the_samples_would_lack_stops_the_run(flux, replace, tmp_path):
     edits.depth_input(replace, edits.DepthFlux)
     replace("before_training", lambda _: pytest.fail("it began to train"))
@@ -108,6 +110,7 @@ def test_a_layer_that_the_samples_would_lack_stops_the_run(flux, replace, tmp_pa
         train(tmp_path, flux + "--offload")
 
 
+@pytest.mark.slow
 def test_with_draw_overridden_the_samples_use_that_layer(flux, tiny_model, replace, tmp_path):
     edits.depth_input(replace, edits.DrawnDepthFlux)
     train(tmp_path, flux)
@@ -128,6 +131,7 @@ def test_with_draw_overridden_the_samples_use_that_layer(flux, tiny_model, repla
     assert distance() < 1 < without_the_layer / 3
 
 
+@pytest.mark.slow
 def test_a_frozen_half_of_the_lora_is_exported_too(flux, replace, tmp_path):
     edits.frozen_down(replace)
     assert_the_files_hold_the_live_lora(train(tmp_path, flux + "--max_lora_norm 1e-4"))

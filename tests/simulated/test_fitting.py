@@ -179,6 +179,7 @@ def test_a_swapped_encoder_has_one_layer_on_the_device(name, tiny_model, tmp_pat
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_each_memory_option_lowers_the_peak_of_a_step_and_keeps_the_result(tmp_path, monkeypatch):
     peaks = []
     monkeypatch.setattr(trainer, "before_training", lambda _: METER.reset())
@@ -239,6 +240,7 @@ def test_a_fitted_run_resumes_on_another_gpu_and_samples_alike(tmp_path):
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_a_dry_run_tells_the_peaks_of_the_real_one_and_touches_nothing(highest, tmp_path, capsys, monkeypatch):
     flags = SAMPLES + "--train_batch_size 4 --center_crop "
     real = highest(tmp_path, flags + prior(tmp_path / "class", 1))
@@ -329,6 +331,7 @@ def test_a_comparison_fits_a_gpu_that_the_base_does_not(tiny_model, tmp_path):
     assert peaks[1] <= 0.9 * peaks[0] and np.abs(pictures[0] - pictures[1]).max() <= 1
 
 
+@pytest.mark.slow
 def test_an_evaluation_fits_a_gpu_that_the_base_does_not(tmp_path):
     train(tmp_path, "--resolution 16 --learning_rate 1e-2")
     peaks, pictures = [], []

@@ -39,21 +39,22 @@ def edit_between_passes(layer, run):
     swap_rows(layer, run)
 
 
-@pytest.mark.quick_cases(5)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("edit", [swap_rows, replace_data, replace_parameter, merge_the_lora, edit_between_passes])
 @pytest.mark.parametrize("hook", ["after_step", "before_training", "add_trainable_parameters"])
-def test_an_edit_lasts_under_swapping_and_offloading(hook, edit, tiny_model, tmp_path, monkeypatch):
+def test_an_edit_lasts_under_swapping_and_offloading(hook, edit, baseline, tiny_model, tmp_path, monkeypatch):
     def edit_each_block(run, *_):
         for name, layer in run.family.denoiser.named_modules():
             if name.endswith(".to_v"):
                 edit(layer, run)
 
     flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --resolution 16 --max_train_steps 3 "
-    flags += SAMPLES + "--validation_steps 1 --num_validation_images 1 "
-    train(tmp_path / "unedited", flags)
+    flags += SAMPLES + "--validation_steps 2 --num_validation_images 1 --validation_inference_steps 1 "
+    flags += "--max_sequence_length 32 "
+    unedited = baseline(flags)
     monkeypatch.setattr(trainer, hook, edit_each_block)
     train(tmp_path / "plain", flags)
-    assert differ(tmp_path / "unedited", tmp_path / "plain")
+    assert differ(unedited, tmp_path / "plain")
     for options in ("--offload", "--blocks_to_swap 2", "--blocks_to_swap 3 --swap_prefetch --offload"):
         train(tmp_path / "frugal", flags + options)
         assert_same(tmp_path / "plain", tmp_path / "frugal")

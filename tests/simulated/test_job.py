@@ -87,6 +87,7 @@ def test_modulation_layers_come_in_once_a_step(name, more, tiny_model, per_step,
     assert_same(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_a_joint_pass_brings_a_block_in_three_times_and_not_five(tiny_model, per_step, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model('klein')} --resolution 16 " + KEEP + LINEAR
     copied = []

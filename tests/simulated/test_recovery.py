@@ -39,7 +39,7 @@ def failing_on_a_batch(error):
     return torch.nn.modules.module.register_module_forward_pre_hook(hook)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "tolerance"),
     [
@@ -59,6 +59,7 @@ def test_a_step_is_redone_more_frugally_to_the_same_lora(flags, tolerance, tmp_p
     assert losses[1] == pytest.approx(losses[0], rel=1e-2)
 
 
+@pytest.mark.slow
 def test_samples_class_images_and_generated_pictures_are_redone_too(tmp_path, monkeypatch):
     def pictures(name):
         flags = LINEAR + SAMPLES + "--train_batch_size 1 " + prior(tmp_path / name / "class", 2)
@@ -74,6 +75,7 @@ def test_samples_class_images_and_generated_pictures_are_redone_too(tmp_path, mo
         assert len(plain) == 9 and np.abs(pictures("squeezed") - plain).max() <= 1
 
 
+@pytest.mark.slow
 def test_cudnns_missing_engine_is_taken_for_memory_only_while_options_are_left(tmp_path, monkeypatch):
     for flags in ("", "--gpu_memory_gb auto"):
         with failing_on_a_batch(RuntimeError(NO_ENGINE)):
@@ -88,6 +90,7 @@ def test_cudnns_missing_engine_is_taken_for_memory_only_while_options_are_left(t
         trainer.cli()
 
 
+@pytest.mark.slow
 def test_with_no_option_left_it_saves_and_does_not_advise_what_is_on(tmp_path, monkeypatch):
     def leave_1_kib(*_):
         monkeypatch.setattr(METER, "capacity", (METER.held + 1024) / METER.allowed)

@@ -59,6 +59,7 @@ def failing(error):
 # The weights come first
 
 
+@pytest.mark.slow
 def test_the_state_and_the_lora_are_on_disk_before_any_sample_of_their_step(tmp_path, monkeypatch, no_plot):
     """What is on disk when sampling begins is what a SIGKILL in it would leave."""
     flags = SAMPLES + HELD_OUT + "--max_train_steps 4 --validation_steps 2 --checkpointing_steps 2 --ema_decay 0.5 "
@@ -120,6 +121,7 @@ def test_a_failed_upload_is_tried_again(hub, tmp_path, monkeypatch, no_plot):
     assert command(monkeypatch, tmp_path / "out", LATEST + "--push_to_hub") == 0 and LORA not in hub.files
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_on_bit_for_bit(tmp_path, no_plot):
     flags = LATEST + "--ema_decay 0.5 --lora_dropout 0.1 --checkpointing_steps 2 --checkpoints_total_limit 1 "
     train(tmp_path / "a", flags + "--max_train_steps 3")

@@ -111,6 +111,7 @@ def assert_resumes_exactly(tmp_path):
     assert [path.name for path in tmp_path.glob("a/.*")] == [manifest.NAME]
 
 
+@pytest.mark.slow
 def test_sigkill_amid_a_save(start, tmp_path):
     process = start([SCRIPT], ENDLESS + "--checkpointing_steps 1 --checkpoints_total_limit 1")
     wait_for(lambda: list(tmp_path.glob("a/checkpoint-[2-9]")) and list(tmp_path.glob("a/.partial-*")), process)
@@ -153,6 +154,7 @@ def test_under_nohup_a_hangup_changes_nothing(tmp_path, monkeypatch, request):
     assert train(tmp_path, "--max_train_steps 3").progress.step == 3 and checkpoints(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_sigterm_does_not_wait_for_the_step(start, tmp_path):
     process = start(["-c", STUCK + "trainer.cli()"], ENDLESS)
     wait_for((tmp_path / "a" / "stuck").exists, process)
@@ -185,6 +187,7 @@ def test_on_windows_the_launcher_kills_at_once_which_the_run_has_said(start, tmp
     assert_resumes_exactly(tmp_path)
 
 
+@pytest.mark.slow
 def test_only_a_second_sigint_leaves_without_saving(start, tmp_path):
     process = start(["-c", STUCK + SLOW_SAVE + "trainer.cli()"], ENDLESS)
     wait_for((tmp_path / "a" / "stuck").exists, process)
@@ -225,7 +228,7 @@ def signalled_in(method, owner, tmp_path, monkeypatch):
     return runs[1]
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("owner", "method"), [(JointOptimizer, "step"), (validation, "save_png")])
 def test_a_signal_amid_the_optimizer_or_the_average_saves_a_whole_step(owner, method, tmp_path, monkeypatch):
     open_trackers = signalled_in(method, owner, tmp_path, monkeypatch)

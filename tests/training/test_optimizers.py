@@ -238,6 +238,7 @@ def test_a_schedule_free_optimizer_exports_and_samples_its_average(tmp_path, mon
     assert np.abs(np.asarray(ours, dtype=int) - np.asarray(stock)).max() <= 1
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["schedulefree.AdamWScheduleFree", "came", "adafactor --lora_plus_ratio 4"])
 def test_a_resume_under_another_optimizer_is_exact(name, tmp_path):
     flags = f"--optimizer {name} --learning_rate 1e-2 --max_train_steps 4 --checkpointing_steps 2 "

@@ -27,7 +27,7 @@ from runs import (
 )
 from safetensors.torch import load_file
 
-pytestmark = pytest.mark.usefixtures("no_plot", "on_cpu")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_plot", "on_cpu")]
 
 
 def two():
@@ -37,9 +37,7 @@ def two():
 MEMORY_OPTIONS = "--blocks_to_swap 3 --swap_text_encoders --batch_splits 3"
 
 
-@pytest.mark.parametrize(
-    ("name", "memory_options"), [("sdxl", ""), pytest.param("flux", MEMORY_OPTIONS, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("name", "memory_options"), [("sdxl", ""), ("flux", MEMORY_OPTIONS)])
 def test_two_processes_equal_one_and_resume_as_one(name, memory_options, tiny_model, tmp_path):
     flags = LINEAR + prior(tmp_path / "class", 5) + f"--pretrained_model_name_or_path {tiny_model(name)} "
     flags += "--train_text_encoder --text_encoder_lr 1e-2 --gradient_accumulation_steps 2 --max_train_steps 3 "
@@ -61,7 +59,6 @@ def test_two_processes_equal_one_and_resume_as_one(name, memory_options, tiny_mo
     assert metrics(tmp_path / "two")[-1]["loss"] == pytest.approx(metrics(tmp_path / "one")[-1]["loss"], rel=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flux2", "chroma", "krea2", "qwen_edit_plus"])
 def test_two_processes_equal_one_on_the_later_families_and_on_pairs(name, tiny_model, tmp_path):
     flags = LINEAR + f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --max_train_steps 3 "
@@ -71,7 +68,6 @@ def test_two_processes_equal_one_on_the_later_families_and_on_pairs(name, tiny_m
     assert_same(tmp_path / "one", tmp_path / "two", 1e-5)
 
 
-@pytest.mark.slow
 def test_a_signal_to_the_second_process_saves_and_ends_both(tmp_path):
     command = [SCRIPT, *words(tmp_path / "out", "--max_train_steps 3000 --logging_steps 1")]
     first, second = two_processes(command, tmp_path / "log")
@@ -98,7 +94,6 @@ trainer.cli()
 """
 
 
-@pytest.mark.slow
 def test_an_error_in_the_second_process_ends_both(tmp_path):
     (tmp_path / "failing.py").write_text(FAILING)
     result = launch(tmp_path / "out", "--max_train_steps 3000", two(), tmp_path / "failing.py")

@@ -57,6 +57,7 @@ def test_under_its_own_name_too_and_a_longer_run_goes_on_from_the_last_step(base
     assert (tmp_path / "dog" / "earlier-run-1" / "last-step-2" / "dog.safetensors").exists()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["desktop.ini", "Thumbs.db", "notes.txt"])
 def test_a_stray_file_in_best_stops_no_resume_and_stays(name, tmp_path):
     train(tmp_path, SCORED)
@@ -116,6 +117,7 @@ def test_the_manifest_is_read_a_few_times_however_many_files_there_are(baseline,
     assert len(list(output.glob("earlier-run-1/samples/*"))) == 200 and reads.count(manifest.NAME) < 10
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("output", "inner"), [("runs/dog", "best"), ("{}/dog", ""), ("dog", "last-step-2")])
 def test_generating_takes_a_folder_within_a_run_and_finds_a_relative_base(output, inner, tmp_path, monkeypatch):
     shutil.copytree(DATA / "base", tmp_path / "project" / "models" / "base")
@@ -130,6 +132,7 @@ def test_generating_takes_a_folder_within_a_run_and_finds_a_relative_base(output
 PRESET = "--preset subject --subject_score_model none --validation_inference_steps 1 --num_validation_images 1 "
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("by_its_config", [False, True])
 def test_what_follows_from_the_length_follows_a_new_one(by_its_config, tmp_path):
     flags = PRESET + "--class_prompt ball --validation_prompt sks --resolution 16 "

@@ -54,6 +54,7 @@ def test_resume_is_exact_from_a_checkpoint_copied_alone_and_in_place(tmp_path):
     assert set(pipe.get_list_adapters()) == {"unet", "text_encoder"}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.oldest
 @pytest.mark.parametrize("version", range(1, trainer.CHECKPOINT_FORMAT + 1))
 def test_a_stored_checkpoint_of_each_format_still_resumes(version, tmp_path, capsys):

@@ -63,6 +63,7 @@ def test_a_base_on_the_hub_is_named_by_its_id(base):
     assert common_header(model, 0)["base_model"] == "someone/model"
 
 
+@pytest.mark.slow
 def test_the_curve_is_a_running_mean_of_every_step_across_a_resume(tmp_path):
     flags = f"--instance_data_dir {DATA / 'masks'} --resolution 16 --resume_from_checkpoint latest "
     train(tmp_path / "each", flags + "--max_train_steps 24 --logging_steps 1")

@@ -27,6 +27,7 @@ def test_a_kill_before_the_rename_leaves_the_earlier_file_listed(tmp_path):
     assert manifest.is_ours(tmp_path / "a.json")
 
 
+@pytest.mark.slow
 def test_a_run_lists_all_that_it_writes_and_so_does_the_folder_that_it_is_moved_to(tmp_path):
     flags = SAMPLES + "--export_steps 2 --resolution 16"
     for _ in range(2):
