@@ -6,6 +6,8 @@ ELSEWHERE := --ignore $(ON_DEVICE)
 PYTEST := -m pytest -q -n 2 --dist worksteal
 # Plugins of the newer libraries would be found too, and fail to load.
 ONLY_OLDEST := -m oldest --disable-plugin-autoload -p xdist
+# Each of the tests' many processes would otherwise compile the package and the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-oldest evaluate gpu-check single-file lint
 

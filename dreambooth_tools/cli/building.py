@@ -57,7 +57,7 @@ def freeze_imports(job: Job) -> None:
 def does_something(hook: Callable[..., None]) -> bool:
     """False for a hook that is still the script's empty one."""
     code = getattr(hook, "__code__", None)
-    return code is None or bool(code.co_names)
+    return code is None or bool(code.co_names or code.co_freevars)
 
 
 def postponed_components(job: Job) -> list[str]:

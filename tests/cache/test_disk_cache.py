@@ -133,10 +133,12 @@ def test_the_families_train_alike_from_the_disk(name, more, work, tiny_model, tm
 def test_a_hook_finds_real_encoders_and_a_full_disk_ends_no_run(work, tmp_path, monkeypatch, capsys):
     work(output="a")
     sums = []
+
+    def look(model):
+        sums.append(model.family.pipe.text_encoder.get_input_embeddings().weight.sum())
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            trainer, "add_trainable_parameters", lambda model: sums.append(model.family.pipe.vae.quant_conv.bias.sum())
-        )
+        patch.setattr(trainer, "add_trainable_parameters", lambda model: look(model))  # its own code names nothing
         assert work()[:2] == (0, 0) and sums[0] != 0
     shutil.rmtree(tmp_path / "cache")
     write = write_file

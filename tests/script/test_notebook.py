@@ -41,11 +41,8 @@ more_flags = "--max_train_steps 20 --num_validation_images 1 --validation_infere
     NotebookClient(book, timeout=300, resources={"metadata": {"path": ROOT / "examples"}}).execute()
     assert stopped.outputs[-1].ename == "KeyboardInterrupt"
     printed = "".join(output.get("text", "") for output in training.outputs if output.name == "stdout")
-    assert (
-        "--preset subject sets" in printed
-        and "Resuming from" in printed
-        and "step 20 of 20" in printed.splitlines()[-1]
-    )
+    assert "and --preset subject" in printed and "Resuming from" in printed
+    assert "step 20 of 20" in printed.splitlines()[-1]
     assert step_of(tmp_path) == 20 and "image/png" in progress.outputs[-1].data
     assert place_of(Image.open(io.BytesIO(base64.b64decode(drawing.outputs[-1].data["image/png"])))) == "in the snow"
 

@@ -142,7 +142,6 @@ def test_a_valueless_tensors_copy_is_counted_but_takes_no_main_memory():
 # The trainer on it
 
 
-@pytest.mark.oldest
 @each(tiny.PIPELINES | tiny.EDITORS, quick=["z_image"])
 def test_each_familys_documented_command(name, tiny_model, tmp_path):
     flags = documented(name) + SAMPLES + f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 "

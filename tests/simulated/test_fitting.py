@@ -280,18 +280,6 @@ def test_the_tuned_paths_give_the_plain_gradients_in_fewer_kernels(name, tiny_mo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", tiny.PIPELINES)
-def test_the_preset_runs_on_every_family(name, tiny_model, per_step, tmp_path, capsys):
-    flags = f"--pretrained_model_name_or_path {tiny_model(name)} --preset subject --class_prompt ball --resolution 16 "
-    flags += f"--subject_score_model {tiny_model('dino')} --validation_inference_steps 2 --validation_steps 9 "
-    run = train(tmp_path, flags + (f"--validation_images {DATA / 'subject/0.png'}" if name == "deepfloyd2" else ""))
-    output = capsys.readouterr().out
-    assert "fitted into" in output and "has no effect" not in output
-    assert run.family.denoiser.dtype == torch.bfloat16 and len(run.progress.best["samples"]) == 8
-    assert metrics(tmp_path)[-1]["preservation_loss"] > 0 and (per_step("reads") == [1] or name == "flux")
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("name", tiny.EDITORS)
 def test_an_edit_swaps_and_fits_like_the_rest(name, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --learning_rate 1e-2 " + SAMPLES

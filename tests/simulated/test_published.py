@@ -1,5 +1,5 @@
-"""The README's command on each family's repository, laid out as the Hub has it. `make test` runs it on the simulated
-device, where the preset chooses as it does on a card."""
+"""The README's command on each family's repository, laid out as the Hub has it. It runs on the simulated device,
+where the preset chooses as it does on a card."""
 
 import re
 import shlex
@@ -13,9 +13,12 @@ import tiny
 import torch
 from hub_layouts import REPOSITORIES
 from PIL import Image
-from runs import DATA, LORA, ROOT, checked_job, each, run_words, train, with_last_folders
+from runs import DATA, LORA, ROOT, checked_job, each, metrics, run_words, train, with_last_folders
 
-pytestmark = pytest.mark.usefixtures("no_plot")
+pytestmark = [
+    pytest.mark.skipif("not config.getoption('--simulated')", reason="needs pytest --simulated"),
+    pytest.mark.usefixtures("no_plot", "empty_device"),
+]
 SHORT = "--max_train_steps 2 --validation_steps 2 --validation_inference_steps 2 --num_validation_images 1 "
 
 
@@ -31,7 +34,7 @@ def weights_downloaded(hub, repository):
 
 @pytest.mark.oldest
 @each(REPOSITORIES, quick=["sd15"])
-def test_the_readmes_command(name, hub, tmp_path, monkeypatch, capsys, recwarn):
+def test_the_readmes_command(name, hub, per_step, tmp_path, monkeypatch, capsys, recwarn):
     repository = REPOSITORIES[name]
     hub.repos[repository.id] = hub_layouts.save(name, tmp_path / "repository")
     shutil.copytree(DATA / "subject", tmp_path / "photos", ignore=shutil.ignore_patterns("*.txt"))
@@ -47,7 +50,12 @@ def test_the_readmes_command(name, hub, tmp_path, monkeypatch, capsys, recwarn):
         hub.repos["ostris/zimage_turbo_training_adapter"] = tmp_path / "adapter"
     run = run_words([*readmes_flags(), *shlex.split(more)])
 
-    assert not re.search("has no effect|failed|left out: the scores", capsys.readouterr().out)
+    output = capsys.readouterr().out
+    assert "fitted into" in output and not re.search("has no effect|failed|left out: the scores", output)
+    assert run.family.denoiser.dtype == torch.bfloat16
+    if repository.tiny in tiny.PIPELINES:
+        assert len(run.progress.best["samples"]) == 4 and metrics("dog")[-1]["preservation_loss"] > 0
+        assert per_step("reads")[-1] == 1 or repository.tiny == "flux"
     assert not [str(warning.message) for warning in recwarn if "symlinks" in str(warning.message)]
     before, after = (np.asarray(Image.open(f"dog/samples/step-00000{step}-prompt-0-0.png")) for step in (0, 2))
     assert before.std() > 1 and after.std() > 1 and not np.array_equal(before, after)

@@ -68,6 +68,7 @@ def test_a_part_that_fails_does_not_stop_the_rest(tmp_path, monkeypatch):
     assert "ZeroDivisionError" in parts["raises"][1] and "differs by" in parts["differs"][1]
 
 
+@pytest.mark.evaluation
 def test_a_model_that_is_too_large_for_the_machine_is_skipped(tmp_path, monkeypatch):
     (tmp_path / "small.py").write_text(SMALL_MACHINE)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
