@@ -15,6 +15,8 @@ from PIL import Image
 from runs import DATA, KOHYA, LAUNCHER, LORA, PROMPT, PYTHON, ROOT, SAMPLES, SCRIPT, launch, step_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+UNSCORED = "--max_train_steps 600 --subject_score_model none --validation_steps 600"
+
 
 @pytest.mark.slow
 def test_the_demo_meets_the_presets_targets_and_its_closing_command_generates_the_subject(tmp_path):
@@ -39,7 +41,7 @@ def test_the_demo_meets_the_presets_targets_and_its_closing_command_generates_th
 def test_the_preset_meets_its_targets_on_a_transformer_under_a_frozen_encoder(tmp_path):
     photos = lay_out_photos("transformer", "all", tmp_path / "photos", caption_model="")
     flags = f"--preset subject --instance_prompt '{PROMPT}' --class_prompt 'a photo of ball' --seed 0 "
-    train("transformer", photos, tmp_path / "out", flags + "--subject_score_model none --validation_steps 600")
+    train("transformer", photos, tmp_path / "out", flags + UNSCORED)
     subject, leak, in_a_new_place = judge(tmp_path / "out", "transformer")
     assert subject >= 95 and leak <= 5 and in_a_new_place >= 80
 
@@ -183,8 +185,6 @@ def test_the_base_is_small():
 @pytest.mark.evaluation
 def test_a_style_carries_to_an_object_that_its_pictures_lack(tmp_path):
     flags = f"--preset style --instance_prompt '{STYLE_PROMPT}' --learning_rate 3e-3 --seed 0 "
-    train(
-        "transformer", DATA / "large" / "style", tmp_path, flags + "--subject_score_model none --validation_steps 600"
-    )
+    train("transformer", DATA / "large" / "style", tmp_path, flags + UNSCORED)
     in_the_style, without_the_trigger = judge_style(tmp_path)
     assert in_the_style >= 30 and without_the_trigger <= 5

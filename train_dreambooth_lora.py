@@ -22,6 +22,7 @@ the run. That is why a resume is exact, why sampling cannot disturb training, an
     the files that are exported          export_files, loading_the_result      Adapter
     which checkpoints are kept           save_checkpoint                       Checkpoints and validation
     validation, or which step is best    log_validation, merit                 Checkpoints and validation
+    when a run stops early               has_levelled_off                      Checkpoints and validation
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import Any, Self
 
 try:
@@ -177,14 +178,19 @@ def train(run: Run, validation: Validation, signals: training.SaveOnSignal) -> N
         log = training.StepLog(run, signals, validation.is_scored(run.progress.step + 1))
         return train_step(run, model, passes, log)
 
-    with progress_bar("Steps", initial=run.progress.step, total=run.plan.steps, mininterval=0, miniters=1) as bar:
-        for step in range(run.progress.step + 1, run.plan.steps + 1):
+    label = "Steps (at most)" if run.plan.may_end_early else "Steps"
+    with progress_bar(label, initial=run.progress.step, total=run.plan.steps, mininterval=0, miniters=1) as bar:
+        while run.progress.step < run.plan.steps:
             training.export_step(run, validation.is_due(run.progress.step))
             log_validation(run, validation)
+            if training.shorten_if_learnt(run, validation, has_levelled_off):  # under --early_stopping
+                passes.restart()
+                bar.total = run.plan.steps
+                bar.set_description_str("Steps")
             metrics = training.step_that_fits(run, passes, one_step)  # redone more frugally if the GPU fills up
             bar.set_postfix(loss=f"{metrics['loss']:.4f}", lr=f"{metrics['lr']:.2e}", refresh=False)
             bar.update()
-            if step % run.args.checkpointing_steps == 0:
+            if run.progress.step % run.args.checkpointing_steps == 0:
                 training.save_on_main_process(save_checkpoint, run)
 
     training.save_on_main_process(training.export_result, run)  # before the last samples, which may find no room
@@ -206,7 +212,7 @@ def build_run(job: Job) -> Run:
     dataset = DreamBoothDataset(args, photos, building.all_class_photos(job), job.buckets)
     process = job.accelerator.process_index
     batches = dataset.remaining_batches(job.progress, job.plan, process, job.accelerator.num_processes)
-    workload = find_workload(family, batches, dataset.all_prompts())
+    workload = find_workload(family, batches, dataset.all_prompts(), may_change=job.plan.may_end_early)
     building.describe_prompts(workload.examples, job)
     cache = Cache(family, encode_prompt, encode_extras)
     fill_cache(cache, workload, job.validation.held_out, job.validation.samples, precompute_prompts)
@@ -277,7 +283,7 @@ def main(args: argparse.Namespace, is_command: bool = False) -> Run:
         if job.args.dry_run:
             building.describe_job(job)
             run = build_run(job)
-            training.dry_run(run, trial_pass)
+            training.dry_run(run, job.validation, trial_pass)
         else:
             run = run_job(job, is_command)
     job.accelerator.end_training()
@@ -476,6 +482,13 @@ def build_parser() -> Parser:
         flags.or_auto(POSITIVE),
         None,
         "Above 1, a flow model trains on noisier timesteps; auto follows the size. Default: its static shift, or 1.",
+    )
+    add(
+        "--low_noise_share",
+        FRACTION,
+        0.0,
+        "Lower a flow model's shift until at least this share of its timesteps is below 500. For faces, try 0.35.",
+        excludes=["min_timestep"],
     )
 
     add = parser.section("Optimizer")
@@ -725,7 +738,7 @@ class DreamBoothDataset:
         start = progress.position
         for step in range(progress.step + 1, plan.steps + 1):
             preserves_class = step % args.output_preservation_interval == 0
-            is_final = step > plan.steps - args.final_resolution_steps
+            is_final = step > plan.steps - plan.final_steps
             positions = range(start, start + plan.photos_per_step, args.train_batch_size)
             for position in positions[process::processes]:
                 yield self.batch(position, preserves_class, is_final)
@@ -909,9 +922,10 @@ class FlowMatching:
 
     def time_for(self, quantile: float, height: int, width: int) -> float:
         """Under --timestep_shift auto, larger latents get noisier times, as they do in sampling."""
-        time = self.time_at(quantile)
-        if self.args.timestep_shift == "auto":
-            time = shift_time(time, self.family.resolution_shift(height, width))
+        shift = self.family.resolution_shift(height, width) if self.args.timestep_shift == "auto" else 1.0
+        if self.args.low_noise_share:  # no more than the shift that takes that quantile to a time of 0.5
+            shift = min(shift, 1 / self.time_at(self.args.low_noise_share) - 1)
+        time = shift_time(self.time_at(quantile), shift)
         return LossOptions.of(self.args).within_range(time)
 
     def add_noise(self, clean: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -1051,6 +1065,24 @@ def merit(scores: dict[str, float]) -> float:
     if "prompt_score" in scores:
         follows_prompt = 2.5 * scores["prompt_score"]  # which stretches it as CLIPScore does (Hessel et al. 2021)
     return scores.get("subject_score", 0) + follows_prompt - scores.get("class_score", 0)
+
+
+def has_levelled_off(curve: dict[int, float], yardstick: float, patience: int) -> bool:
+    """The rule of --early_stopping. `curve` has a subject's score after each number of examples, the base's first.
+
+    The yardstick is the photos' score against each other. A pause far below that is often followed by another rise, so
+    the lower the likeness, the longer it must have been level.
+    """
+    examples = list(curve)
+    base, *scores = curve.values()
+    for count in range(2, len(scores)):  # the last so many validations. One alone is too noisy
+        recent = fmean(scores[-count:])
+        is_level = recent < max(scores[:-count]) + 0.02
+        level_for = examples[-1] - examples[-1 - count]
+        risen = min((recent - base) / (yardstick - base), 2 / 3)  # two thirds of the way is a good likeness
+        if is_level and risen >= 0.4 and level_for >= patience * (2 / 3 / risen):
+            return True
+    return False
 
 
 def log_validation(run: Run, validation: Validation) -> None:

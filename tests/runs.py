@@ -109,7 +109,8 @@ def loaded_family(args, kind):
 def batches_of(dataset, steps, position=0, process=0, processes=1):
     """One process's batches of the next steps."""
     args = dataset.args
-    plan = Plan(steps, 1, args.train_batch_size * args.gradient_accumulation_steps * processes)
+    photos_per_step = args.train_batch_size * args.gradient_accumulation_steps * processes
+    plan = Plan(steps, 1, photos_per_step, args.final_resolution_steps)
     return dataset.remaining_batches(Progress(position=position), plan, process, processes)
 
 

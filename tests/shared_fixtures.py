@@ -22,6 +22,7 @@ import torch
 from mock_hub import TOKEN, mock_hub
 from simulated_device import METER
 
+from dreambooth_tools.memory.int8 import cached_hadamard
 from dreambooth_tools.utils.devices import release_memory
 from dreambooth_tools.utils.process import at_end_of_run
 
@@ -150,6 +151,7 @@ def no_plot(monkeypatch):
 @pytest.fixture
 def empty_device():
     """Count from zero, whatever the libraries' own caches still hold of earlier tests, which a user has not run."""
+    cached_hadamard.cache_clear()  # a test without values may have left one
     release_memory()
     METER.held = 0
     METER.reset()

@@ -173,7 +173,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:  # diffusers' scripts take every file for a photo
         photos = args.photos or Path(shutil.copy(TRAINER.parent / "data" / "subject" / "0.png", folder)).parent
         if args.job:
-            print_jobs(args.shapes, args.variant or ["--quantize int8"])
+            print_jobs(args.shapes, args.variant)
         if args.counts:
             print_counts(args.shapes, photos, {peer: python_of(peer) for peer in args.peer}, args.variant)
         if args.memory:

@@ -23,7 +23,7 @@ import train_dreambooth_lora as trainer  # noqa: E402
 from dreambooth_tools import caption  # noqa: E402
 
 CAPTIONS = ("none", "all", "written")
-STEPS = 600
+STYLE_STEPS = 600
 
 
 def lay_out_photos(miniature: str, captions: str, folder: Path, caption_model: str) -> Path:
@@ -44,20 +44,18 @@ def lay_out_photos(miniature: str, captions: str, folder: Path, caption_model: s
 def train(miniature: str, photos: Path, output: Path, flags: str) -> trainer.Run:
     base, _, _, guidance, rate = MINIATURES[miniature]
     words = ["--pretrained_model_name_or_path", base, "--instance_data_dir", photos, "--output_dir", output]
-    words += ["--learning_rate", rate, "--max_train_steps", STEPS, "--validation_guidance_scale", guidance]
+    words += ["--learning_rate", rate, "--validation_guidance_scale", guidance]
     words += ["--report_to", "none", *shlex.split(flags)]
     with contextlib.redirect_stdout(sys.stderr):
         return trainer.main(trainer.parse_args([str(word) for word in words]))
 
 
 def judged_run(miniature: str, photos: Path, output: Path, flags: str) -> list[float]:
-    """The subject and the leak at the last step; then the best step, with its subject, leak and new places."""
+    """The last step and the best one, with the result's subject, leak and new places."""
     prompts = shlex.join(["--preset", "subject", "--instance_prompt", PROMPT, "--class_prompt", CLASS_PROMPT])
     progress = train(miniature, photos, output, f"{prompts} {flags}").progress
-    last = judge(output, miniature)
     best_step = progress.best["step"] if progress.best else progress.step
-    best = last if best_step == progress.step else judge(output / "best", miniature)
-    return [*last[:2], best_step, *best]
+    return [progress.step, best_step, *judge(output, miniature)]
 
 
 def print_row(labels: list[str], rows: list[list[float]]) -> None:
@@ -66,7 +64,7 @@ def print_row(labels: list[str], rows: list[list[float]]) -> None:
 
 
 def compare_subjects(args: argparse.Namespace, folder: Path) -> None:
-    print("| Miniature | Captions | Flags | Subject | Leak | Best step | Its subject | Its leak | Its new places |")
+    print("| Miniature | Captions | Flags | Last step | Best step | Subject | Leak | New places |")
     for miniature, captions in itertools.product(args.miniatures, args.captions):
         photos = lay_out_photos(miniature, captions, folder / f"{miniature}-{captions}", args.caption_model)
         for flags in args.variant or [""]:
@@ -80,8 +78,8 @@ def compare_styles(args: argparse.Namespace, folder: Path) -> None:
     for flags in args.variant or [""]:
         rows = []
         for seed in args.seeds:
-            words = f"--preset style --instance_prompt '{STYLE_PROMPT}' --seed {seed} {flags}"
-            progress = train("transformer", photos, folder, words).progress
+            words = f"--preset style --instance_prompt '{STYLE_PROMPT}' --max_train_steps {STYLE_STEPS}"
+            progress = train("transformer", photos, folder, f"{words} --seed {seed} {flags}").progress
             step = (progress.best or {"step": progress.step})["step"]
             rows.append([step, *judge_style(folder / "best" if progress.best else folder)])
         print_row([flags], rows)

@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -33,14 +34,15 @@ GIB = 2**30
 class Work(TorchDispatchMode):
     """Counts the operators on the device's tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_counted: Callable[[Any], bool] = simulated_device.is_on_device) -> None:
         super().__init__()
+        self.is_counted = is_counted
         self.kernels: Counter[str] = Counter()
         self.traffic, self.is_paused = 0, False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
-        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if simulated_device.is_on_device(leaf)]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs, result)) if self.is_counted(leaf)]
         if tensors and not (self.is_paused or op.is_view or name.startswith(LAUNCH_NOTHING)):
             self.kernels[name] += 1
             self.traffic += sum(tensor.nbytes for tensor in tensors)

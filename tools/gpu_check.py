@@ -286,6 +286,7 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     "families": partial(each_family, False, 0.1),
     "editing": partial(each_family, True, 0.1),
     "int8": partial(against_plain, f"--quantize int8 --offload {SAMPLED}", 0.3),
+    "int8-weights": partial(against_plain, f"--quantize int8_weight_only --offload {SAMPLED}", 0.3),
     "int8-swap": partial(against_plain, SWAPPED, 0.1, both="--quantize int8 --mixed_precision fp16"),
     "4bit": partial(against_plain, f"--quantize 4bit --offload {SAMPLED}", 0.7, needs="bitsandbytes"),
     "4bit-swap": partial(against_plain, SWAPPED, 0.02, both="--quantize 4bit", needs="bitsandbytes"),

@@ -51,6 +51,7 @@ def train_at_real_shapes(name: str, flags: str, setting: Setting) -> trainer.Run
             pipe.save_config(base := tempfile.mkdtemp(dir=setting.folder))
             if hasattr(pipe, "transformer"):
                 pipe.transformer.save_config(Path(base, "transformer"))
+                pipe.tokenizer_2.save_pretrained(Path(base, "tokenizer_2"))  # with which the preset measures captions
             usual = f"--pretrained_model_name_or_path {shlex.quote(base)}"
             usual += "" if "--instance_data_dir" in flags else " --instance_data_dir data/subject"
             usual += " --instance_prompt sks --mixed_precision bf16 --center_crop --seed 0"
@@ -122,7 +123,8 @@ def whole_job(flags: str, setting: Setting) -> Result:
     seconds, kinds = results[0]
     figures = f"{kinds} kinds of step"
     if not setting.simulated:
-        figures = f"{seconds:.3f} s the mean step, so {2000 * seconds / 60:.0f} minutes without samples; {figures}"
+        minutes = f"{660 * seconds / 60:.0f} to {2000 * seconds / 60:.0f} minutes"  # as early stopping ends it
+        figures = f"{seconds:.3f} s the mean step, so {minutes} without samples; {figures}"
     return True, figures
 
 

@@ -51,6 +51,7 @@ def peers_jobs(name: str) -> dict[str, dict[str, Any]]:
     }
     one_trainer = {"examples": 2000, "sides": [side or {"sd35": 1024, "flux": 768}.get(name, 512)], "pictures": 0}
     if name == "flux":
+        ai_toolkit["text_tokens"] = 512
         one_trainer["text_tokens"] = 77
     return {"ai-toolkit": ai_toolkit, "OneTrainer": one_trainer}
 
@@ -127,6 +128,8 @@ def print_memory(models: list[str], photos: Path, budgets: list[float], variants
 
 def counted_job(base: Path, flags: list[str], peers: dict[str, Any]) -> dict[str, Any]:
     """The figures of tools/job_counts.py for the README's command, on five square photos of 1,200 px."""
+    import tiny
+
     with tempfile.TemporaryDirectory() as folder:
         (photos := Path(folder, "photos")).mkdir()
         for number in range(5):
@@ -135,18 +138,26 @@ def counted_job(base: Path, flags: list[str], peers: dict[str, Any]) -> dict[str
         words += ["--pretrained_model_name_or_path", base, "--instance_data_dir", photos, "--preset", "subject"]
         words += ["--instance_prompt", "a photo of sks dog", "--class_prompt", "a photo of dog", "--seed", "0"]
         words += ["--output_dir", Path(folder, "output"), "--gpu_memory_gb", str(JOB_BUDGET)]
-        words += ["--report_to", "none", "--subject_score_model", "none"]  # which do not bear on the counts
+        words += ["--report_to", "none", "--subject_score_model", Path(folder, "scorer")]
+        tiny.save("dino", Path(folder, "scorer"))  # whose scores are never read
         result = subprocess.run([*words, *flags], capture_output=True, text=True)
     if result.returncode:
         return {"error": result.stderr.strip().splitlines()[-1]}
     return json.loads(result.stdout.splitlines()[-1])
 
 
+def job_cells(job: dict[str, int]) -> list[str]:
+    cells = [f"{job['steps']:,}", f"{job['operations'] / 1e15:,.1f}"]
+    cells += [f"{job['operations_of_samples'] / job['operations']:.0%}", f"{job['traffic'] / 1e12:,.0f}"]
+    return [*cells, f"{job['launches'] / 1e6:.1f}", f"{job.get('copied', 0) / job['steps'] / 2**30:.1f}"]
+
+
 def print_jobs(models: list[str], variants: list[str]) -> None:
-    """The README's job on each model, as it is and with each variant's flags."""
+    """The README's job on each model, as it is and with each variant's flags: where it levels off, and in full."""
     peers = [f"{peer}, PFLOP" for peer in peers_jobs("")]
-    row("Model", "The job, PFLOP", "Samples' share", "Mean step, TFLOP", "Copied in it, GiB", *peers)
-    row(*["---"] * 7)
+    work = ["PFLOP", "Samples' share", "Traffic, TB", "Launches, millions", "Copied in a step, GiB"]
+    row("Model", "The job", "Steps", *work, *peers)
+    row(*["---"] * 10)
     for name, base in hollow_bases(models or JOB_MODELS):
         for more in ["", *variants]:
             bare = ["--training_adapter", "none"] if "turbo" in name else []  # which is on the Hub
@@ -155,7 +166,7 @@ def print_jobs(models: list[str], variants: list[str]) -> None:
             if "error" in figures:
                 row(title, figures["error"])
                 continue
-            job = figures["steps"] * figures["step"] + figures["samples"]
-            cells = [f"{job / 1e15:.0f}", f"{figures['samples'] / job:.1%}", f"{figures['step'] / 1e12:.0f}"]
             theirs = [f"{total / 1e15:.0f}" for total in figures["peers"].values()] or ["", ""]
-            row(title, *cells, f"{figures['copied'] / 2**30:.1f}", *theirs)
+            if figures["levelled"] != figures["in full"]:
+                row(title, "levels off", *job_cells(figures["levelled"]), *theirs)
+            row(title, "in full", *job_cells(figures["in full"]), *theirs)

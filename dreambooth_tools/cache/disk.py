@@ -174,7 +174,7 @@ def encoder_version(family: Family, patterns: Sequence[str], replacement: str | 
         versions.append(model_version(source.name, index, ["*"], options))
     if replacement:
         versions.append(model_version(replacement, index, ["*"], options))
-    may_stay_in_bf16 = ["int8"] if options.quantize == "int8" and family.dtype == torch.float16 else []
+    may_stay_in_bf16 = ["int8"] if options.stores_int8 and family.dtype == torch.float16 else []
     return [*versions, family.pipeline, options.variant, family.dtype, *may_stay_in_bf16]
 
 

@@ -230,9 +230,14 @@ class Workload:
         return True
 
 
-def find_workload(family: Family, batches: Iterable[list[Example]], all_prompts: set[str]) -> Workload:
-    """Read a run's batches, but a long run's only until nothing new comes. `all_prompts` then makes up the rest."""
-    workload = Workload()
+def find_workload(
+    family: Family, batches: Iterable[list[Example]], all_prompts: set[str], may_change: bool = False
+) -> Workload:
+    """Read a run's batches, but a long run's only until nothing new comes. `all_prompts` then makes up the rest.
+
+    It does so too if the batches `may_change`, as when early stopping brings the last stage forward.
+    """
+    workload = Workload(has_all_views=not may_change)
     since_new = 0
     for example in itertools.chain.from_iterable(batches):
         since_new += 1

@@ -34,6 +34,7 @@ from dreambooth_tools.training.joint import make_joint_optimizer
 from dreambooth_tools.training.optimizers import OptimizerOptions
 from dreambooth_tools.training.run import LoopOptions, Run
 from dreambooth_tools.training.state import Weights
+from dreambooth_tools.training.stopping import earliest_end, how_to_go_on
 from dreambooth_tools.training.validation import Validation
 from dreambooth_tools.utils.basics import unique
 from dreambooth_tools.utils.console import as_shown, counted, format_first_few, note, say, say_notes
@@ -282,6 +283,8 @@ def describe_job(job: Job) -> None:
     say(f"  base: {args.pretrained_model_name_or_path} ({job.family.pipeline})")
     describe_data(job.data)
     length = f"{job.plan.steps}, {job.plan.steps_per_epoch} to an epoch"
+    if earliest_end(job.validation) < job.plan.steps:
+        length = f"until the likeness levels off, from {earliest_end(job.validation)} to {length}"
     batch = f"batch {args.train_batch_size} x accumulation {args.gradient_accumulation_steps}"
     device = f"device: {accelerator.device.type}, mixed precision: {accelerator.mixed_precision}"
     say(f"  steps: {length}; {batch} x processes {accelerator.num_processes}; {device}")
@@ -340,4 +343,4 @@ def describe_prompts(examples: Sequence[Example], job: Job) -> None:
 
 def say_nothing_to_do(job: Job) -> None:
     finished = f"{job.args.output_dir} holds this run, finished at step {job.plan.steps}"
-    say(f"Nothing to do: {finished}. To go on, raise --max_train_steps.")
+    say(f"Nothing to do: {finished}. {how_to_go_on(job.plan)}")

@@ -50,6 +50,7 @@ LOADING_FLAGS = (
     "prediction_type",
     "zero_terminal_snr",
     "clip_skip",
+    "max_sequence_length",
     "distilled",
     "cache_dir",
     "mixed_precision",

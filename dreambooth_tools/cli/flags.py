@@ -11,7 +11,7 @@ import torch
 from dreambooth_tools.adapters.adapter import AdapterOptions
 from dreambooth_tools.cache.encoded import CacheOptions
 from dreambooth_tools.cli.captioner import CaptionerOptions
-from dreambooth_tools.cli.defaults import PRESETS
+from dreambooth_tools.cli.preset import PRESETS
 from dreambooth_tools.data.options import NO_GENERATED_CLASS_IMAGES, DataOptions
 from dreambooth_tools.memory.plan import MemoryOptions
 from dreambooth_tools.models.families.common import FamilyOptions
@@ -58,7 +58,7 @@ The flags that most people need:
   --instance_prompt                 Names the subject with a rare trigger word, as in "a photo of sks dog"
   --class_prompt                    Names the subject's class, which is then kept as it was
   --output_dir                      Where the LoRA is written
-  --max_train_steps                 How many steps to train for
+  --max_train_steps                 How many steps to train for, in place of the preset's early stopping
   --learning_rate                   The size of each step; 1e-4 is usual
   --rank                            The size of the LoRA
   --validation_prompt               A prompt for samples during training

@@ -25,12 +25,13 @@ from dreambooth_tools.adapters.reading import (
 from dreambooth_tools.cli.captioner import CaptionerOptions, caption_missing
 from dreambooth_tools.cli.defaults import (
     SAMPLING_FLAGS,
+    USUAL_SEQUENCE_LENGTH,
     in_working_precision,
     warn_of_foreign_flags,
     with_family_defaults,
-    with_preset,
 )
 from dreambooth_tools.cli.migrations import hash_differences, is_old, migrate_options, migrate_photos, with_migrated
+from dreambooth_tools.cli.preset import most_tokens, with_preset
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.listing import concept_folders, is_inline
 from dreambooth_tools.data.options import DataOptions
@@ -56,6 +57,7 @@ from dreambooth_tools.training.optimizers import OptimizerOptions, OptimizerSpec
 from dreambooth_tools.training.run import Hooks
 from dreambooth_tools.training.schedules import Plan, ScheduleOptions, default_warmup
 from dreambooth_tools.training.state import Checkpoint, Findings, Identity, Progress
+from dreambooth_tools.training.stopping import unseen_photos
 from dreambooth_tools.training.trackers import chosen_trackers, hyperparameters, tracking
 from dreambooth_tools.training.validation import Validation
 from dreambooth_tools.utils import patches
@@ -307,6 +309,20 @@ class Settling:
             raise UserError(f"--batch_splits is over the {examples} pictures of a batch. Lower it.")
         return args, data
 
+    def with_room_for_captions(self, args: Args, data: TrainingSet) -> Args:
+        """The preset's shorter text holds only if every caption fits into it. A resume keeps what it began with."""
+        values = self.findings.preset_values
+        is_stored = self.checkpoint and "max_sequence_length" in self.checkpoint.options.get("preset_values", {})
+        if is_stored or values.get("max_sequence_length") != args.max_sequence_length:
+            return args
+        if most_tokens(args, data, self.source) <= args.max_sequence_length:
+            return args
+        longer = {"max_sequence_length": USUAL_SEQUENCE_LENGTH}
+        note(f"changed: to --max_sequence_length {USUAL_SEQUENCE_LENGTH}, since some prompts are long")
+        values |= longer
+        self.given = self.given.with_values(longer)
+        return args.with_values(longer)
+
 
 def earlier_options(checkpoint: Checkpoint, parser: Parser, source: ModelSource) -> dict[str, Any]:
     """A checkpoint's options. A flag that is newer than the checkpoint was at its default."""
@@ -371,8 +387,12 @@ def check_job(given: Args, hooks: Hooks) -> Job:
     findings = settling.findings
     findings.settled_values = settling.settled_values(is_same_base)
     args, data = settling.read_data(args.with_values(findings.settled_values))
+    args = settling.with_room_for_captions(args, data)
     findings.migrated_values = checkpoint.options.get("migrated_values", {}) if checkpoint else {}
     plan = Plan.of(ScheduleOptions.of(args), data.images_per_epoch, accelerator.num_processes)
+    if checkpoint:  # an end that has been brought forward holds for as long as the flag does
+        plan.levelled_at = checkpoint.progress.levelled_at if args.early_stopping else None
+        checkpoint.progress.levelled_at = plan.levelled_at
     if args.lr_warmup_steps is None:  # so that it stays as it is when the run is made longer
         findings.settled_values["lr_warmup_steps"] = default_warmup(ScheduleOptions.of(args), plan)
     args = args.with_values(findings.settled_values).as_frozen()
@@ -422,12 +442,9 @@ def check_job(given: Args, hooks: Hooks) -> Job:
 
 def check_unseen_photos(job: Job, dataset: Any) -> None:
     """Only a length that the user has chosen may leave photos out. `dataset` is the script's."""
-    unseen = dict.fromkeys(job.photos)
-    for batch in dataset.remaining_batches(Progress(), job.plan):
-        for example in batch:
-            unseen.pop(example.view.photo, None)
-        if not unseen:
-            return
+    unseen = unseen_photos(dataset, job.plan)
+    if not unseen:
+        return
     args = job.args
     is_the_presets = job.findings.preset_values.get("max_train_steps") == job.plan.steps
     if not job.checkpoint and (is_the_presets or not (args.max_train_steps or args.num_train_epochs)):

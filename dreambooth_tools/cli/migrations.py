@@ -115,6 +115,8 @@ def migrate_options(args: Args, checkpoint: Checkpoint | None, source: ModelSour
         checkpoint.identity["preset"] = preset_of(options["preset_values"])
     if is_old(checkpoint) and "distilled" in source.family.flags and not options.get("training_adapter"):
         flags["distilled"] = False
+    if options.get("quantize") == "int8" and "int8_rotation" not in options:
+        flags["int8_rotation"] = False
     if is_old(checkpoint) and began_in_first_release(checkpoint):
         settled = defaults_of_first_release(options, source)
         options |= settled | {"settled_values": settled}

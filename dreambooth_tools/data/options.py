@@ -88,7 +88,10 @@ class SizeOptions(HubOptions):
         up_to(4), 1, "Train each resolution this many times as often as the next larger one.", idle=ONE_SIZE
     )
     final_resolution_steps: int = photo_flag(
-        WHOLE, 0, "Train only at the largest resolution for this many steps at the end.", idle=ONE_SIZE
+        WHOLE,
+        0,
+        "Train only at the largest resolution for this many last steps, or fewer after an early stop.",
+        idle=ONE_SIZE,
     )
     use_aspect_ratio_buckets: bool = photo_flag(bool, False, "Keep each photo's shape, at the area of --resolution.")
     aspect_ratio_buckets: str | None = photo_flag(str, None, "Your own buckets, as 'height,width;height,width'.")

@@ -114,15 +114,20 @@ class FusedLoRA(torch.autograd.Function):
             return x.new_full((), torch.nan).expand(len(x), len(up))
         if scale is None:
             return F.linear(x, base.weight, base.bias).addmm_(low, up.T)
-        return int8_linear(x, base.weight, scale, base.bias).addmm_(low, up.T)
+        output = int8_linear(x, base.weight, scale, base.bias, base.rotation_for(x), base.is_weight_only)
+        return output.addmm_(low, up.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, low, down, up, weight, scale = ctx.saved_tensors
         grad_low = grad @ up
+        base = ctx.fused_layer
         grad_x = None
         if ctx.needs_input_grad[0]:
-            grad_x = grad @ weight if scale is None else int8_input_gradient(grad, weight, scale)
+            if scale is None:
+                grad_x = grad @ weight
+            else:
+                grad_x = int8_input_gradient(grad, weight, scale, base.rotation_for(grad), base.is_weight_only)
             grad_x.addmm_(grad_low, down)
         return grad_x, grad_low.T @ x, grad.T @ low, None
 

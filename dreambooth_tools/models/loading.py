@@ -148,7 +148,7 @@ def load_pipeline(source: ModelSource, dtype: torch.dtype, ready: dict[str, Any]
     family = source.family
     vae_dtype = torch.float32 if dtype == torch.float16 else dtype  # SDXL's overflows in fp16
     dtypes = {"default": dtype, "vae": vae_dtype}
-    if dtype == torch.float16 and options.quantize == "int8":
+    if dtype == torch.float16 and options.stores_int8:
         dtypes |= dict.fromkeys(BaseFiles(source, options.variant).large_bf16_encoders(), torch.bfloat16)
 
     components = dict(ready)
@@ -305,7 +305,7 @@ def load_family(
     source: ModelSource, args: Args, dtype: torch.dtype, log: MemoryLog, postponed: Collection[str] = ()
 ) -> Family:
     """Load the base, and refuse what only it can rule out. The `postponed` components load at their first use."""
-    with log.phase("loading"), quantizing_to_int8(source) if source.options.quantize == "int8" else nullcontext():
+    with log.phase("loading"), quantizing_to_int8(source) if source.options.stores_int8 else nullcontext():
         pipe = load_pipeline(source, dtype, {name: source.placeholder(name, dtype) for name in postponed})
     pipe.set_progress_bar_config(disable=True)
     pipe.scheduler = corrected_scheduler(pipe.scheduler, source, source.options.prediction_type)

@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from dreambooth_tools.models.quantization import int8_bytes, quantization_of
-from dreambooth_tools.models.source import ModelSource
+from dreambooth_tools.models.source import INT8, ModelSource
 from dreambooth_tools.models.weight_files import (
     COMPONENT_PREFIXES,
     WeightFile,
@@ -31,7 +31,7 @@ from dreambooth_tools.utils.errors import ADD_SWAP, UserError, advisory
 from dreambooth_tools.utils.process import once_a_run
 
 # The main memory that a weight takes. NF4 has an fp32 scale for each 64, and int8 is mapped from a temporary file.
-QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1.0, "int8": 0.0}
+QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1.0} | dict.fromkeys(INT8, 0.0)
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -143,14 +143,14 @@ class BaseFiles:
         return sum(file.size for file in self.files if not file.is_downloaded)
 
     def large_bf16_encoders(self) -> list[str]:
-        """Under --quantize int8 these stay in bf16, since a cast to fp16 would fill main memory after all."""
+        """Beside a denoiser in int8 these stay in bf16, since a cast to fp16 would fill main memory after all."""
         names = [name for name in self.components if name.startswith("text_encoder")]
         large = [name for name in names if name not in self.family.clip_names]
         return [name for name in large if any(each.dtype == torch.bfloat16 for each in self.components[name].values())]
 
     def private_bytes(self, dtype: torch.dtype, quantization: str | None = None) -> float:
         """The main memory of the weights that are cast or quantized. The others stay mapped from their files."""
-        uncast = self.large_bf16_encoders() if dtype == torch.float16 and quantization == "int8" else []
+        uncast = self.large_bf16_encoders() if dtype == torch.float16 and quantization in INT8 else []
         denoiser = self.components.get(self.family.denoiser_name, {})
         is_cast = any(tensor.ndim == 2 and tensor.dtype != dtype for tensor in denoiser.values())
         total = 0.0 if is_cast and not quantization else self.copied * dtype.itemsize  # or those count below
@@ -234,7 +234,7 @@ def leaner_options(files: BaseFiles, device: torch.device) -> dict[str, float]:
     for name in precisions:
         if quantization:
             needs[f"--mixed_precision {name} and no quantizing"] = files.private_bytes(DTYPES[name])
-        for other in ("int8", "4bit") if device.type != "cpu" else ():
+        for other in ("int8_weight_only", "4bit") if device.type != "cpu" else ():
             needs[f"--mixed_precision {name} --quantize {other}"] = files.private_bytes(DTYPES[name], other)
     return needs
 
@@ -244,7 +244,7 @@ def local_processes() -> int:
 
 
 def loads_only_in_int8(source: ModelSource, variant: str | None, dtype: torch.dtype) -> bool:
-    """Whether `check_main_memory` would refuse the base as it is, and not under --quantize int8."""
+    """Whether `check_main_memory` would refuse the base as it is, and not with its denoiser in int8."""
     if platform.system() != "Linux":
         return False
     with advisory("Checking this machine"):
@@ -297,11 +297,11 @@ def check_disk(files: BaseFiles) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     free = shutil.disk_usage(existing).free
     needed = files.bytes_to_download()
-    quantized = local_processes() * int8_bytes(files.source) if options.quantize == "int8" else 0
+    quantized = local_processes() * int8_bytes(files.source) if options.stores_int8 else 0
     if needed + quantized > free:
         problem = f"{files.source.name} has {needed / GIB:.3g} GiB yet to download"
         if quantized:
-            problem += f", --quantize int8 needs a temporary file of {quantized / GIB:.3g} GiB"
+            problem += f", --quantize {options.quantize} needs a temporary file of {quantized / GIB:.3g} GiB"
         remedy = "Make room, or give --cache_dir a folder on another disk."
         raise UserError(f"{problem}, and {folder} has {free / GIB:.3g} GiB free. {remedy}")
 

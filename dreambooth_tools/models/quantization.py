@@ -42,7 +42,7 @@ def quantization_config(options: ModelOptions, dtype: torch.dtype) -> Any:
     import diffusers
 
     path = options.bnb_quantization_config_path
-    if options.quantize in (None, "int8") and not path:
+    if options.stores_int8 or not (options.quantize or path):
         return None
     require("bitsandbytes", "bitsandbytes", "A quantized base")
     with as_user_error(f"Cannot use --bnb_quantization_config_path {path}", 'Write it like {"load_in_4bit": true}.'):
@@ -81,7 +81,7 @@ def int8_bytes(source: ModelSource) -> int:
 def temporary_weights(sizes: list[int], folder: Path) -> tuple[Tensor, ...]:
     """Tensors in a file that vanishes with them. It is in the Hub's cache, since /tmp may be main memory."""
     with as_user_error(
-        f"--quantize int8 cannot keep its weights in {folder}", "Give --cache_dir a folder on a local disk."
+        f"--quantize cannot keep its weights in {folder}", "Give --cache_dir a folder on a local disk."
     ):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
@@ -94,15 +94,16 @@ def temporary_weights(sizes: list[int], folder: Path) -> tuple[Tensor, ...]:
 def quantizing_to_int8(source: ModelSource) -> Iterator[None]:
     """Each layer of a denoiser that loads within this block visits the GPU to be quantized."""
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    options = source.options
     placeholder = source.blank_denoiser
     sizes = {f"{name}.weight": layer.weight.numel() for name, layer in layers_to_quantize(placeholder).items()}
-    places = dict(zip(sizes, temporary_weights(list(sizes.values()), source.options.cache_folder), strict=True))
+    places = dict(zip(sizes, temporary_weights(list(sizes.values()), options.cache_folder), strict=True))
 
     def quantize(model: nn.Module, name: str) -> None:
         if type(model) is not type(placeholder) or name not in places:
             return
         layer: Any = model.get_submodule(name.removesuffix(".weight"))
-        quantize_layer(layer, device)
+        quantize_layer(layer, device, options.int8_rotation, is_weight_only=options.quantize == "int8_weight_only")
         layer.weight.data = places.pop(name).view(layer.weight.shape).copy_(layer.weight)
         layer.scale = layer.scale.cpu()
 
@@ -113,19 +114,21 @@ def quantizing_to_int8(source: ModelSource) -> Iterator[None]:
 
 
 def check_int8(source: ModelSource, device: torch.device) -> None:
+    choice = source.options.quantize
     if source.options.use_dora:
-        raise UserError("A DoRA cannot train on --quantize int8. Use --quantize 4bit, or no quantizing.")
-    if not multiplies_in_int8(device):
-        raise UserError(f"torch cannot multiply in int8 on this device ({device.type}). Remove --quantize int8.")
+        raise UserError(f"A DoRA cannot train on --quantize {choice}. Use --quantize 4bit, or no quantizing.")
+    if choice == "int8" and not multiplies_in_int8(device):
+        problem = f"torch cannot multiply in int8 on this device ({device.type})"
+        raise UserError(f"{problem}. Use --quantize int8_weight_only.")
     if not int8_bytes(source):
-        raise UserError("This base has no transformer blocks for --quantize int8 to work on. Remove it.")
+        raise UserError(f"This base has no transformer blocks for --quantize {choice} to work on. Remove it.")
 
 
 def check_quantization(source: ModelSource, device: torch.device) -> None:
     """Refuse a quantization that this machine, or the other options, cannot have."""
     import diffusers
 
-    if source.options.quantize == "int8":
+    if source.options.stores_int8:
         check_int8(source, device)
     config = quantization_config(source.options, torch.float32)
     if config is None:
@@ -137,4 +140,4 @@ def check_quantization(source: ModelSource, device: torch.device) -> None:
         diffusers.quantizers.DiffusersAutoQuantizer.from_config(config).validate_environment()
     if config.load_in_8bit and (source.options.blocks_to_swap or source.is_single_file):
         other = "--blocks_to_swap" if source.options.blocks_to_swap else "A base in one file"
-        raise UserError(f"{other} cannot be had in bitsandbytes' 8 bits. Use --quantize int8 or 4bit.")
+        raise UserError(f"{other} cannot be had in bitsandbytes' 8 bits. Use --quantize int8_weight_only or 4bit.")

@@ -36,7 +36,7 @@ from dreambooth_tools.utils.basics import DTYPES, Tensors, hash_of
 from dreambooth_tools.utils.console import format_first_few
 from dreambooth_tools.utils.errors import UserError, as_user_error, require
 from dreambooth_tools.utils.files import read_start
-from dreambooth_tools.utils.flags import Conditions, lower_case, path_text, section
+from dreambooth_tools.utils.flags import Conditions, lower_case, path_text, section, unless
 from dreambooth_tools.utils.hub import (
     HubOptions,
     downloaded,
@@ -57,6 +57,7 @@ if TYPE_CHECKING:
 SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 
 USUAL_STEPS = 25
+INT8 = ("int8_weight_only", "int8")  # the choices of --quantize that need no bitsandbytes
 
 LOCAL_MODEL: Conditions = {"on a local model": lambda args: Path(args.pretrained_model_name_or_path).exists()}
 SINGLE_FILE: Conditions = {"on a .safetensors base": lambda args: names_a_file(args.pretrained_model_name_or_path)}
@@ -87,10 +88,16 @@ class ModelOptions(HubOptions):
     zero_terminal_snr: bool = model_flag(bool, False, "The base model ends in pure noise, whatever its files say.")
     distilled: bool | None = model_flag(bool, None, "Whether a Z-Image model is Turbo. Default: as its files tell.")
     quantize: str | None = quantizing_flag(
-        ["int8", "4bit", "8bit"],
+        ["int8_weight_only", "int8", "4bit", "8bit"],
         None,
-        "Quantize the frozen denoiser to save VRAM. int8 multiplies in 8 bits too; the others use bitsandbytes.",
+        "Quantize the frozen denoiser to save VRAM. int8 multiplies in 8 bits too, for speed under --compile.",
         excludes=["full_finetune", "bnb_quantization_config_path"],
+    )
+    int8_rotation: bool = quantizing_flag(
+        bool,
+        True,
+        "Rotate each layer's inputs before --quantize int8 rounds them, so that a few large ones spoil no others.",
+        idle=unless("quantize", "int8"),
     )
     bnb_quantization_config_path: str | None = quantizing_flag(
         path_text,
@@ -108,6 +115,11 @@ class ModelOptions(HubOptions):
     full_finetune: bool = False
     use_dora: bool = False
     blocks_to_swap: int = 0
+
+    @property
+    def stores_int8(self) -> bool:
+        """Whether the denoiser is quantized as it loads, and not by bitsandbytes."""
+        return self.quantize in INT8
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -228,6 +240,13 @@ class ModelSource:
             library, class_name = self.index[component]
             folder = self.pipeline_file(f"{component}/config.json").parent
             return getattr(transformers if library == "transformers" else diffusers, class_name), str(folder)
+
+    def load_tokenizer(self, component: str) -> Any:
+        import transformers
+
+        with self.loading():
+            kind = getattr(transformers, self.index[component][1])
+            return kind.from_pretrained(self.repository, subfolder=component, **self.hub_keywords)
 
     def component_config(self, component: str) -> dict[str, Any]:
         """The config of one of diffusers' components."""

@@ -15,6 +15,7 @@ from dreambooth_tools.reports.snippet import usage_snippet
 from dreambooth_tools.training.checkpoints import update_states
 from dreambooth_tools.training.exports import export_best, export_lora, export_named_copy, keep_step, write_best
 from dreambooth_tools.training.run import Run
+from dreambooth_tools.training.stopping import why_it_ended
 from dreambooth_tools.training.trackers import log_images, log_values
 from dreambooth_tools.training.validation import Picture, Validation, scores_in_words, verdict
 from dreambooth_tools.utils.console import say, say_notes, warn
@@ -106,6 +107,8 @@ def say_how_to_use(run: Run) -> None:
     folder = run.folder
     result = folder / names.lora if names.lora in run.model.exported_names else folder
     say(f"\nDone. The result is {result}.")
+    if run.plan.patience:
+        say(why_it_ended(run.plan))
     if run.progress.best:
         say(verdict(run.progress))
     if run.best_step not in (None, run.progress.step):

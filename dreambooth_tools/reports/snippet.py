@@ -1,5 +1,6 @@
 """The Python that uses a run's result in diffusers, in the run's precision, size and steps."""
 
+import inspect
 import re
 from collections.abc import Callable
 
@@ -166,6 +167,10 @@ def generating(run: Run, spell: SpellPath) -> list[str]:
         family.guidance_name: sample.guidance_scale,
         **family.call_options(sample),
     }
+    usual_length = inspect.signature(family.pipe.__call__).parameters.get("max_sequence_length")
+    if usual_length and "max_sequence_length" in family.flags:
+        length = family.options.max_sequence_length
+        options["max_sequence_length"] = None if length == usual_length.default else length
     lines = []
     arguments = [f"prompt={run.model.prompts[0]!r}"]
     arguments += [f"{key}={value!r}".removesuffix(".0") for key, value in options.items() if value is not None]

@@ -165,7 +165,7 @@ class Scorer:
         self.photo_vectors: dict[str, Tensor] = {}  # by trigger
         self.likeness_vectors: dict[str, Tensor] = {}  # the same, or those of their style
         self.copy_limits: dict[str, float] = {}  # by trigger
-        self.yardstick: float | None = None  # the photos' score against each other, as a mean over the subjects
+        self.yardsticks: dict[str, float] = {}  # by trigger, the photos' score against each other. One photo has none
         self.summary: list[str] = []  # a line for each subject
         if options.prompt_score_model:
             for subject in self.subjects:
@@ -193,7 +193,6 @@ class Scorer:
 
     def compare_photos(self, vectors: Tensor, likeness_vectors: Tensor, triggers: list[str]) -> None:
         """Score each subject's photos against each other."""
-        yardsticks = []
         for trigger in unique(triggers):
             is_own = [other == trigger for other in triggers]
             own = self.photo_vectors[trigger] = vectors[is_own]
@@ -201,14 +200,23 @@ class Scorer:
             self.copy_limits[trigger] = SINGLE_PHOTO_COPY_LIMIT
             if len(own) == 1:
                 continue
-            yardsticks.append((alike @ alike.T).fill_diagonal_(math.nan).nanmean().item())
+            self.yardsticks[trigger] = (alike @ alike.T).fill_diagonal_(math.nan).nanmean().item()
             # A copy is twice as near to a photo as the photos are to their nearest neighbours.
             nearest = (own @ own.T).fill_diagonal_(-1).amax(dim=1).mean().item()
             self.copy_limits[trigger] = (1 + nearest) / 2
             whose = f" of {trigger!r}" if len(own) < len(triggers) else ""
             limit = f"a copy_score above {self.copy_limits[trigger]:.3f} counts as memorising"
-            self.summary.append(f"the photos{whose} score {yardsticks[-1]:.3f} against each other, and {limit}")
-        self.yardstick = fmean(yardsticks) if yardsticks else None
+            score = f"{self.yardsticks[trigger]:.3f}"
+            self.summary.append(f"the photos{whose} score {score} against each other, and {limit}")
+
+    @property
+    def yardstick(self) -> float | None:
+        """The mean over the subjects."""
+        return fmean(self.yardsticks.values()) if self.yardsticks else None
+
+    @property
+    def has_all_yardsticks(self) -> bool:
+        return bool(self.yardsticks) and self.yardsticks.keys() == self.photo_vectors.keys()
 
     def move_to_cpu(self) -> None:
         for embedder in filter(None, (self.dino, self.clip)):

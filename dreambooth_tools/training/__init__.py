@@ -15,5 +15,6 @@ from dreambooth_tools.training.steps import (
     save_on_main_process,
     share_other_gradients,
 )
+from dreambooth_tools.training.stopping import shorten_if_learnt
 from dreambooth_tools.training.trials import dry_run, fit_run, step_that_fits, try_sampling
 from dreambooth_tools.training.validation import Validation, rank

@@ -341,9 +341,9 @@ def check_rate(part: str, spec: OptimizerSpec, options: OptimizerOptions) -> Non
 
 def check_warmup(spec: OptimizerSpec, options: OptimizerOptions, plan: Plan) -> None:
     schedule = spec.schedule
-    if schedule.warmup >= max(plan.steps, schedule.length):
+    if schedule.warmup >= max(plan.most_steps, schedule.length):
         flag = "lr_warmup_steps" if options.lr_warmup_epochs is None else "lr_warmup_epochs"
-        problem = f"A warm-up of {schedule.warmup:g} steps never reaches the rate in a run of {plan.steps}"
+        problem = f"A warm-up of {schedule.warmup:g} steps never reaches the rate in a run of {plan.most_steps}"
         if options.allow_unfinished_warmup:
             note("chosen: a warm-up that outlasts the run, so that the rate is never reached")
         else:

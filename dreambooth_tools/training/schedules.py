@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+from dreambooth_tools.sampling.scores import ScoreOptions
 from dreambooth_tools.utils.errors import UserError, as_user_error
 from dreambooth_tools.utils.flags import (
     AMOUNT,
@@ -17,6 +18,7 @@ from dreambooth_tools.utils.flags import (
     choices_of,
     section,
     unless,
+    without,
 )
 
 DEFAULT_STEPS = 500
@@ -49,10 +51,28 @@ NO_WARMUP: Conditions = {
 }
 schedule_flag = section("Schedule")
 cycle_flag = section("Schedule", idle=unless("lr_scheduler", "one_cycle"))
+stopping_flag = section("Length and batch", resume="accept")
+NO_LIKENESS: Conditions = {
+    "without --validation_prompt and --subject_score_model": lambda args: (
+        not (args.validation_prompt and ScoreOptions.of(args).subject_model)
+    )
+}
 
 
 @dataclass(frozen=True)
 class ScheduleOptions(Options):
+    early_stopping: bool = stopping_flag(
+        bool,
+        False,
+        "End the run early, a tenth after the samples' likeness to the photos has risen and levelled off.",
+        idle=NO_LIKENESS,
+    )
+    early_stopping_patience: int = stopping_flag(
+        COUNT,
+        400,
+        "For how many examples a good likeness must have been level, for --early_stopping. A lower one needs more.",
+        idle=without("early_stopping"),
+    )
     text_encoder_lr_scheduler: str | None = schedule_flag(
         SCHEDULES,
         None,
@@ -99,15 +119,19 @@ class ScheduleOptions(Options):
     num_train_epochs: int | None = None
     train_batch_size: int = 4
     gradient_accumulation_steps: int = 1
+    final_resolution_steps: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
-    """A run's length, in optimizer steps."""
+    """A run's length, in optimizer steps. The whole run shares one, since early stopping shortens it."""
 
-    steps: int
+    most_steps: int
     steps_per_epoch: int
     photos_per_step: int
+    final_resolution_steps: int = 0
+    patience: int = 0  # of early stopping, in examples; 0 if that is off
+    levelled_at: int | None = None  # the step at which early stopping found the likeness level
 
     @classmethod
     def of(cls, options: ScheduleOptions, images_per_epoch: int, processes: int) -> Self:
@@ -115,7 +139,27 @@ class Plan:
         photos_per_step = options.train_batch_size * options.gradient_accumulation_steps * processes
         steps_per_epoch = math.ceil(images_per_epoch / photos_per_step)
         steps = options.max_train_steps or (options.num_train_epochs or 0) * steps_per_epoch or DEFAULT_STEPS
-        return cls(steps, steps_per_epoch, photos_per_step)
+        patience = options.early_stopping_patience if options.early_stopping else 0
+        return cls(steps, steps_per_epoch, photos_per_step, options.final_resolution_steps, patience)
+
+    @property
+    def steps(self) -> int:
+        """The last step, as far as it is known. A run whose likeness has levelled off trains a tenth more."""
+        if not self.levelled_at:
+            return self.most_steps
+        return min(self.levelled_at + math.ceil(self.levelled_at / 10), self.most_steps)
+
+    @property
+    def final_steps(self) -> int:
+        """How many steps at the end train at the largest resolution alone."""
+        if not self.levelled_at:
+            return self.final_resolution_steps
+        return min(self.final_resolution_steps, self.steps - self.levelled_at)
+
+    @property
+    def may_end_early(self) -> bool:
+        """Whether `steps` may yet fall."""
+        return bool(self.patience and not self.levelled_at)
 
 
 def parse_step_rules(text: str) -> list[tuple[float, float]]:
@@ -132,7 +176,7 @@ def parse_step_rules(text: str) -> list[tuple[float, float]]:
 def default_warmup(options: ScheduleOptions, plan: Plan) -> int:
     if options.lr_decay_steps:
         return options.lr_decay_steps // 50
-    return min(500, plan.steps // 10)
+    return min(500, plan.most_steps // 10)
 
 
 class Schedule:
@@ -141,7 +185,7 @@ class Schedule:
     def __init__(self, name: str, options: ScheduleOptions, plan: Plan, peak: float) -> None:
         self.name = name
         self.options = options
-        self.length = options.lr_decay_steps or plan.steps
+        self.length = options.lr_decay_steps or plan.most_steps
         self.warmup = self.warmup_steps(plan)
         self.start = 0.04 if options.min_lr is None else options.min_lr / peak
         self.end = 1e-7 / peak if name == "polynomial" else 0.0  # as in diffusers

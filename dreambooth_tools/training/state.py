@@ -32,6 +32,7 @@ class Progress:
     base_vectors: dict[str, list[float]] = field(default_factory=dict)  # the scorer's, of step 0's samples by prompt
     notes: list[str] = field(default_factory=list)  # what has happened on the way that the model card should say
     scored_with: dict[str, Any] = field(default_factory=dict)  # the flags under which `best` was chosen
+    levelled_at: int | None = None  # the step at which --early_stopping brought the run's end forward
 
     def note(self, text: str, details: Sequence[object] = ()) -> None:
         """Note something for this launch, and for the model card of any later one."""

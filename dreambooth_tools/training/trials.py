@@ -1,5 +1,6 @@
 """Trials of a step and of sampling that leave no trace: to fit a run into the GPU, and to find what cannot work."""
 
+import importlib.util
 import itertools
 import time
 from collections import Counter
@@ -33,6 +34,7 @@ from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.quantization import quantization_of
 from dreambooth_tools.training.passes import Passes, StepKind, kind_of, own_batches, split_into_passes
 from dreambooth_tools.training.run import Run
+from dreambooth_tools.training.stopping import earliest_end
 from dreambooth_tools.training.validation import Validation
 from dreambooth_tools.utils import patches
 from dreambooth_tools.utils.basics import GIB, T
@@ -170,14 +172,20 @@ def say_memory_options(plan: MemoryPlan) -> None:
         say(f"  {swapped_bytes(plan.swapper.plan) / GIB:.3g} GiB of weights wait in main memory")
 
 
-def suggest_int8(family: Family) -> None:
-    """It halves the copies, and a GeForce card multiplies much faster in it. But it changes the result."""
+def advise_on_int8(family: Family) -> None:
+    """A GeForce card multiplies much faster in int8. Uncompiled, rounding and scaling take all of that back."""
     options = family.source.options
+    if family.device.type == "cpu":
+        return
+    if options.quantize == "int8" and not family.memory.given.compile:
+        say("  --quantize int8 is fast only with --compile. To save memory alone, take --quantize int8_weight_only")
     if family.denoiser_name == "unet" or quantization_of(options) or options.use_dora or options.full_finetune:
         return
     is_geforce = family.device.type == "cuda" and "GeForce" in torch.cuda.get_device_name(family.device)
-    if (family.memory.swapper or is_geforce) and family.device.type != "cpu" and multiplies_in_int8(family.device):
-        say("  --quantize int8 should be much faster on this GPU, at the price of some rounding")
+    if is_geforce and importlib.util.find_spec("triton") and multiplies_in_int8(family.device):
+        say("  --quantize int8 --compile may be faster on this GPU, at the price of some rounding")
+    elif family.memory.swapper:
+        say("  --quantize int8_weight_only would swap less, at the price of some rounding")
 
 
 def fit_run(run: Run, validation: Validation, backward_pass: BackwardPass) -> None:
@@ -203,7 +211,7 @@ def fit_run(run: Run, validation: Validation, backward_pass: BackwardPass) -> No
         if STEP in probes:
             fit_smaller_steps(run, backward_pass, search, chosen)
         say_memory_options(plan)
-    suggest_int8(run.family)
+    advise_on_int8(run.family)
 
 
 class UsedParameters(TorchFunctionMode):
@@ -277,7 +285,7 @@ def time_batch(run: Run, backward_pass: BackwardPass, kind: StepKind) -> float:
     return time.perf_counter() - started
 
 
-def dry_run(run: Run, backward_pass: BackwardPass) -> None:
+def dry_run(run: Run, validation: Validation, backward_pass: BackwardPass) -> None:
     """Time each kind of step, and say what the run needs."""
     plan = run.family.memory
     batches = own_batches(run)
@@ -298,6 +306,9 @@ def dry_run(run: Run, backward_pass: BackwardPass) -> None:
     steps = run.plan.steps - run.progress.step
     length = timedelta(seconds=round(steps * seconds))
     say(f"A step takes {seconds:.3g} s, so {steps} steps take about {length}, apart from sampling.")
+    fewest = earliest_end(validation) - run.progress.step
+    if 0 < fewest < steps:
+        say(f"Early stopping may end it after {fewest} steps, or about {timedelta(seconds=round(fewest * seconds))}.")
     say(f"This was --dry_run: nothing in {run.folder} has changed.")
 
 

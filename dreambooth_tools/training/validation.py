@@ -72,7 +72,7 @@ class Validation:
     ) -> None:
         self.options = options
         self.scoring = scoring
-        self.last_step = plan.steps
+        self.plan = plan
         self.interval = options.validation_steps or options.validation_epochs * plan.steps_per_epoch
 
         subjects = subjects_of(data.photos)
@@ -97,7 +97,7 @@ class Validation:
 
     def is_due(self, step: int) -> bool:
         """Before training, at each interval, and at the end."""
-        if step == self.last_step:
+        if step == self.plan.steps:
             return bool(self.samples or self.held_out) and not self.options.skip_final_inference
         return self.options.validates and step % self.interval == 0
 
@@ -114,7 +114,7 @@ class Validation:
     def generate_samples(self, run: Run) -> list[Picture]:
         """Generate the samples of this step, and save them in samples/."""
         step = run.progress.step
-        samples = self.samples if self.options.validation_prompt or step == self.last_step else []
+        samples = self.samples if self.options.validation_prompt or step == self.plan.steps else []
         pictures = []
         with progress_bar(
             "Samples", total=len(samples) * self.options.num_validation_images, leave=False, delay=2

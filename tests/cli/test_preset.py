@@ -15,14 +15,16 @@ from runs import (
     assert_same,
     batches_of,
     checked_job,
+    loaded_family,
     prior,
+    program_of_the_card,
     run_words,
     source_of,
     trainer,
     with_last_folders,
 )
 
-from dreambooth_tools.cli.defaults import Preset
+from dreambooth_tools.cli.preset import Preset
 from dreambooth_tools.models.families.flux import Flux
 from dreambooth_tools.models.families.qwen import QwenImage, QwenImageEditPlus
 from dreambooth_tools.models.families.z_image import ZImage
@@ -89,7 +91,15 @@ def test_a_later_preset_alters_no_stored_run(hub, tmp_path, monkeypatch, capsys)
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("", {"max_train_steps": 2000, "validation_steps": 500, "export_steps": 250, "output_preservation_weight": 0}),
+        ("", {"max_train_steps": 1000, "train_batch_size": 2, "learning_rate": 1.4e-4, "checkpointing_steps": 250}),
+        (FLOW, {"max_train_steps": 2000, "validation_steps": 200, "export_steps": 200, "ema_decay": 0.99}),
+        (FLOW + "--no_early_stopping", {"validation_steps": 500, "export_steps": 250, "ema_decay": 0.996}),
+        ("--subject_score_model none", {"early_stopping": False, "validation_steps": 250}),
+        ("--lr_scheduler constant_with_warmup", {"early_stopping": True, "validation_steps": 100}),
+        ("--lr_scheduler cosine", {"early_stopping": False, "train_batch_size": 2, "output_preservation_weight": 0}),
+        ("--max_train_steps 2000", {"early_stopping": False, "train_batch_size": 1, "learning_rate": 1e-4}),
+        ("--learning_rate 1e-4", {"early_stopping": True, "train_batch_size": 1, "max_train_steps": 2000}),
+        ("--lora_dropout 0.1", {"train_batch_size": 1}),
         ("--train_batch_size 4 --rank 4 --no_use_aspect_ratio_buckets", {"train_batch_size": 4, "lora_alpha": 4}),
         ("--config {config} --rank 32", {"train_batch_size": 4, "lora_alpha": 32, "use_aspect_ratio_buckets": False}),
         ("--num_train_epochs 80", {"max_train_steps": None, "validation_epochs": 20, "export_steps": "auto"}),
@@ -105,7 +115,7 @@ def test_a_later_preset_alters_no_stored_run(hub, tmp_path, monkeypatch, capsys)
         (FLOW + "--resolution 48", {"lower_resolution_repeats": 1, "draft_resolution": None}),
         ("--optimizer_args lr=0.01", {"learning_rate": None}),
         ("--no_train_unet --train_text_encoder", {"lora_layers": None}),
-        (prior("{classes}"), {"output_preservation_weight": 0}),
+        (prior("{classes}"), {"output_preservation_weight": 0, "train_batch_size": 1}),
     ],
 )
 def test_it_lies_under_what_is_given_and_never_in_its_way(flags, expected, hub, tmp_path, capsys):
@@ -117,7 +127,7 @@ def test_it_lies_under_what_is_given_and_never_in_its_way(flags, expected, hub, 
 
 def test_it_follows_the_lora_that_it_starts_from(hub, baseline, tmp_path):
     args = settled(tmp_path, f"--init_lora {baseline('--rank 2')}")
-    assert (args.rank, args.lora_layers, args.train_batch_size) == (2, None, 1)
+    assert (args.rank, args.lora_layers, args.train_batch_size) == (2, None, 2)
 
 
 @pytest.mark.quick_cases(3)
@@ -136,6 +146,7 @@ def test_each_family_adapts_all_attention_and_feed_forward_layers(name, hub, tin
         for key in linear
         if re.search(inside, key) or name == "krea2"  # whose authors advise every layer
     }
+    assert args.max_sequence_length == (256 if name in ("flux", "sd3") else 512)
     assert args.guidance_scale == (1 if name in ("flux", "flux2") else 3.5)
     assert args.resolution == (1024 if family.flow_matching else 8 if "deepfloyd" in name else 32)
 
@@ -175,7 +186,7 @@ def test_half_of_the_examples_have_the_bare_prompts_whatever_the_captions_say(hu
     for number in range(5):
         (photos / f"{number}.txt").write_text("sks ball on the grass")
     job = checked_job(
-        line(tmp_path / "out", f"--instance_data_dir {photos} --class_prompt 'a photo of ball' --seed 0")
+        line(tmp_path / "out", f"--instance_data_dir {photos} --class_prompt 'a photo of ball' --seed 0 {QUICK}")
     )
     dataset = trainer.DreamBoothDataset(job.args, job.photos, [], job.buckets)
     counts = Counter(example.prompt for batch in batches_of(dataset, 400) for example in batch)
@@ -191,7 +202,7 @@ def test_half_of_the_examples_have_the_bare_prompts_whatever_the_captions_say(hu
         (
             "--preset person --instance_prompt 'a photo of ohwx woman'",
             ["a close-up portrait photo of ohwx woman in the snow", "a photo of a person"],
-            {"random_flip": False, "output_preservation_weight": 1, "bare_prompt_share": 0.5},
+            {"random_flip": False, "output_preservation_weight": 1, "bare_prompt_share": 0.5, "early_stopping": False},
         ),
         (
             "--preset person --class_prompt 'a photo of woman' --validation_prompt sks",
@@ -201,7 +212,7 @@ def test_half_of_the_examples_have_the_bare_prompts_whatever_the_captions_say(hu
         (
             "--preset style --instance_prompt 'sks style'",
             ["sks style, a lighthouse", "a lighthouse"],
-            {"likeness": "style", "output_preservation_weight": 1, "bare_prompt_share": 0},
+            {"likeness": "style", "output_preservation_weight": 1, "bare_prompt_share": 0, "early_stopping": False},
         ),
     ],
 )
@@ -210,3 +221,43 @@ def test_a_person_and_a_style_have_their_own_samples_class_and_score(flags, prom
     assert [job.validation.samples[index].prompt for index in (0, -1)] == prompts
     assert {name: vars(job.args)[name] for name in expected} == expected
     assert "Warning" not in capsys.readouterr().out
+
+
+def test_more_photos_than_steps_keep_a_batch_of_one(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("dreambooth_tools.cli.preset.PRESET_EXAMPLES", 8)
+    args = settled(tmp_path)
+    assert (args.train_batch_size, args.max_train_steps) == (1, 8)
+
+
+def test_flux_gets_256_tokens_where_every_caption_fits(tiny_model, photos, tmp_path, capsys):
+    flags = f"--pretrained_model_name_or_path {tiny_model('flux')} --instance_data_dir {photos} --resolution 16 "
+    flags += QUICK + "--subject_score_model none --max_train_steps 1 --validation_prompt a "
+    tokenizer = tiny.t5_tokenizer()
+    captions = {len(tokenizer(text).input_ids): text for text in (f"{PROMPT} {'x' * count}" for count in range(300))}
+    (photos / "0.txt").write_text(captions[256])
+    run = run_words(line(tmp_path / "fits", flags))
+    assert run.cache.text("a")["prompt_embeds"].shape[1] == 256
+    assert "max_sequence_length=256" in capsys.readouterr().out
+    assert "max_sequence_length=256" in program_of_the_card(tmp_path / "fits")
+    assert settled(tmp_path / "out", flags + f"--validation_prompt '{captions[257]}'").max_sequence_length == 512
+
+    (photos / "0.txt").write_text(captions[257])
+    run = run_words(line(tmp_path / "long", flags))
+    assert run.cache.text("a")["prompt_embeds"].shape[1] == run.config["max_sequence_length"] == 512
+    assert "max_sequence_length" not in program_of_the_card(tmp_path / "long").partition("## ")[0]
+    assert settled(tmp_path / "out", flags + "--max_sequence_length 256").max_sequence_length == 256
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("name", ["flux", "sd3", "z_image", "qwen_image", "klein", "flux2", "chroma", "krea2"])
+def test_a_person_has_three_tenths_of_its_timesteps_below_500(name, tiny_model, tmp_path):
+    flags = f"--pretrained_model_name_or_path {tiny_model(name)} --subject_score_model none --resolution 32 "
+    shares = {}
+    for preset in ("person", "subject"):
+        args = settled(tmp_path, flags + f"--preset {preset}")
+        objective = trainer.FlowMatching(args, loaded_family(args, None))
+        quantiles = [(count + 0.5) / 200 for count in range(200)]
+        times = [[objective.time_for(quantile, side, side) for quantile in quantiles] for side in (64, 96, 128)]
+        shares[preset] = [sum(time < 0.5 for time in own) / 200 for own in times]
+    assert shares["person"] == pytest.approx([max(0.35, share) for share in shares["subject"]], abs=0.006)
+    assert settled(tmp_path, flags + "--preset person --timestep_shift 3").low_noise_share == 0

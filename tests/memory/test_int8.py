@@ -2,20 +2,23 @@
 
 import copy
 import functools
+import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import int8_cost
+import int8_traffic
 import peft
 import pytest
 import torch
 from forked import finish, two_processes
 from runs import (
-    DATA,
     LINEAR,
     SAMPLES,
     SCRIPT,
     assert_same,
+    differ,
     each,
     lora,
     train,
@@ -49,11 +52,13 @@ def uneven_layer(dtype=torch.float32):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("rows", [1, 16, 17, 50])
-def test_each_channel_and_each_token_is_within_rounding_in_both_passes(rows, dtype):
+@pytest.mark.parametrize(
+    ("rows", "way"), [(1, "int8"), (16, "int8"), (17, "int8"), (50, "unrotated"), (50, "weight only")]
+)
+def test_each_channel_and_each_token_is_within_rounding_in_both_passes(rows, way, dtype):
     plain = uneven_layer(dtype)
     plain.bias.zero_()
-    quantize_layer(layer := copy.deepcopy(plain), CPU)
+    quantize_layer(layer := copy.deepcopy(plain), CPU, **int8_cost.WAYS[way])
     x = (torch.randn(1, rows, 64) * torch.logspace(-1, 1, rows)[:, None]).to(dtype).requires_grad_()
     grad = torch.randn(1, rows, 40).to(dtype)
     y = layer(x)
@@ -63,6 +68,32 @@ def test_each_channel_and_each_token_is_within_rounding_in_both_passes(rows, dty
     sizes = plain.weight.double().norm(dim=1) * x.double().norm(dim=2, keepdim=True) / 8
     assert ((y - expected) / sizes).abs().max() < 0.05
     assert error(grad_x, grad.double() @ plain.weight.double()) < 0.02
+
+
+@pytest.mark.parametrize("width", [1024, 320, 48])
+def test_the_rotation_keeps_the_other_inputs_beside_one_that_is_256_times_as_large(width):
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(width, 64, bias=False).requires_grad_(False)
+    x = torch.randn(64, width)
+    expected = plain(x)
+    x[:, 0] *= 256
+    plain.weight[:, 0] /= 256
+    errors = {}
+    for way, options in int8_cost.WAYS.items():
+        quantize_layer(layer := copy.deepcopy(plain), CPU, **options)
+        errors[way] = error(layer(x), expected)
+    assert errors["unrotated"] > 0.3 and errors["int8"] < {1024: 0.08, 320: 0.15, 48: 0.3}[width]
+
+
+def test_weights_alone_are_multiplied_in_floating_point(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "_int_mm", mock.Mock(side_effect=RuntimeError("as on a Mac")))
+    gradients = watch_gradients(monkeypatch)
+    train(tmp_path / "plain", "--max_train_steps 1")
+    run = train(tmp_path / "stored", "--max_train_steps 1 --quantize int8_weight_only")
+    assert any(weight.dtype == torch.int8 for weight in run.family.denoiser.parameters())
+    assert 0 < error(gradients[1], gradients[0]) < 0.05
+    with pytest.raises(trainer.UserError, match="Use --quantize int8_weight_only"):
+        train(tmp_path / "multiplied", INT8)
 
 
 def test_an_overflow_stays_one_and_zeros_stay_zero():
@@ -80,8 +111,9 @@ def test_a_bias_can_train():
     assert torch.equal(layer.bias.grad, torch.full([40], 20.0))
 
 
-def test_a_fused_adapter_gives_pefts_gradients():
-    quantize_layer(layer := uneven_layer(torch.float64), CPU)
+@pytest.mark.parametrize("way", int8_cost.WAYS)
+def test_a_fused_adapter_gives_pefts_gradients(way):
+    quantize_layer(layer := uneven_layer(torch.float64), CPU, **int8_cost.WAYS[way])
     config = peft.LoraConfig(r=4, target_modules=["0"], init_lora_weights=False)
     plain = peft.inject_adapter_in_model(config, torch.nn.Sequential(layer)).double()
     fuse_lora_layers(tuned := copy.deepcopy(plain), torch.float64)
@@ -106,10 +138,47 @@ def test_each_family_trains_and_samples_near_its_plain_gradient(name, tiny_model
     assert lora(tmp_path / "int8").keys() == lora(tmp_path / "plain").keys()
 
 
+@pytest.mark.evaluation
+def test_a_loras_gradient_through_wide_blocks_survives_an_outlier_of_256_times(tmp_path):
+    base = int8_cost.save_wide_flux(tmp_path)
+    assert int8_cost.cosine(base, 256, "unrotated") < 0.95 and int8_cost.cosine(base, 256) >= 0.98
+
+
+@pytest.mark.evaluation
+@pytest.mark.skipif("config.getoption('--simulated')", reason="nothing compiles for it")
+def test_compiled_its_rounding_and_its_scaling_are_one_kernel_each():
+    x = torch.randn(512, 512, dtype=torch.bfloat16, requires_grad=True)
+    layer = int8_traffic.make_layer("int8", 512)
+    kernels, traffic = int8_traffic.compiled(layer, x)
+    # Each pass rotates, rounds, multiplies and scales. One more builds the rotation, and one transposes the weight.
+    assert kernels == 10 and traffic < int8_traffic.uncompiled(layer, x)[1] / 2.5
+
+
 @pytest.mark.slow
-def test_outliers_cost_some_of_the_cosine():
-    plain, with_outliers = (int8_cost.cosine(DATA / "flow_base", 32, factor) for factor in (1, 64))
-    assert 0.3 < with_outliers < plain and plain > 0.99
+@pytest.mark.skipif("config.getoption('--simulated')", reason="nothing compiles for it")
+def test_compiled_no_weight_is_kept_in_floating_point_for_the_backward_pass():
+    saved = []
+    torch.compiler.reset()
+    layer = torch.compile(int8_traffic.make_layer("int8_weight_only", 64), backend="aot_eager_decomp_partition")
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        layer(torch.randn(20, 64, dtype=torch.bfloat16, requires_grad=True))
+    assert [each.dtype for each in saved if each.numel() == 64 * 64] == [torch.int8]
+
+
+@pytest.mark.slow
+def test_a_run_that_began_without_the_rotation_resumes_without_it(tmp_path):
+    flags = INT8 + "--checkpointing_steps 1 --max_train_steps 3 "
+    train(tmp_path / "then", flags + "--no_int8_rotation")
+    path = tmp_path / "then" / "checkpoint-1" / "state.json"
+    state = json.loads(path.read_text())
+    del state["options"]["int8_rotation"]
+    path.write_text(json.dumps(state))
+    train(tmp_path / "now", flags + f"--resume_from_checkpoint {path.parent}")
+    train(tmp_path / "again", flags + f"--resume_from_checkpoint {tmp_path / 'now' / 'checkpoint-2'}")
+    train(tmp_path / "new", flags)
+    assert_same(tmp_path / "then", tmp_path / "now")
+    assert_same(tmp_path / "then", tmp_path / "again")
+    assert differ(tmp_path / "then", tmp_path / "new")
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's list of mappings")

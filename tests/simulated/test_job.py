@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import hub_layouts
 import job_counts
+import memory_check
 import psutil
 import pytest
 import real_shapes
@@ -25,7 +26,7 @@ from runs import (
     with_last_folders,
     words,
 )
-from simulated_device import METER
+from simulated_device import METER, without_values
 
 from dreambooth_tools.memory.checkpointing import repeated_blocks
 from dreambooth_tools.utils.console import say_notes
@@ -64,7 +65,7 @@ def test_the_device_refuses_the_int8_products_that_cuda_refuses(left, right, mes
 
 
 @each(["flux", "z_image", "qwen_image", "sd3", "klein", "flux2", "chroma", "krea2", "sdxl"], quick=["flux"])
-def test_int8_swaps_offloads_and_samples_without_changing_a_bit(name, tiny_model, tmp_path):
+def test_int8_swaps_offloads_and_samples_without_changing_a_bit(name, tiny_model, tmp_path, capsys):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --train_batch_size 1 " + SAMPLES
     flags += "--quantize int8 --mixed_precision bf16 --num_validation_images 1 "
     train(tmp_path / "a", flags)
@@ -72,6 +73,7 @@ def test_int8_swaps_offloads_and_samples_without_changing_a_bit(name, tiny_model
     assert_same(tmp_path / "a", tmp_path / "b")
     first, second = ([path.read_bytes() for path in sorted(tmp_path.glob(f"{run}/samples/*"))] for run in "ab")
     assert first and first == second
+    assert "--quantize int8 is fast only with --compile" in capsys.readouterr().out
 
 
 @each(["flux", "qwen_image", "sd3"], quick=["flux"])
@@ -139,13 +141,15 @@ def test_small_steps_swap_less_within_the_budget_and_the_count_foresees_the_copi
     assert by_kind[16, False]["blocks_to_swap"] < by_kind[48, False].get(
         "blocks_to_swap", run.family.memory.chosen.blocks_to_swap
     )
-    assert "--quantize int8 should be much faster" in capsys.readouterr().out
+    assert "--quantize int8_weight_only would swap less" in capsys.readouterr().out
     del run
     release_memory()
     METER.held = 0
-    with in_place_of_the_loop(lambda run, _, signals: job_counts.count_steps(run, signals)) as results:
+    with in_place_of_the_loop(
+        lambda run, _, signals: job_counts.StepCounts(run, signals).of_all_steps(run)
+    ) as results:
         miniature_job(tmp_path / "counted", flags)
-    assert results[0]["copied"] == pytest.approx(sum(copied) / 12, rel=0.2)
+    assert results[0]["copied"] == pytest.approx(sum(copied), rel=0.2)
 
 
 @pytest.mark.slow
@@ -158,7 +162,10 @@ def test_the_preset_takes_int8_only_where_main_memory_cannot_hold_the_base(tmp_p
     assert checked_job(words(tmp_path / "out", flags + "bf16")).args.quantize is None
     job = checked_job(words(tmp_path / "out", flags + "fp16"))  # as on a T4, where every weight would be cast
     say_notes()
-    assert job.args.quantize == "int8" and "to --quantize int8, without which" in capsys.readouterr().out
+    assert (
+        job.args.quantize == "int8_weight_only"
+        and "to --quantize int8_weight_only, without which" in capsys.readouterr().out
+    )
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10 * GIB))
     with pytest.raises(trainer.UserError, match="temporary file of 11 GiB"):
         checked_job(words(tmp_path / "out", flags + "fp16"))
@@ -167,7 +174,7 @@ def test_the_preset_takes_int8_only_where_main_memory_cannot_hold_the_base(tmp_p
 @each(["flux", "klein", "chroma", "flux2"], quick=[])
 def test_under_int8_a_large_encoder_is_not_cast_to_fp16(name, tmp_path, monkeypatch):
     flags = f"--pretrained_model_name_or_path {hub_layouts.save(name, tmp_path / 'base')} --resolution 16 " + SAMPLES
-    run = train(tmp_path / "out", flags + "--quantize int8 --mixed_precision fp16 --no_cache_latents")
+    run = train(tmp_path / "out", flags + "--quantize int8_weight_only --mixed_precision fp16 --no_cache_latents")
     assert getattr(run.family.pipe, max(run.family.encoder_names)).dtype == torch.bfloat16
     assert run.family.denoiser.dtype == torch.float16 and len(list(tmp_path.glob("out/samples/*"))) == 4
 
@@ -175,5 +182,13 @@ def test_under_int8_a_large_encoder_is_not_cast_to_fp16(name, tmp_path, monkeypa
 @pytest.mark.evaluation
 def test_the_readmes_job_on_z_image_is_within_its_targets(tmp_path):
     figures = simulated_tables.counted_job(real_shapes.save_sparse_base("z_image", tmp_path), [], peers={})
-    assert 50e12 < figures["step"] <= 115e12 and 0 < figures["copied"] <= 10 * GIB
-    assert 0 < figures["samples"] <= 0.08 * (figures["samples"] + 2000 * figures["step"])
+    job = figures["levelled"]
+    assert 50e15 < job["operations"] <= 120e15 and 0 < job["copied"] <= 10 * GIB * job["steps"]
+    assert all(0.2 < job[name] / figures["in full"][name] < 0.45 for name in ("steps", "traffic", "launches"))
+
+
+@pytest.mark.evaluation
+def test_the_device_holds_what_a_real_gpu_held():
+    with without_values():
+        held, peak = memory_check.simulate()
+    assert held == pytest.approx(8.9e9, rel=0.02) and 0.9 * 10.7e9 < peak < 10.7e9

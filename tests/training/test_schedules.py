@@ -10,7 +10,7 @@ from runs import checked_job, metrics, options, train, trainer, words
 from dreambooth_tools.training.optimizers import OptimizerOptions, make_optimizer_specs
 from dreambooth_tools.training.schedules import SCHEDULES, Plan
 
-PLAN = Plan(steps=100, steps_per_epoch=10, photos_per_step=4)
+PLAN = Plan(most_steps=100, steps_per_epoch=10, photos_per_step=4)
 
 
 def schedule(flags):

@@ -65,6 +65,7 @@ class Family:
     enlarges: ClassVar[bool] = False  # whether it samples by enlarging a given picture
     has_processor: ClassVar[bool] = False  # for pictures; transformers loads none without torchvision
     encoder_flags: ClassVar[dict[str, str]] = {}  # the flag that names each text encoder's own file
+    sequence_tokenizer: ClassVar[str] = "tokenizer"  # the one whose tokens --max_sequence_length counts
     text_width_key: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
     clip_layer: ClassVar[int] = 2  # the one that is read without --clip_skip, counted from the end as in A1111
     latents_per_patch: ClassVar[int | None] = None  # latent pixels that the denoiser takes side by side

@@ -29,6 +29,7 @@ FLOW_FLAGS = {
     "mode_scale",
     "precondition_outputs",
     "timestep_shift",
+    "low_noise_share",
     "max_sequence_length",
     "pretrained_vae_model_name_or_path",
 }

@@ -75,6 +75,8 @@ class Flux(Family):
     preset_targets: ClassVar[tuple[str, ...]] = ("proj_mlp", "proj_out")
     flags = FLOW_FLAGS | {"guidance_scale", "swap_modulation", "clip_l", "t5xxl"}
     encoder_flags = {"text_encoder": "clip_l", "text_encoder_2": "t5xxl"}
+    preset = {"max_sequence_length": 256}  # as ComfyUI pads it
+    sequence_tokenizer = "tokenizer_2"
     original_names = FLUX_NAMES
     modulation = ("norm1.linear", "norm1_context.linear", "norm.linear")
     text_width_key = "joint_attention_dim"
