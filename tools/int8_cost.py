@@ -38,8 +38,8 @@ def save_wide_flux(folder: Path) -> Path:
     pipe.transformer = type(pipe.transformer).from_config(
         pipe.transformer.config, axes_dims_rope=(16, 56, 56), **shape
     )
-    pipe.save_pretrained(folder)
-    return folder
+    pipe.save_pretrained(folder / "wide")
+    return folder / "wide"
 
 
 def gradient(run: trainer.Run) -> Tensor:
@@ -75,7 +75,7 @@ def cosine(base: Path, outlier: int, way: str = "int8") -> float:
         words = ["--pretrained_model_name_or_path", base, "--instance_data_dir", ROOT / "data" / "subject"]
         words += ["--instance_prompt", PROMPT, "--resolution", 32, "--output_dir", output, "--max_train_steps", 1]
         words += ["--mixed_precision", "bf16", "--no_tuned_layers", "--seed", 0, "--report_to", "none"]
-        words += ["--max_sequence_length", 64]
+        words += ["--max_sequence_length", 64] if base.name == "wide" else []
         with in_place_of_the_loop(compare) as results:
             trainer.main(trainer.parse_args([str(word) for word in words]))
     return results[0]
@@ -90,7 +90,7 @@ def main() -> None:
             if name in MINIATURES:
                 base = MINIATURES[name].base
             elif name == "wide":
-                save_wide_flux(base)
+                base = save_wide_flux(base)
             else:
                 tiny.save(name, base)
             for way in WAYS if name == "wide" else ["int8"]:
