@@ -157,7 +157,9 @@ def test_an_installation_has_every_module_and_command(kind, tmp_path):
     site = tmp_path / "site"
     sources = [SCRIPT, *ROOT.glob("dreambooth_tools/**/*.py")]
     assert all((site / path.relative_to(ROOT)).read_bytes() == path.read_bytes() for path in sources)
-    commands = {f"dreambooth-{name}" for name in ("caption", "compare", "evaluate", "generate")}
+    commands = {
+        f"dreambooth-{name}" for name in ("caption", "check", "compare", "evaluate", "generate", "lora", "publish")
+    }
     assert set(os.listdir(site / "bin")) == {"train-dreambooth-lora", *commands}
 
 
@@ -170,6 +172,7 @@ def test_the_installed_commands_train_and_compare_which_needs_no_script(tmp_path
     (tmp_path / "site" / SCRIPT.name).write_text("raise ImportError('a side command has imported the script')")
     for name, flags, printed in [
         ("compare", "out --validation_inference_steps 1", "out-comparison.png"),
+        ("lora", "inspect out", "Rank: 4"),
         ("caption", "--help", "--instance_data_dir"),
         ("evaluate", "--help", "--identifier"),
     ]:

@@ -241,6 +241,7 @@ def run_job(job: Job, is_command: bool) -> Run:
             building.describe_job(job)
             run = build_run(job)
             training.take_over_folder(run, job.has_ended)
+            reports.prepare_card(run)
             with training.SaveOnSignal(run, save_checkpoint, exits=is_command) as signals:
                 with TorchTracemalloc(accelerator.device) as usage:
                     train(run, job.validation, signals)
@@ -442,7 +443,7 @@ def build_parser() -> Parser:
     )
 
     add = parser.section("What trains")
-    add("--rank", up_to(4096), 4, "The LoRA's rank (32 for Krea 2).", idle=flags.NO_LORA, resume="refuse")
+    add("--rank", up_to(4096), 4, "The LoRA's rank (32 for Krea 2).", idle=flags.NO_RANK, resume="refuse")
     add("--lora_dropout", FRACTION, 0.0, "Dropout on the LoRA's input.", idle=flags.NO_LORA)
     add("--train_text_encoder", bool, False, "Train the CLIP text encoders too.", resume="refuse")
 
@@ -984,6 +985,9 @@ def add_adapters(model: TrainedModel, args: Args) -> None:
             targets = utils.split_commas(args.text_encoder_lora_layers) or adapters.CLIP_TARGETS
         else:
             targets = find_targets(component, args, type(model.family))
+        if args.adapter == "lokr":
+            adapters.add_lokr(component, targets, model.options)
+            continue
         config = LoraConfig(
             **model.options.ranks_and_alphas(),
             lora_dropout=args.lora_dropout,
@@ -1000,7 +1004,7 @@ def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, 
     options = adapters.ExportOptions.of(args)
     names = options.file_names
     header = adapters.common_header(model, step)
-    lora, extra = model.adapter.split(weights)  # `extra` is what a hook has added or unfrozen
+    lora, extra = model.adapter.split(weights, args.adapter == "lokr")  # `extra` is what a hook has added
 
     files = {
         names.lora: serialize(model.adapter.scaled(lora), header | adapters.diffusers_header(model), args),
@@ -1016,6 +1020,8 @@ def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, 
 
 def loading_the_result(run: Run, location: str) -> list[str]:
     """Python that adds what `export_files` wrote to `pipe`, for the model card and the closing lines."""
+    if run.args.adapter == "lokr":
+        return adapters.loading_a_lokr(location, run.output.names.lora, is_local=location == str(run.folder))
     return [f"pipe.load_lora_weights({location!r}, weight_name={run.output.names.lora!r})"]
 
 

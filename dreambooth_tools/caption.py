@@ -3,6 +3,7 @@
     dreambooth-caption --instance_data_dir photos --instance_prompt "a photo of sks dog"
 
 A vision-language model is asked for what should be free to change, such as the pose, the place and the light.
+With --tags, a tagger writes booru tags instead.
 """
 
 import argparse
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dreambooth_tools.cli.captioner import DEFAULT_MODEL, QUESTIONS, CaptionerOptions, write_captions
+from dreambooth_tools.cli.tagger import DEFAULT_TAGGER
 from dreambooth_tools.data.inventory import Inventory
 from dreambooth_tools.data.listing import check_patterns, with_given_trigger
 from dreambooth_tools.data.options import KEEP_FLAG, DataOptions, suffix_text
@@ -17,7 +19,7 @@ from dreambooth_tools.data.subjects import Subject
 from dreambooth_tools.utils.console import say, say_notes
 from dreambooth_tools.utils.errors import UserError
 from dreambooth_tools.utils.files import is_valid_text
-from dreambooth_tools.utils.flags import path_pattern, path_text
+from dreambooth_tools.utils.flags import SHARE, path_pattern, path_text
 from dreambooth_tools.utils.parser import Parser
 from dreambooth_tools.utils.process import run_command, set_up_libraries
 
@@ -30,6 +32,13 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--trigger", help="The trigger words within that prompt, as in training.")
     add("--preset", choices=QUESTIONS, default="subject", help="What is to be learnt. Default: %(default)s.")
     add("--model", default=DEFAULT_MODEL, help="Hub id or folder. Default: %(default)s.")
+    add("--tags", action="store_true", help=f"Write booru tags, for an anime model. Its default: {DEFAULT_TAGGER}.")
+    add(
+        "--tag_threshold",
+        type=SHARE,
+        default=CaptionerOptions.tag_threshold,
+        help="How sure a tagger must be of a tag. Default: %(default)s.",
+    )
     add("--caption_extension", type=suffix_text, help="Suffix of the captions' files, if not .txt or .caption.")
     for flag, verb in (("--include", "Caption"), ("--exclude", "Pass over")):
         add(
@@ -50,7 +59,8 @@ def main(args: argparse.Namespace) -> None:
     photos = [replace(photo, subject=subject) for photo in Inventory(subject, options).photos()]
     check_patterns(options)
     say_notes()
-    written = write_captions(photos, CaptionerOptions.of(args, caption_model=args.model), "--model", options)
+    captioning = CaptionerOptions.of(args, caption_model=args.model, caption_tags=args.tags)
+    written = write_captions(photos, captioning, "--model", options)
     captioned = [photo for photo in photos if photo.caption]
     advice = " Read them, and remove any word for the subject's own looks." if written else ""
     say(f"{written} captions were written, and {len(captioned)} photos had one already.{advice}")

@@ -3,6 +3,7 @@
     dreambooth-generate dog "a photo of sks dog on the moon" --count 4
     dreambooth-generate rex.safetensors "sks dog" --pretrained_model_name_or_path black-forest-labs/FLUX.1-dev
 
+A file needs no base model if its header names one on the Hub.
 The base model is fitted to the GPU. These flags of the trainer change how it is loaded:
 """
 
@@ -17,13 +18,22 @@ from typing import Any
 
 from PIL import Image
 
-from dreambooth_tools.adapters.layouts import PEFT_CONFIG
-from dreambooth_tools.adapters.reading import lora_file, merge_loras
-from dreambooth_tools.cli.finished import LOADING_FLAGS, SamplingJob, families_from, parse_with_overrides
+from dreambooth_tools.adapters.export import data_hash
+from dreambooth_tools.adapters.files import SETTINGS_KEY
+from dreambooth_tools.adapters.reading import merge_loras, read_header
+from dreambooth_tools.cli.finished import (
+    LOADING_FLAGS,
+    SamplingJob,
+    families_from,
+    find_lora,
+    is_a_run,
+    parse_with_overrides,
+    run_around,
+)
 from dreambooth_tools.data.listing import find_subjects
 from dreambooth_tools.data.views import View
 from dreambooth_tools.models.families.common import Sample
-from dreambooth_tools.sampling.sampler import a1111_parameters, save_png
+from dreambooth_tools.sampling.sampler import UsedLora, a1111_parameters, save_png
 from dreambooth_tools.sampling.samples import (
     SAMPLERS,
     WHOLE_PROMPT,
@@ -33,12 +43,12 @@ from dreambooth_tools.sampling.samples import (
     reference_settings,
     seeds_of,
 )
-from dreambooth_tools.training.folder import RunFolder
+from dreambooth_tools.training.folder import RunFolder, step_of
 from dreambooth_tools.utils.console import progress_bar, say, say_notes
 from dreambooth_tools.utils.errors import UserError, as_user_error
-from dreambooth_tools.utils.files import atomic_write, is_valid_text
-from dreambooth_tools.utils.flags import AMOUNT, IMAGE_SIDE, REAL, SAMPLING_STEPS, SEED, path_text, up_to
-from dreambooth_tools.utils.hub import local_file, public_name
+from dreambooth_tools.utils.files import atomic_write, is_valid_text, sha256
+from dreambooth_tools.utils.flags import AMOUNT, COUNT, IMAGE_SIDE, REAL, SAMPLING_STEPS, SEED, path_text, up_to
+from dreambooth_tools.utils.hub import HubOptions, hub_id, local_file, names_a_file, public_name
 from dreambooth_tools.utils.parser import Parser
 from dreambooth_tools.utils.process import run_command, set_up_libraries
 
@@ -60,6 +70,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("lora", type=path_text, help="A run's --output_dir, or a LoRA's file or its address on the Hub.")
     add("prompt", help="What to draw. With a run, [trigger] is filled in.")
+    add("--step", type=COUNT, help="Which training step of a run to generate with. Default: its best.")
     add("--count", type=up_to(1000), default=1, help="How many pictures to generate. Default: 1.")
     add("--width", type=IMAGE_SIDE, help="Default: the width of the run's samples, or the base model's.")
     add("--height", type=IMAGE_SIDE, help="Default: the height of the run's samples, or the base model's.")
@@ -81,8 +92,20 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return options
 
 
-def is_a_run(path: Path) -> bool:
-    return path.is_dir() and not (path / PEFT_CONFIG).exists()
+def base_in_header(name: str, options: HubOptions) -> str:
+    """The model on the Hub that a LoRA's file says it was trained on."""
+    remedy = "Give a run's --output_dir, or add --pretrained_model_name_or_path for a LoRA's file."
+    header = read_header(Path(local_file(name, "the LoRA", options)))
+    model = header.get("ss_sd_model_name", "")
+    names = [header.get("base_address", ""), "" if names_a_file(model) else header.get("base_model", ""), model]
+    for base in names:
+        if base.isprintable() and "/" in (hub_id(base) or ""):
+            say(f"The header of {name} names its base: {base}")
+            return base
+    hint = model or header.get("ss_base_model_version") or header.get("modelspec.architecture")
+    if hint:
+        raise UserError(f"The header of {name} calls its base {hint!r}, which is no model on the Hub. {remedy}")
+    raise UserError(f"{name} is not the folder of a run, nor a file that names its base. {remedy}")
 
 
 def choose_job(options: argparse.Namespace) -> SamplingJob:
@@ -93,10 +116,13 @@ def choose_job(options: argparse.Namespace) -> SamplingJob:
     families = families_from(options.family)
     if is_a_run(Path(options.lora)):
         return SamplingJob.of_run(RunFolder.find(Path(options.lora)), overrides, families)
-    if "pretrained_model_name_or_path" in overrides:
-        return SamplingJob.of_base(overrides, families)
-    remedy = "Give a run's --output_dir, or add --pretrained_model_name_or_path for a LoRA's file."
-    raise UserError(f"{options.lora} is not the folder of a run. {remedy}")
+    if "pretrained_model_name_or_path" not in overrides:
+        run = run_around(Path(options.lora))
+        if run:
+            return SamplingJob.of_run(run, overrides, families)
+        hub = HubOptions(cache_dir=overrides.get("cache_dir"))
+        overrides["pretrained_model_name_or_path"] = base_in_header(options.lora, hub)
+    return SamplingJob.of_base(overrides, families)
 
 
 def choose_sample(options: argparse.Namespace, job: SamplingJob) -> Sample:
@@ -111,19 +137,14 @@ def choose_sample(options: argparse.Namespace, job: SamplingJob) -> Sample:
     return sample
 
 
-def find_lora(name: str, flag: str, job: SamplingJob) -> tuple[str, Path]:
-    """What a LoRA is called, and its file."""
-    path = Path(local_file(name, flag, job.adapter))
-    if not path.is_dir():
-        with as_user_error(f"Cannot read {flag} {name}", "Check the path."):
-            path.stat()
-        return path.stem, path
-    if not is_a_run(path):
-        return path.resolve().name, lora_file(str(path), flag, job.adapter)
-    job.check_extra_parameters(path)
-    run = RunFolder.find(path)
-    is_within_a_run = run.path != path and (path / run.names.lora).is_file()
-    return run.path.resolve().name, path / run.names.lora if is_within_a_run else run.best_lora()
+def hash_for_a1111(file: Path) -> str:
+    """That of the file which A1111's users have: of a run's two, the one in kohya's layout."""
+    run = run_around(file)
+    if run and SETTINGS_KEY in read_header(file):
+        file = run.files_of_step(step_of(file)).get(run.names.kohya, file)
+    if file.suffix != ".safetensors":
+        return sha256(file)[:12]
+    return data_hash(file.read_bytes())[:12]
 
 
 def save_picture(folder: Path, image: Image.Image, sample: Sample, seed: int, parameters: str) -> Path:
@@ -141,15 +162,19 @@ def main(options: argparse.Namespace) -> list[Path]:
     set_up_libraries()
     job = choose_job(options)
     sample = choose_sample(options, job)
-    name, file = find_lora(options.lora, "the LoRA", job)
+    for given in filter(None, (options.lora, options.second_lora)):
+        if is_a_run(Path(given)):
+            job.check_extra_parameters(Path(given))
+    name, file = find_lora(options.lora, "the LoRA", job.adapter, options.step)
     lora = job.read_lora(file, "the LoRA")
-    strengths = {name: sample.lora_scale}
+    used = [UsedLora(name, sample.lora_scale, hash_for_a1111(file))]
     if options.second_lora:
-        second_name, second_file = find_lora(options.second_lora, "--second_lora", job)
+        second_name, second_file = find_lora(options.second_lora, "--second_lora", job.adapter)
         second_strength = 1.0 if options.second_strength is None else options.second_strength
         second = job.read_lora(second_file, "--second_lora")
-        lora = merge_loras([lora, second], [sample.lora_scale, second_strength])
-        strengths[second_name if second_name != name else f"{name}_2"] = second_strength
+        lora = merge_loras([lora, second], [sample.lora_scale, second_strength], job.source)
+        second_name = second_name if second_name != name else f"{name}_2"
+        used.append(UsedLora(second_name, second_strength, hash_for_a1111(second_file)))
         sample = replace(sample, lora_scale=1.0)
     folder = Path(options.output_dir)
     with as_user_error(f"Cannot write in --output_dir {folder}", "Choose a folder that you may write in."):
@@ -165,7 +190,7 @@ def main(options: argparse.Namespace) -> list[Path]:
     paths = []
     with progress_bar("Pictures", seeds) as bar:
         for seed, image in zip(bar, sampler.generate(sample, seeds), strict=True):
-            parameters = a1111_parameters(sample, seed, strengths, model, sampler.family)
+            parameters = a1111_parameters(sample, seed, used, model, sampler.family)
             paths.append(save_picture(folder, image, sample, seed, parameters))
             say(str(paths[-1]))
     return paths

@@ -13,7 +13,7 @@ import dreambooth_tools
 PACKAGE = ROOT / "dreambooth_tools"
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 BOTTOM_UP = ["utils", "memory", "data", "models", "cache", "adapters", "sampling", "training", "reports", "convert"]
-BOTTOM_UP += ["cli", "caption", "generate", "compare", "evaluate"]
+BOTTOM_UP += ["cli", "caption", "check", "lora", "publish", "generate", "compare", "evaluate"]
 
 
 def imports_of(path):

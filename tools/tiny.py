@@ -295,10 +295,30 @@ def save_scorer(name: str, folder: Path) -> None:
         clip_tokenizer().save_pretrained(folder)
 
 
+def sam() -> t.Sam2Model:
+    """SAM 2, for pictures of 128 px."""
+    widths = [8, 16, 32, 64]
+    backbone = {"hidden_size": 8, "image_size": [128, 128], "embed_dim_per_stage": widths}
+    backbone |= {"blocks_per_stage": [1, 1, 1, 1], "global_attention_blocks": [], "window_size_per_stage": [4] * 4}
+    vision = {
+        "backbone_config": t.Sam2HieraDetConfig(**backbone),
+        "backbone_channel_list": widths[::-1],
+        "fpn_hidden_size": 32,
+    }
+    config = t.Sam2Config(
+        vision_config=vision | {"fpn_hidden_size": 32, "backbone_feature_sizes": [[32, 32], [16, 16], [8, 8]]},
+        prompt_encoder_config={"hidden_size": 32, "image_size": 128},
+        mask_decoder_config={"hidden_size": 32, "mlp_dim": 32, "num_attention_heads": 2, "iou_head_hidden_dim": 8},
+    )
+    return t.Sam2Model(config)
+
+
 def save(name: str, folder: Path) -> None:
-    """Write the pipeline or scorer of this name."""
+    """Write the pipeline, the scorer or the masker of this name."""
     torch.manual_seed(0)
     if build := (PIPELINES | EDITORS).get(name):
         build().save_pretrained(folder)
+    elif name == "sam":
+        sam().save_pretrained(folder)
     else:
         save_scorer(name, folder)

@@ -16,4 +16,5 @@ from dreambooth_tools.adapters.export import (
     kohya_tensors,
     serialize,
 )
+from dreambooth_tools.adapters.lokr import add_lokr, loading_a_lokr
 from dreambooth_tools.adapters.model import TrainedModel

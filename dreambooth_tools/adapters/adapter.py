@@ -24,6 +24,8 @@ from dreambooth_tools.utils.flags import (
     Conditions,
     path_text,
     section,
+    together_with,
+    unless,
     up_to,
 )
 from dreambooth_tools.utils.hub import HubOptions
@@ -67,13 +69,36 @@ OVERWRITES_BASE: Conditions = {
 NO_LORA_IS_READ: Conditions = {
     "without --init_lora or --training_adapter": lambda args: not (args.init_lora or args.training_adapter)
 }
+NO_LOKR = unless("adapter", "lokr")
+LOKR_ON_BITSANDBYTES: Conditions = {
+    "lokr cannot be added to bitsandbytes' weights. Use --quantize int8_weight_only": lambda args: (
+        args.adapter == "lokr" and args.quantize in ("4bit", "8bit")
+    )
+}
+NO_RANK = NO_LORA | together_with("lokr_full_rank")
 adapter_flag = section("What trains", resume="refuse")
 
 
 @dataclass(frozen=True)
 class AdapterOptions(HubOptions):
+    adapter: str = adapter_flag(
+        ["lora", "lokr"],
+        "lora",
+        "The kind of adapter: a LoRA, or a LoKr, whose change is a Kronecker product and whose file is smaller.",
+        excludes=["full_finetune", "use_dora", "lora_dropout", "bnb_quantization_config_path"],
+        refused=LOKR_ON_BITSANDBYTES,
+    )
+    lokr_factor: int | None = adapter_flag(
+        up_to(4096),
+        None,
+        "The most rows and columns of a LoKr's small factor. A lower one gives more weights. Default: the balanced.",
+        idle=NO_LOKR,
+    )
+    lokr_full_rank: bool = adapter_flag(
+        bool, False, "Keep a LoKr's large factor whole, so that --rank and --lora_alpha do not count.", idle=NO_LOKR
+    )
     lora_alpha: float = adapter_flag(
-        POSITIVE, None, "The LoRA is scaled by alpha / rank. Default: the rank.", idle=NO_LORA
+        POSITIVE, None, "The LoRA is scaled by alpha / rank. Default: the rank.", idle=NO_RANK
     )
     lora_layers: list[str] | None = adapter_flag(
         list,
@@ -92,7 +117,11 @@ class AdapterOptions(HubOptions):
         idle=NO_TEXT_ENCODER | NO_LORA,
     )
     conv_rank: int | None = adapter_flag(
-        up_to(4096), None, "The rank in a UNet's residual blocks and samplers, as in LoCon.", needs=["lora_layers"]
+        up_to(4096),
+        None,
+        "The rank in a UNet's residual blocks and samplers, as in LoCon.",
+        needs=["lora_layers"],
+        excludes=["lokr_full_rank"],
     )
     conv_alpha: float | None = adapter_flag(
         POSITIVE, None, "The alpha of the layers that have --conv_rank. Default: that rank.", needs=["conv_rank"]
@@ -136,6 +165,7 @@ class AdapterOptions(HubOptions):
         metavar="PATH",
     )
     rank: int = 4
+    tuned_layers: bool = True
     output_name: str = "pytorch_lora_weights"
     train_text_encoder: bool = False
     pre_compute_text_embeddings: bool = False
@@ -189,7 +219,7 @@ def check_blocks(layers: Sequence[str], targets: Sequence[str], blocks: Sequence
 
 def export_key(name: str) -> str:
     """A parameter's key in the LoRA file."""
-    name = name.replace(".default.weight", ".weight")
+    name = re.sub(r"(\.lokr_\w+)\.default$", r"\1", name.replace(".default.weight", ".weight"))
     if name.startswith("text_encoder"):  # ComfyUI and A1111 need the `text_model` that some CLIP classes have dropped
         return re.sub(r"^(\w+)\.(text_model\.)?", r"\1.text_model.", name)
     return name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
@@ -292,9 +322,10 @@ class Adapter:
             if not re.fullmatch(rf"\.lora_(A|B|magnitude_vector)\.{re.escape(self.name)}\.weight", name[len(path) :]):
                 raise UserError(f"A LoRA file has no place for {name}. {OWN_EXPORT}")
 
-    def split(self, weights: Tensors) -> tuple[Tensors, Tensors]:
+    def split(self, weights: Tensors, is_lokr: bool = False) -> tuple[Tensors, Tensors]:
         """Trained weights as the whole LoRA, with any half that is frozen, and as the rest, which a hook has added."""
-        self.check_is_plain_lora()
+        if not is_lokr:
+            self.check_is_plain_lora()
         lora = {name: weights.get(name, parameter.data) for name, parameter in self.parameters.items()}
         return lora, {name: value for name, value in weights.items() if name not in lora}
 

@@ -1,20 +1,23 @@
 """The names, keys and headers of the exported files: one for diffusers, and one for ComfyUI, A1111 and sd-scripts."""
 
+import hashlib
 import json
 import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 
 from dreambooth_tools.adapters.adapter import AdapterOptions
-from dreambooth_tools.adapters.layouts import magnitude_for_comfyui
+from dreambooth_tools.adapters.changes import is_lokr
+from dreambooth_tools.adapters.layouts import magnitude_for_comfyui, parts_by_layer
 from dreambooth_tools.adapters.model import TrainedModel
 from dreambooth_tools.adapters.reading import EXTRA_PARAMETERS
+from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.utils.basics import DTYPES, Tensors
 from dreambooth_tools.utils.errors import UserError
 from dreambooth_tools.utils.flags import NO_LORA, Conditions, section
@@ -53,6 +56,9 @@ class ExportOptions(HubOptions):
     output_kohya_format: bool = file_flag(
         bool, None, "Also write a file for ComfyUI and A1111. Default: on for SD, SDXL and any DoRA.", idle=NO_LORA
     )
+    share_caption_tags: bool = file_flag(
+        bool, False, "List the captions' tags in the files' headers, where A1111 and model sites show them to anyone."
+    )
     output_dir: str = "lora-dreambooth-model"
     resolution: int = 512
 
@@ -63,20 +69,26 @@ class ExportOptions(HubOptions):
 
 
 def common_header(model: TrainedModel, step: int) -> dict[str, str]:
-    """What every file says: its step, its triggers and its base. It holds no local path."""
+    """What every file says: its step, its triggers, its base and its settings. It holds no local path."""
     base = model.family.source.name
     base_name = public_name(base).rpartition("/")[2]
-    return {
+    header = {
         "training_info": json.dumps({"step": step}),
+        "ss_steps": str(step),
         "modelspec.trigger_phrase": ", ".join(model.prompts),
         "ss_tag_frequency": json.dumps({"subject": dict.fromkeys(model.prompts, 1)}),  # A1111 looks here for triggers
         "base_model": hub_id(base) or base_name,
         "ss_sd_model_name": base_name,
     }
+    if hub_id(base):
+        header["base_address"] = public_name(base)  # with its file, if it is one
+    return header | model.header
 
 
 def diffusers_header(model: TrainedModel) -> dict[str, str]:
     """The adapters' configs for diffusers' loader, for weights that have their strength multiplied in."""
+    if model.options.adapter == "lokr":  # the shapes of its factors say all
+        return {}
     configs = model.lora_configs()
     for component in model.trained_names:
         if component not in configs:
@@ -92,6 +104,8 @@ def diffusers_header(model: TrainedModel) -> dict[str, str]:
 def kohya_tensors(lora: Tensors, model: TrainedModel) -> Tensors:
     """Each layer has the alpha that gives it its strength as alpha / rank."""
     adapter = model.adapter
+    if model.options.adapter == "lokr":
+        return lokr_for_comfyui(adapter.scaled(lora), type(model.family), model.family.denoiser)
     scales = adapter.scales()
     tensors = {}
     for name, value in lora.items():
@@ -100,7 +114,7 @@ def kohya_tensors(lora: Tensors, model: TrainedModel) -> Tensors:
         layer, part = adapter.key_of(name).removesuffix(".weight").split(".lora_")
         if part == "magnitude_vector":
             value = magnitude_for_comfyui(value, down.float(), up.float() * scales[path], adapter.layers[path])
-        key = model.family.kohya_name(*layer.split(".", 1))
+        key = model.family.kohya_name(layer, model.family.denoiser)
         tensors[f"{key}.{KOHYA_PARTS[part]}"] = value
         tensors[f"{key}.alpha"] = torch.tensor(scales[path] * len(down))
     return tensors
@@ -110,26 +124,55 @@ def kohya_header(model: TrainedModel, options: ExportOptions) -> dict[str, str]:
     family = model.family
     title = Path(options.output_dir).resolve().name if options.output_name == DEFAULT_NAME else options.output_name
     config = next(iter(model.adapter.configs().values()))
-    header = {
-        "ss_network_module": "networks.lora",
+    if model.adapter.is_lora:
+        alpha = config.lora_alpha * math.sqrt(config.r) if config.use_rslora else config.lora_alpha
+        header = {"ss_network_module": "networks.lora", "ss_network_alpha": str(alpha)}
+    else:
+        arguments = json.dumps({"algo": "lokr", "factor": config.decompose_factor})
+        header = {
+            "ss_network_module": "lycoris.kohya",
+            "ss_network_alpha": str(config.r),
+            "ss_network_args": arguments,
+        }
+    header |= {
         "ss_network_dim": str(config.r),
-        "ss_network_alpha": str(config.lora_alpha * math.sqrt(config.r) if config.use_rslora else config.lora_alpha),
         "ss_output_name": title,
         "modelspec.sai_model_spec": "1.0.1",
         "modelspec.implementation": "diffusers",
         "modelspec.title": title,
         "modelspec.resolution": f"{options.resolution}x{options.resolution}",
     }
+    predicts_velocity = family.scheduler.config.get("prediction_type") == "v_prediction"
+    if family.clip_names and not family.flow_matching:
+        header["ss_clip_skip"] = str(family.clip_layer + (family.options.clip_skip or 0))
     if not family.flow_matching:
-        predicts_velocity = family.scheduler.config.get("prediction_type") == "v_prediction"
         header["modelspec.prediction_type"] = "v" if predicts_velocity else "epsilon"
-    return header | family.kohya_header()
+    return header | family.kohya_header(family.denoiser, predicts_velocity)
 
 
-def with_sorted_header(content: bytes) -> bytes:
-    """safetensors writes the header's keys in a random order, which would give one LoRA several checksums."""
+def lokr_for_comfyui(lokr: Tensors, family: type[Family], denoiser: Any) -> Tensors:
+    """A LoKr's layers under kohya's names. They have their strength multiplied in, so alpha is the rank."""
+    tensors: Tensors = {}
+    for layer, parts in parts_by_layer(lokr).items():
+        if is_lokr(parts):
+            key = family.kohya_name(layer, denoiser)
+            tensors |= {f"{key}.lokr_{name}": value for name, value in parts.items()}
+            tensors[f"{key}.alpha"] = torch.tensor(float(len(parts["w2_b"])) if "w2_b" in parts else 1.0)
+    return tensors
+
+
+def data_hash(content: bytes) -> str:
+    """The SHA-256 of a safetensors file without its header, by which A1111 and Civitai know a LoRA."""
+    return hashlib.sha256(memoryview(content)[8 + int.from_bytes(content[:8], "little") :]).hexdigest()
+
+
+def with_final_header(content: bytes) -> bytes:
+    """Add the hashes, and sort the keys: safetensors' random order would give one LoRA several checksums."""
     end = 8 + int.from_bytes(content[:8], "little")
-    header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    entries = json.loads(content[8:end])
+    digest = data_hash(content)
+    entries["__metadata__"] |= {"sshs_model_hash": digest, "modelspec.hash_sha256": f"0x{digest}"}
+    header = json.dumps(entries, sort_keys=True, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     return len(header).to_bytes(8, "little") + header + content[end:]
 
@@ -141,10 +184,10 @@ def serialize(tensors: Tensors, header: dict[str, str], args: Args | ExportOptio
     copies = {}
     for key, value in tensors.items():
         dtype = torch.float32 if key.endswith(".alpha") else DTYPES[args.save_dtype]
-        copies[key] = value.to("cpu", dtype).contiguous()
+        copies[key] = value.to("cpu", dtype, copy=True).contiguous()
         if not copies[key].isfinite().all():
             raise UserError(f"The weights are too large for --save_dtype {args.save_dtype}. Choose fp32 or bf16.")
-    return with_sorted_header(safetensors.torch.save(copies, {"format": "pt", "written_by": SIGNATURE, **header}))
+    return with_final_header(safetensors.torch.save(copies, {"format": "pt", "written_by": SIGNATURE, **header}))
 
 
 def try_export(model: TrainedModel, export_files: Callable[..., dict[str, bytes]]) -> list[str]:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from dreambooth_tools.adapters.adapter import adaptable_layers, export_key
+from dreambooth_tools.adapters.changes import LOKR_PARTS, is_lokr, is_whole, lokr_factors
 from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.utils.basics import MIB, Tensors
 from dreambooth_tools.utils.console import note
@@ -32,11 +33,13 @@ Settings = dict[str, dict[str, Any]]  # by the start of the keys that each holds
 ADAPTER = r"(?:\.default(?:_\d+)?)?"
 ENDING = re.compile(
     rf"\.(?:(?P<down>lora[._](?:down|A){ADAPTER}\.weight)|(?P<up>lora[._](?:up|B){ADAPTER}\.weight)|(?P<alpha>alpha)"
-    rf"|(?P<magnitude>dora_scale|magnitude|lora_magnitude_vector{ADAPTER}(?:\.weight)?))$"
+    rf"|(?P<magnitude>dora_scale|magnitude|lora_magnitude_vector{ADAPTER}(?:\.weight)?)"
+    + "".join(rf"|(?P<{part}>lokr_{part}{ADAPTER})" for part in (*LOKR_PARTS, "scale", "rows"))
+    + ")$"
 )
 WRAPPERS = "(?:base_model_model_|model_|pipe_)?"
 PREFIXES = {  # of each component, with _ for .
-    "denoiser": "(?:lora_unet_|lora_transformer_|unet_|transformer_|diffusion_model_|dit_)",
+    "denoiser": "(?:lora_unet_|lora_transformer_|unet_|transformer_|diffusion_model_|dit_|lycoris_)",
     "text_encoder": "(?:lora_te1?_|text_encoder_|(?:text_encoders_)?clip_l_(?:transformer_)?)(?:text_model_)?",
     "text_encoder_2": "(?:lora_te2_|text_encoder_2_|(?:text_encoders_)?clip_g_(?:transformer_)?)(?:text_model_)?",
 }
@@ -72,6 +75,13 @@ def index_of(name: str, model: Any, family: type[Family]) -> dict[str, list[Targ
     return original | own
 
 
+def indices_of(components: nn.ModuleDict, family: type[Family]) -> dict[str, dict[str, list[Target]]]:
+    return {
+        "denoiser" if name == family.denoiser_name else name: index_of(name, model, family)
+        for name, model in components.items()
+    }
+
+
 def targets_of_path(path: str, indices: dict[str, dict[str, list[Target]]]) -> list[Target]:
     for component, index in indices.items():
         for prefix in (PREFIXES[component], "") if component == "denoiser" else (PREFIXES[component],):
@@ -105,10 +115,48 @@ def split_layer(path: str, parts: dict[str, Tensor], targets: list[Target]) -> T
     return tensors
 
 
+def split_lokr(path: str, parts: dict[str, Tensor], targets: list[Target]) -> Tensors:
+    """The same for a LoKr. A Kronecker product cannot be cut anywhere, so each layer gets all of it, and its rows."""
+    factors = lokr_factors(parts)
+    small = factors["w1"]
+    outputs = len(small) * len(factors["w2"] if "w2" in factors else factors["w2_a"])
+    inputs = small.shape[1] * (factors["w2"] if "w2" in factors else factors["w2_b"])[0].numel()
+    wanted = targets[0].shape[1:].numel(), sum(target.shape[0] for target in targets)
+    if (inputs, outputs) != wanted:
+        sizes = f"{inputs} inputs and {outputs} outputs, and the base's has {wanted[0]} and {wanted[1]}"
+        raise ValueError(f"its layer {path} has {sizes}")
+    if "w2" in factors:  # a layer may be a linear one in one layout, and a 1 x 1 convolution in another
+        factors["w2"] = factors["w2"].reshape(len(factors["w2"]), -1, *targets[0].shape[2:])
+    tensors: Tensors = {}
+    start = 0
+    for target in targets:
+        own = dict(factors)
+        if len(targets) > 1 or target.swaps_halves:
+            own["rows"] = torch.tensor([start, start + target.shape[0], target.swaps_halves])
+        tensors |= {export_key(f"{target.key}.lokr_{name}"): value for name, value in own.items()}
+        start += target.shape[0]
+    return tensors
+
+
+def group_layers(stored: Iterable[str]) -> dict[str, dict[str, str]]:
+    """The keys of each layer's tensors, by the layer's name and by what each is."""
+    layers: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in stored:
+        ending = ENDING.search(key.removesuffix(FOR_COMFYUI))
+        if ending:
+            part = str(ending.lastgroup) + (FOR_COMFYUI if key.endswith(FOR_COMFYUI) else "")
+            layers[key[: ending.start()]][part] = key
+    return layers
+
+
+def parts_by_layer(lora: Tensors) -> dict[str, Tensors]:
+    return {layer: {part: lora[key] for part, key in keys.items()} for layer, keys in group_layers(lora).items()}
+
+
 def is_a_dora(layers: Iterable[dict[str, str]], stored: Tensors) -> bool:
     """In PEFT, every layer has a magnitude for each output. LyCORIS can have one for each input instead."""
-    for keys in (keys for keys in layers if "up" in keys):
-        if "magnitude" not in keys:
+    for keys in filter(is_whole, layers):
+        if "magnitude" not in keys or is_lokr(keys):
             return False
         magnitude, outputs = stored[keys["magnitude"]], len(stored[keys["up"]])
         if magnitude.numel() != outputs or (keys["magnitude"].endswith("dora_scale") and len(magnitude) != outputs):
@@ -118,15 +166,10 @@ def is_a_dora(layers: Iterable[dict[str, str]], stored: Tensors) -> bool:
 
 def match_layers(stored: Tensors, components: nn.ModuleDict, family: type[Family]) -> tuple[Tensors, list[str]]:
     """A file's tensors under the keys of our own files, and the keys of those that have no place in the base."""
-    indices = {
-        "denoiser" if name == family.denoiser_name else name: index_of(name, model, family)
-        for name, model in components.items()
-    }
+    indices = indices_of(components, family)
     layers: dict[str, dict[str, str]] = defaultdict(dict)
-    for key in stored:
-        ending = ENDING.search(key)
-        if ending:
-            layers[key[: ending.start()].replace(".", "_")][str(ending.lastgroup)] = key
+    for path, keys in group_layers(stored).items():
+        layers[path.replace(".", "_")] |= keys
     if not is_a_dora(layers.values(), stored):
         for keys in layers.values():
             keys.pop("magnitude", None)
@@ -134,8 +177,9 @@ def match_layers(stored: Tensors, components: nn.ModuleDict, family: type[Family
     taken = set()
     for path, keys in layers.items():
         targets = targets_of_path(path, indices)
-        if targets and {"down", "up"} <= keys.keys():
-            own = split_layer(path, {part: stored[key] for part, key in keys.items()}, targets)
+        if targets and is_whole(keys):
+            split = split_lokr if is_lokr(keys) else split_layer
+            own = split(path, {part: stored[key] for part, key in keys.items()}, targets)
             if own.keys().isdisjoint(tensors):
                 tensors |= own
                 taken |= set(keys.values())
@@ -171,28 +215,42 @@ def read_settings(file: Path) -> Settings:
     return settings
 
 
+def value_for(layer: str, patterns: dict[str, Any] | None, usual: float) -> float:
+    """A layer's value in one of PEFT's patterns."""
+    names = [layer, layer.removeprefix("text_model.")]
+    for key, value in (patterns or {}).items():
+        if any(re.fullmatch(rf"(.*\.)?({key})", name) for name in names):
+            return value
+    return usual
+
+
 def alpha_of(layer: str, rank: int, settings: dict[str, Any]) -> float:
     """The alpha that gives a layer its strength as alpha / rank."""
-    patterns = settings.get("alpha_pattern") or {}
-    names = [layer, layer.removeprefix("text_model.")]
-    own = (alpha for key, alpha in patterns.items() if any(re.fullmatch(rf"(.*\.)?({key})", name) for name in names))
-    alpha = next(own, settings.get("lora_alpha", rank))
+    alpha = value_for(layer, settings.get("alpha_pattern"), settings.get("lora_alpha", rank))
     return alpha * math.sqrt(rank) if settings.get("use_rslora") else alpha
 
 
+def lokr_scale_of(layer: str, settings: dict[str, Any]) -> float:
+    """PEFT's LoKr has the strength alpha / rank even where no factor has that rank."""
+    rank = value_for(layer, settings.get("rank_pattern"), settings.get("r", 1))
+    return value_for(layer, settings.get("alpha_pattern"), settings.get("alpha", rank)) / rank
+
+
 def with_alphas(stored: Tensors, file: Path) -> Tensors:
-    """A file's tensors, with an alpha for each layer that has its strength in the settings."""
+    """A file's tensors, with an alpha or a scale for each layer that has its strength in the settings."""
     settings = read_settings(file)
-    alphas = {}
-    for key, value in stored.items():
-        ending = ENDING.search(key)
-        starts = [start for start in settings if key.startswith(start)]
-        if ending and ending["down"] and starts:
-            path = key[: ending.start()]
-            start = max(starts, key=len)
-            layer = path.removeprefix(start).removeprefix("base_model.model.")
-            alphas[f"{path}.alpha"] = torch.tensor(alpha_of(layer, len(value), settings[start]), dtype=torch.float64)
-    return alphas | stored
+    strengths = {}
+    for path, keys in group_layers(stored).items():
+        starts = [start for start in settings if path.startswith(start)]
+        if not (starts and is_whole(keys)):
+            continue
+        start = max(starts, key=len)
+        layer = path.removeprefix(start).removeprefix("base_model.model.")
+        if is_lokr(keys):
+            strengths[f"{path}.lokr_scale"] = lokr_scale_of(layer, settings[start])
+        else:
+            strengths[f"{path}.alpha"] = alpha_of(layer, len(stored[keys["down"]]), settings[start])
+    return {key: torch.tensor(value, dtype=torch.float64) for key, value in strengths.items()} | stored
 
 
 # ---- DoRA's magnitudes, which ComfyUI means otherwise than PEFT

@@ -1,6 +1,7 @@
 """The one module that holds all that trains."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from dreambooth_tools.adapters.adapter import Adapter, AdapterOptions
-from dreambooth_tools.adapters.layouts import with_true_magnitudes
+from dreambooth_tools.adapters.layouts import parts_by_layer, with_true_magnitudes
+from dreambooth_tools.adapters.lokr import add_lokr_like
 from dreambooth_tools.adapters.reading import (
     EXTRA_PARAMETERS,
     adapted_layers,
+    has_lokr,
     has_magnitudes,
     highest_rank,
     leave_out_weights,
@@ -42,6 +45,7 @@ class TrainedModel(nn.Module):
         for name in (family.denoiser_name, *self.encoder_names):
             self.add_module(name, getattr(family.pipe, name))
         self.optimised_apart: dict[str, tuple[set[Tensor], dict[str, Any]]] = {}
+        self.header: dict[str, str] = {}  # what the files say of the base and the training
         self.exported_names: list[str] = []  # of the files that the trial export gave
 
     def forward(self, noisy: Tensor, time: Tensor, text: Tensors, examples: list[Example]) -> Tensor:
@@ -114,14 +118,15 @@ class TrainedModel(nn.Module):
         names = {adapter.key_of(name): name for name in parameters}
         scales = adapter.scales()
         tensors = with_true_magnitudes(tensors, self.family.pipe)
-        unused = [key for key in tensors if key not in names and ".lora_" not in key]
+        tensors = {key: value for key, value in tensors.items() if not key.endswith(".lokr_rows")}
+        unused = [key for key in tensors if key not in names and not re.search(r"\.(lora|lokr)_", key)]
         if unused:
             problem = f"--init_lora comes with weights in {EXTRA_PARAMETERS} that no hook of this run trains"
             leave_out_weights(unused, problem, "Run the program that trained them", self.options)
 
         for key in [key for key in tensors if key not in unused]:
             if key not in names:
-                flags = "--lora_layers, --lora_blocks, --no_use_dora, --no_train_unet and --no_train_text_encoder"
+                flags = "--adapter, --lora_layers, --lora_blocks, --no_use_dora, --no_train_unet and the like"
                 raise UserError(f"--init_lora has {key}, which this run does not train. Leave out {flags}.")
             value = tensors[key].float()
             target = parameters[names[key]].data
@@ -129,6 +134,7 @@ class TrainedModel(nn.Module):
                 target = target[: len(value)]
             elif ".lora_B." in key:
                 target = target[:, : value.shape[1]]
+            if names[key] in adapter.up_names:
                 value = value / scales[adapter.layer_of[names[key]]]
             if value.shape != target.shape:
                 raise UserError(
@@ -140,6 +146,15 @@ class TrainedModel(nn.Module):
         """For sampling: add layers that can hold a LoRA which has been read, at its highest rank."""
         from peft import LoraConfig
 
+        if has_lokr(lora):
+            layers = parts_by_layer(lora)
+            for name in self.trained_names:
+                own = [layer for layer in layers if layer.startswith(f"{name}.")]
+                if own:
+                    paths = {re.sub(r"^\w+\.(text_model\.)?", "", layer): layers[layer] for layer in own}
+                    add_lokr_like(self.get_submodule(name), paths)
+            self.collect_trainable()
+            return
         in_denoiser, in_encoders = adapted_layers(lora, type(self.family))
         rank = highest_rank(lora)
         for name in self.trained_names:

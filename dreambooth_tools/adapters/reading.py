@@ -22,11 +22,20 @@ from dreambooth_tools.adapters.adapter import (
     layers_ending_in,
     name_ending,
 )
-from dreambooth_tools.adapters.layouts import FOR_COMFYUI, PEFT_CONFIG, header_with_settings, match_layers, with_alphas
+from dreambooth_tools.adapters.changes import Rows, change_of
+from dreambooth_tools.adapters.layouts import (
+    FOR_COMFYUI,
+    PEFT_CONFIG,
+    header_with_settings,
+    match_layers,
+    parts_by_layer,
+    with_alphas,
+)
+from dreambooth_tools.adapters.lokr import options_of_lokr
 from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.utils import patches
-from dreambooth_tools.utils.basics import Tensors
+from dreambooth_tools.utils.basics import GIB, Tensors
 from dreambooth_tools.utils.console import counted, format_first_few, note
 from dreambooth_tools.utils.errors import UserError, as_user_error
 from dreambooth_tools.utils.hub import local_file, names_a_file
@@ -38,6 +47,7 @@ PARTIAL_FLAG = "--allow_partial_lora"
 DOWN_ENDINGS = ("lora_down.weight", "lora_A.weight", "lora.down.weight")
 
 NO_ADAPTER = ["none"]
+LARGEST_EXACT_LOKR = 4 * GIB
 
 
 def placeholder_components(source: ModelSource) -> nn.ModuleDict:
@@ -121,7 +131,7 @@ def read_any_layout(file: Path, stored: Tensors, source: ModelSource) -> tuple[T
     tensors, left_out = match_layers(with_alphas(stored, file), placeholder_components(source), source.family)
     if has_signature(file) and any(key.endswith(".dora_scale") for key in stored):
         tensors = {key + FOR_COMFYUI if "magnitude" in key else key: value for key, value in tensors.items()}
-    if left_out:
+    if left_out and not has_lokr(stored):
         with suppress(Exception):  # its converters raise many kinds over a layout that they do not know
             theirs, dropped = read_with_diffusers(file, stored, source)
             if theirs and len(dropped) < len(left_out):
@@ -129,27 +139,47 @@ def read_any_layout(file: Path, stored: Tensors, source: ModelSource) -> tuple[T
     return tensors, left_out
 
 
-def read_lora(file: Path, flag: str, source: ModelSource, options: AdapterOptions) -> Tensors:
-    """A LoRA's tensors under the keys of our own files, with their strengths multiplied in."""
+def load_tensors(file: Path, flag: str) -> Tensors:
+    """Those of a LoRA, a DoRA or a LoKr, as they are stored."""
     from diffusers.models.model_loading_utils import load_state_dict
 
     remedy = "Check the path. If the file is cut short, a web page or a Git LFS pointer, download it again."
     with as_user_error(f"Cannot read {flag} {file}", remedy):
         stored = load_state_dict(str(file))  # it runs no pickled code
+    other_kind = re.search(r"hada|oft_|lora_mid|lora_B\.bias", " ".join(stored))
+    if other_kind:
+        raise UserError(f"{flag} {file} has {other_kind[0]} tensors, which a LoRA cannot hold. Give a plain LoRA.")
+    return stored
+
+
+def read_header(file: Path) -> dict[str, str]:
+    """It is empty for a file that is no safetensors."""
+    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(file, "pt") as opened:
+        return opened.metadata() or {}
+    return {}
+
+
+def read_lora(
+    file: Path, flag: str, source: ModelSource, options: AdapterOptions, left_out: list[str] | None = None
+) -> Tensors:
+    """A LoRA's tensors under the keys of our own files, with their strengths multiplied in.
+
+    The keys of those that have no place in the base are added to `left_out`.
+    """
+    stored = load_tensors(file, flag)
     with as_user_error(
         f"Cannot read {flag} {file}", f"Give the file of a LoRA for this base, a {source.family.pipeline}."
     ):
-        other_kind = re.search(r"lokr|hada|oft_|lora_mid|lora_B\.bias", " ".join(stored))
-        if other_kind:
-            raise UserError(f"{flag} {file} has {other_kind[0]} tensors, which a LoRA cannot hold. Give a plain LoRA.")
-        tensors, left_out = read_any_layout(file, stored, source)
+        tensors, unplaced = read_any_layout(file, stored, source)
         if not tensors:
             raise ValueError(
                 f"none of its tensors is a LoRA of one of the base's layers: {format_first_few([*stored])}"
             )
-    if left_out:
-        problem = f"The base has no place for {counted(left_out, 'tensor')} of {flag} {file}"
-        leave_out_weights(left_out, problem, "Give a plain LoRA of its denoiser and CLIP encoders", options)
+    if unplaced:
+        problem = f"The base has no place for {counted(unplaced, 'tensor')} of {flag} {file}"
+        leave_out_weights(unplaced, problem, "Give a plain LoRA of its denoiser and CLIP encoders", options)
+    if left_out is not None:
+        left_out += unplaced
     return tensors
 
 
@@ -162,13 +192,38 @@ def has_magnitudes(lora: Tensors) -> bool:
     return any("magnitude" in key for key in lora)
 
 
-def merge_loras(loras: list[Tensors], strengths: list[float]) -> Tensors:
+def has_lokr(lora: Tensors) -> bool:
+    return any(".lokr_" in key for key in lora)
+
+
+def as_lora(lora: Tensors, source: ModelSource, rank: int | None = None) -> Tensors:
+    """With each layer as the best LoRA of at most this rank. Without a rank, a LoKr's layers become exact LoRAs."""
+    if not (rank or has_lokr(lora)):
+        return lora
+    shapes = {export_key(name): value.shape for name, value in placeholder_components(source).named_parameters()}
+    layers = parts_by_layer(lora)
+    changes = {layer: change_of(parts, shapes[f"{layer}.weight"][2:]) for layer, parts in layers.items()}
+    ranks = {layer: rank or change.exact_rank for layer, change in changes.items()}
+    sides = {layer: shapes[f"{layer}.weight"][0] + shapes[f"{layer}.weight"][1:].numel() for layer in layers}
+    size = 4 * sum(ranks[layer] * sides[layer] for layer in layers)
+    if size > LARGEST_EXACT_LOKR and not rank:
+        remedy = "First make it a smaller one, with dreambooth-lora resize."
+        raise UserError(f"As an exact LoRA, this LoKr would take {size / GIB:.3g} GiB. {remedy}")
+    tensors: Tensors = {}
+    for layer, change in changes.items():
+        down, up = change.at_rank(ranks[layer])
+        up = Rows(*layers[layer]["rows"].tolist()).of(up) if "rows" in layers[layer] else up
+        tensors |= {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}
+    return tensors
+
+
+def merge_loras(loras: list[Tensors], strengths: list[float], source: ModelSource) -> Tensors:
     """A LoRA whose change is the sum of theirs: where several have a layer, their ranks stand side by side."""
     if any(map(has_magnitudes, loras)):
-        raise UserError("A DoRA is no sum of changes, and cannot be joined by another. Remove --second_lora.")
+        raise UserError("A DoRA is no sum of changes, and cannot be joined by another. Use it alone, or bake it.")
     parts: dict[str, list[torch.Tensor]] = {}
     for lora, strength in zip(loras, strengths, strict=True):
-        for key, value in lora.items():
+        for key, value in as_lora(lora, source).items():
             parts.setdefault(key, []).append(value * strength if ".lora_B." in key else value)
     return {key: torch.cat(values, dim=1 if ".lora_B." in key else 0) for key, values in parts.items()}
 
@@ -210,7 +265,7 @@ def read_init_lora(source: ModelSource, options: AdapterOptions) -> Tensors:
 
 def adapted_layers(tensors: Tensors, family: type[Family]) -> tuple[set[str], set[str]]:
     """The full names of a LoRA's layers in the denoiser, and the endings of those in the text encoders."""
-    layers = [key.partition(".lora_")[0] for key in tensors if ".lora_A." in key]
+    layers = list(parts_by_layer(tensors))
     in_denoiser = {layer.partition(".")[2] for layer in layers if layer.startswith(family.denoiser_name)}
     in_encoders = {name_ending(layer, 1) for layer in layers if layer.startswith("text_encoder")}
     return in_denoiser, in_encoders
@@ -235,8 +290,12 @@ def as_lora_layers_flag(layers: set[str], model: nn.Module, defaults: Sequence[s
 def options_of_lora(tensors: Tensors, source: ModelSource) -> dict[str, Any]:
     """The options that would have made this LoRA."""
     in_denoiser, in_encoders = adapted_layers(tensors, source.family)
-    return {
-        "rank": highest_rank(tensors),
+    layers = parts_by_layer(tensors)
+    if has_lokr(tensors) and any("rows" in parts or "down" in parts for parts in layers.values()):
+        problem = "--init_lora is a LoKr of fused layers, or is partly a LoRA, and cannot be trained on"
+        raise UserError(f"{problem}. Make it a LoRA first, with dreambooth-lora resize.")
+    kind = options_of_lokr(layers) if has_lokr(tensors) else {"rank": highest_rank(tensors)}
+    return kind | {
         "lora_layers": as_lora_layers_flag(in_denoiser, source.blank_denoiser, source.family.targets),
         "train_text_encoder": bool(in_encoders),
         "text_encoder_lora_layers": None if in_encoders.issubset(CLIP_TARGETS) else sorted(in_encoders),
@@ -285,7 +344,7 @@ def read_training_adapter(source: ModelSource, options: AdapterOptions) -> Tenso
     file = training_adapter_file(options)
     tensors = read_lora(file, "--training_adapter", source, options)
     for key in tensors:
-        if "magnitude" in key or not key.startswith(source.family.denoiser_name):
+        if "magnitude" in key or ".lokr_" in key or not key.startswith(source.family.denoiser_name):
             raise UserError(f"--training_adapter {file} has {key}. Give a plain LoRA of the denoiser alone.")
     return {key.partition(".")[2]: value for key, value in tensors.items()}
 

@@ -223,6 +223,8 @@ class DiskCache:
             )
         # A photo counts by its bytes, whatever its name or caption.
         digests = [photo.digest or sha256(Path(photo.name)) for photo in (key.photo, key.photo.mask) if photo]
+        if key.photo.mask:
+            digests.append(str(key.photo.mask.floor))
         return (
             self.image_version,
             self.view_versions[view_class],

@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import json
 import os
 import platform
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +17,7 @@ import torch
 from dreambooth_tools.adapters.export import try_export
 from dreambooth_tools.adapters.model import TrainedModel
 from dreambooth_tools.adapters.reading import add_training_adapter
+from dreambooth_tools.adapters.shapes import HEADER_KEY, shapes_of
 from dreambooth_tools.cache.disk import record_encoders
 from dreambooth_tools.cache.encoded import Cache
 from dreambooth_tools.cli.job import Job
@@ -36,7 +39,7 @@ from dreambooth_tools.training.run import LoopOptions, Run
 from dreambooth_tools.training.state import Weights
 from dreambooth_tools.training.stopping import earliest_end, how_to_go_on
 from dreambooth_tools.training.validation import Validation
-from dreambooth_tools.utils.basics import unique
+from dreambooth_tools.utils.basics import split_commas, unique
 from dreambooth_tools.utils.console import as_shown, counted, format_first_few, note, say, say_notes
 from dreambooth_tools.utils.devices import release_memory
 from dreambooth_tools.utils.errors import UserError
@@ -107,6 +110,33 @@ def all_class_photos(job: Job) -> list[Photo]:
     return data.with_class_images().class_photos if data.missing_class_images else data.class_photos
 
 
+def header_of(job: Job) -> dict[str, str]:
+    """The settings under the names that A1111 and Civitai read, and the shapes of the base's layers."""
+    args = job.args
+    first, *_ = job.optimizer_specs.values()
+    rates = {part: spec.settings.get("lr") for part, spec in job.optimizer_specs.items()}
+    settings = {
+        "ss_optimizer": first.name,
+        "ss_learning_rate": first.settings.get("lr"),
+        "ss_unet_lr": rates.get("denoiser"),
+        "ss_text_encoder_lr": rates.get("text_encoder"),
+        "ss_lr_scheduler": first.schedule.name,
+        "ss_total_batch_size": job.plan.photos_per_step,
+        "ss_resolution": (args.resolution, args.resolution),
+        "ss_num_train_images": len(job.photos),
+        "ss_mixed_precision": args.mixed_precision,
+        "ss_noise_offset": args.noise_offset or None,
+        "ss_min_snr_gamma": args.snr_gamma,
+        "ss_seed": args.seed,
+        HEADER_KEY: json.dumps(shapes_of(job.source)),
+    }
+    if args.share_caption_tags:
+        texts = [without_marks(captions_of(photo)[0]) or photo.subject.prompt for photo in job.photos]
+        tags = Counter(tag for text in texts for tag in split_commas([text]))
+        settings["ss_tag_frequency"] = json.dumps({"subject": Counter(trigger_prompts(job.photos)) | tags})
+    return {key: str(value) for key, value in settings.items() if value is not None}
+
+
 def finish_model(model: TrainedModel, job: Job) -> None:
     """With the adapters in place: call the hook, load --init_lora, try the export, and apply the speed options."""
     family = model.family
@@ -116,6 +146,7 @@ def finish_model(model: TrainedModel, job: Job) -> None:
     job.hooks.add_trainable_parameters(model)
     model.collect_trainable()
     model.load_lora(job.init_lora)
+    model.header = header_of(job)
     if not options.full_finetune:
         model.exported_names = try_export(model, job.hooks.export_files)
 
@@ -275,6 +306,8 @@ def describe_job(job: Job) -> None:
     args = job.args
     accelerator = job.accelerator
     method = "all weights" if args.full_finetune else f"a LoRA of rank {args.rank} and alpha {args.lora_alpha:g}"
+    if args.adapter == "lokr":
+        method = "a LoKr of full rank" if args.lokr_full_rank else method.replace("LoRA", "LoKr")
     prompts = ", ".join(repr(prompt) for prompt in trigger_prompts(job.photos))
     preset = (
         f" and --preset {args.preset}, whose values are in config.yaml" if args.preset and not args.dry_run else ""

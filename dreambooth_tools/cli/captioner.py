@@ -6,6 +6,7 @@ and never for what is to be learnt: a subject's looks, a person's face, or how a
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,18 @@ from typing import Any
 import torch
 from PIL import Image
 
+from dreambooth_tools.cli.tagger import DEFAULT_TAGGER, Tagger, classifier_config
 from dreambooth_tools.data.images import Photo, load_image, measure
 from dreambooth_tools.data.listing import find_subjects
 from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.data.subjects import Subject, whole_word_pattern
 from dreambooth_tools.data.training_set import read_photos
 from dreambooth_tools.utils.basics import DTYPES, unique
-from dreambooth_tools.utils.console import progress_bar, say, warn, without_notes
+from dreambooth_tools.utils.console import progress_bar, say, warn, warn_of_no_effect, without_notes
 from dreambooth_tools.utils.devices import best_precision, check_kernels, release_memory, usual_device
 from dreambooth_tools.utils.errors import as_user_error
 from dreambooth_tools.utils.files import is_zip, lasting_path, path_key, write_file
-from dreambooth_tools.utils.flags import Conditions, Options, path_text, section, without
+from dreambooth_tools.utils.flags import SHARE, Conditions, Options, path_text, section, without
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-Instruct"
 SIDE = 512  # enough for a pose and a place, and one tile of the default model
@@ -81,8 +83,17 @@ class CaptionerOptions(Options):
     caption_model: str = captioner_flag(
         path_text,
         DEFAULT_MODEL,
-        "The vision-language model that writes missing captions.",
+        "The vision-language model or the tagger that writes missing captions.",
         idle=without("caption_missing"),
+    )
+    caption_tags: bool = captioner_flag(
+        bool,
+        False,
+        f"Write booru tags, for an anime model. The tagger's default: {DEFAULT_TAGGER}.",
+        needs=["caption_missing"],
+    )
+    tag_threshold: float = captioner_flag(
+        SHARE, 0.35, "How sure a tagger must be of a tag to write it.", idle=without("caption_missing")
     )
     preset: str | None = None
 
@@ -172,23 +183,41 @@ def files_to_write(photos: list[Photo], suffix: str) -> dict[Path, Photo]:
     return wanted
 
 
+def choose_describer(
+    captioning: CaptionerOptions, flag: str, cache_dir: str | None
+) -> Callable[[Image.Image, Subject], list[str]]:
+    """The function that gives a caption's clauses or tags. A model's config tells whether it is a tagger."""
+    preset = captioning.preset or "subject"
+    name = captioning.caption_model
+    if captioning.caption_tags or classifier_config(name, cache_dir):
+        tagger = Tagger(DEFAULT_TAGGER if name == DEFAULT_MODEL else name, flag, cache_dir, captioning.tag_threshold)
+        never = {"person": FACE, "style": f"{MEDIUM}|medium"}.get(preset)
+        return lambda image, _: [tag for tag in tagger(image) if not (never and re.search(rf"\b({never})\b", tag))]
+    if captioning.tag_threshold != CaptionerOptions.tag_threshold:
+        warn_of_no_effect("--tag_threshold has no effect without a tagger")
+    captioner = Captioner(name, flag, cache_dir)
+
+    def describe(image: Image.Image, subject: Subject) -> list[str]:
+        noun = subject.description.partition(" ")[2]  # "dog", of "sks dog"
+        return captioner(image, QUESTIONS[preset], noun or ("person" if preset == "person" else "main subject"))
+
+    return describe
+
+
 def write_captions(photos: list[Photo], captioning: CaptionerOptions, flag: str, options: DataOptions) -> int:
     """Caption those of the photos that have no caption, each under its subject's prompt. Returns how many."""
-    preset = captioning.preset or "subject"
     wanted = files_to_write(photos, options.caption_extension or ".txt")
     if not wanted:
         return 0
-    captioner = Captioner(captioning.caption_model, flag, options.cache_dir)
+    describe = choose_describer(captioning, flag, options.cache_dir)
     for path, photo in progress_bar("Captions", wanted.items()):
-        noun = photo.subject.description.partition(" ")[2]  # "dog", of "sks dog"
         image = load_image(photo, SIDE).copy()
         image.thumbnail((SIDE, SIDE))
-        clauses = captioner(image, QUESTIONS[preset], noun or ("person" if preset == "person" else "main subject"))
-        caption = ", ".join([opening_of(photo.subject), *clauses])
+        caption = ", ".join([opening_of(photo.subject), *describe(image, photo.subject)])
         if not path.exists():  # it may have been written meanwhile
             write_file(path, caption + "\n")
             say(f"{path}: {caption}")
-    del captioner
+    del describe
     release_memory()
     return len(wanted)
 

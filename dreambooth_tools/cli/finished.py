@@ -4,6 +4,7 @@ import argparse
 import os
 import runpy
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -11,11 +12,20 @@ from pathlib import Path
 from typing import Any, Self
 
 from dreambooth_tools.adapters.adapter import AdapterOptions
+from dreambooth_tools.adapters.layouts import PEFT_CONFIG
 from dreambooth_tools.adapters.model import TrainedModel
-from dreambooth_tools.adapters.reading import EXTRA_PARAMETERS, adapted_layers, leave_out_weights, read_lora
+from dreambooth_tools.adapters.reading import (
+    EXTRA_PARAMETERS,
+    adapted_layers,
+    as_lora,
+    leave_out_weights,
+    lora_file,
+    read_lora,
+)
 from dreambooth_tools.cli.defaults import in_working_precision, warn_of_foreign_flags, with_family_defaults
 from dreambooth_tools.cli.flags import LIBRARY_OPTIONS, add_library_flags
 from dreambooth_tools.cli.job import in_launchers_precision, start_accelerator
+from dreambooth_tools.data.listing import is_sheet
 from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.memory.plan import MemoryLog, can_limit_memory, gpu_meter
 from dreambooth_tools.models.families import BUILT_IN_FAMILIES
@@ -29,11 +39,13 @@ from dreambooth_tools.sampling.sampler import Sampler
 from dreambooth_tools.sampling.samples import SamplingOptions
 from dreambooth_tools.sampling.scores import DEFAULT_SUBJECT_MODEL, ScoreOptions
 from dreambooth_tools.training.folder import RunFolder, configs_in, read_state, states_in
+from dreambooth_tools.utils import manifest
 from dreambooth_tools.utils.basics import Tensors
 from dreambooth_tools.utils.console import say, warn
 from dreambooth_tools.utils.devices import best_precision, usual_device
-from dreambooth_tools.utils.errors import UserError, require
+from dreambooth_tools.utils.errors import UserError, as_user_error, require
 from dreambooth_tools.utils.flags import BATCH_SIZE, path_text, up_to
+from dreambooth_tools.utils.hub import local_file
 from dreambooth_tools.utils.manifest import read_run_config
 from dreambooth_tools.utils.parser import Args, Parser, make_options, parse_pairs, read_config
 
@@ -175,6 +187,44 @@ def read_run_options(run: Path) -> Args:
     return args.with_values(FOR_SAMPLING | {"gpu_memory_gb": args.gpu_memory_gb or "auto", "output_dir": str(run)})
 
 
+def is_a_run(path: Path) -> bool:
+    return path.is_dir() and not (path / PEFT_CONFIG).exists()
+
+
+def run_around(file: Path) -> RunFolder | None:
+    """The run that wrote a file, if the file still lies in its folder."""
+    with suppress(UserError):
+        if file.is_file() and (manifest.is_ours(file) or manifest.is_saved_state(file.parent)):
+            return RunFolder.find(file.parent)
+    return None
+
+
+def find_lora(name: str, flag: str, options: AdapterOptions, step: int | None = None) -> tuple[str, Path]:
+    """What a LoRA is called, and its file: of a run, that of its best step or of the one that is given."""
+    path = Path(local_file(name, flag, options))
+    if step and not is_a_run(path):
+        raise UserError(f"--step chooses among the steps of a run, and {name} is none. Remove it.")
+    if not path.is_dir():
+        with as_user_error(f"Cannot read {flag} {name}", "Check the path."):
+            path.stat()
+        return path.stem, path
+    if not (is_a_run(path) and (configs_in(path) or configs_in(path.resolve().parent))):
+        return path.resolve().name, lora_file(str(path), flag, options)
+    run = RunFolder.find(path)
+    is_within_a_run = not configs_in(path) or (path / "state.json").exists()
+    if is_within_a_run and not step and (path / run.names.lora).is_file():
+        return run.path.resolve().name, path / run.names.lora
+    return run.path.resolve().name, run.files_of_step(step or run.best_step())[run.names.lora]
+
+
+def check_sheet_path(path: Path) -> None:
+    if path.suffix.lower() != ".png" or (os.path.lexists(path) and not is_sheet(path)):
+        raise UserError(f"{path} is no PNG's name, or is taken by what is no sheet. Choose another --output.")
+    with as_user_error(f"Cannot write {path}", "Choose another --output."):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+
+
 def with_base(args: Args, families: Sequence[type[Family]]) -> ModelSource:
     source = ModelSource(ModelOptions.of(args), families)
     try:
@@ -278,7 +328,9 @@ class SamplingJob:
             leave_out_weights(keys, problem, "Use the program in the run's model card", self.adapter)
 
     def read_lora(self, file: Path, flag: str) -> Tensors:
-        return read_lora(file, flag, self.source, self.adapter)
+        """A file that mixes the two kinds is drawn as a LoRA."""
+        lora = read_lora(file, flag, self.source, self.adapter)
+        return as_lora(lora, self.source) if any(".lora_A." in key for key in lora) else lora
 
     def load(self, lora: Tensors, samples: list[Sample]) -> tuple[TrainedModel, Sampler]:
         """The base with a LoRA, fitted to the device for these samples. The model takes other LoRAs of that shape."""

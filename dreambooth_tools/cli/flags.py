@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from dreambooth_tools.adapters.adapter import AdapterOptions
+from dreambooth_tools.adapters.adapter import NO_RANK, AdapterOptions
 from dreambooth_tools.cache.encoded import CacheOptions
 from dreambooth_tools.cli.captioner import CaptionerOptions
+from dreambooth_tools.cli.masker import MaskerOptions
 from dreambooth_tools.cli.preset import PRESETS
 from dreambooth_tools.data.options import NO_GENERATED_CLASS_IMAGES, DataOptions
 from dreambooth_tools.memory.plan import MemoryOptions
@@ -105,6 +106,7 @@ LIBRARY_OPTIONS: tuple[type[Options], ...] = (
     OptimizerOptions,
     SamplingOptions,
     ScoreOptions,
+    MaskerOptions,
     OutputOptions,
     MemoryOptions,
     CacheOptions,

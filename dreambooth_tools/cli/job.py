@@ -4,7 +4,7 @@ import copy
 import os
 import secrets
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -30,10 +30,12 @@ from dreambooth_tools.cli.defaults import (
     warn_of_foreign_flags,
     with_family_defaults,
 )
+from dreambooth_tools.cli.masker import MaskerOptions, make_missing_masks
 from dreambooth_tools.cli.migrations import hash_differences, is_old, migrate_options, migrate_photos, with_migrated
 from dreambooth_tools.cli.preset import most_tokens, with_preset
 from dreambooth_tools.data.images import Photo
 from dreambooth_tools.data.listing import concept_folders, is_inline
+from dreambooth_tools.data.masks import with_masks
 from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.data.pairing import find_pairs
 from dreambooth_tools.data.training_set import TrainingSet
@@ -71,6 +73,7 @@ from dreambooth_tools.utils.process import set_up_libraries
 
 FOUND_FROM_THE_BASE = ("prediction_type", "training_adapter")  # of the values that a run settles for itself
 FROM_INIT_LORA = {"rank", "lora_layers", "train_text_encoder", "text_encoder_lora_layers", "use_dora"}
+FROM_INIT_LORA |= {"adapter", "lokr_factor", "lokr_full_rank"}
 
 
 @dataclass
@@ -240,7 +243,7 @@ class Settling:
         found = self.checkpoint.options if self.checkpoint else options_of_lora(tensors, self.source)
         unset = FROM_INIT_LORA - self.given.given_flags()
         self.given = self.given.with_values({name: value for name, value in found.items() if name in unset})
-        if tensors and self.given.rank < found["rank"]:
+        if tensors and self.given.rank < found.get("rank", 0):
             problem = f"--rank {self.given.rank} cannot hold --init_lora, whose rank is {found['rank']}"
             raise UserError(f"{problem}. Leave it out.")
         self.given.check_rules()
@@ -283,6 +286,8 @@ class Settling:
     def read_data(self, args: Args) -> tuple[Args, TrainingSet]:
         """The photos, and the options with any flags that an older checkpoint needs to find its own."""
         checkpoint = self.checkpoint
+        if args.mask_missing and not args.mask_dir:
+            args = args.with_values({"mask_dir": str(Path(args.output_dir, "masks"))})
         vae = self.given.pretrained_vae_model_name_or_path
         generator = hash_of(self.source.fingerprint, self.given.prediction_type, vae and public_name(vae))
         declines = "with_prior_preservation" in args.given_flags()
@@ -304,6 +309,11 @@ class Settling:
 
         data = TrainingSet.read(options)
         self.source.family.check_data(data)
+        if args.mask_missing and not args.dry_run:
+            if self.accelerator.is_main_process:
+                make_missing_masks(data.photos, options, MaskerOptions.of(args))
+            self.accelerator.wait_for_everyone()
+            data = replace(data, photos=with_masks(data.photos, options))
         examples = args.train_batch_size * data.examples_per_photo
         if args.batch_splits > examples:
             raise UserError(f"--batch_splits is over the {examples} pictures of a batch. Lower it.")

@@ -163,6 +163,7 @@ class Preset:
         values["train_batch_size"] = self.batch_size
         if self.batch_size > 1:
             values["checkpointing_steps"] = args.checkpointing_steps // self.batch_size
+        values["check_photos"] = True
         values["use_aspect_ratio_buckets"] = not args.aspect_ratio_buckets
         if not self.has_pairs:
             values["bare_prompt_share"] = 0.5
@@ -255,6 +256,7 @@ class Preset:
         values |= self.validation_values()
         if self.args.output_name == DEFAULT_NAME:
             values["output_named_copy"] = True
+            values["output_named_steps"] = True
         own = dict(self.own)
         if "validation_prompt" not in values or self.has_pairs:
             own.pop("validation_prompt", None)

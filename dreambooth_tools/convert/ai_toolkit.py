@@ -236,15 +236,24 @@ def sizes(job: Translation) -> None:
 
 
 @TABLE.rule(
-    "network.type network.linear network.rank network.linear_alpha network.alpha network.dropout",
-    "`--rank`, `--use_dora`, `--lora_dropout`; `--lora_alpha`: 1, but for a transformer always the rank",
+    "network.type network.linear network.rank network.linear_alpha network.alpha network.dropout "
+    "network.lokr_full_rank network.lokr_factor",
+    "`--rank`, `--use_dora`, `--lora_dropout`; `--lora_alpha`: 1, but for a transformer always the rank; "
+    "`--adapter lokr`, by default with `--lokr_full_rank`; `--lokr_factor`",
 )
 def rank(job: Translation) -> None:
     kind = job.word("network.type", "lora")
     if not any(key.startswith("network.") for key in job.keys):
         job.causes.append("Without a network, ai-toolkit trains all the weights. Add one, or see --full_finetune.")
-    elif kind not in ("lora", "locon", "lycoris", "dora"):
-        job.refuse_job("network.type", "Give lora or dora", kind)
+    elif kind not in ("lora", "locon", "lycoris", "dora", "lokr"):
+        job.refuse_job("network.type", "Give lora, dora or lokr", kind)
+    if kind == "lokr":
+        common.set_lokr(
+            job, "network.type", job.number("network.lokr_factor"), job.is_on("network.lokr_full_rank", True)
+        )
+        job.pass_over(["network.dropout"])
+    if job.chosen("lokr_full_rank"):
+        return
     job.set("use_dora", kind == "dora" or None, "network.type")
     if "network.dropout" in job.keys:
         job.take("network.dropout", "lora_dropout")
@@ -263,6 +272,8 @@ def layers(job: Translation) -> None:
     only = as_list(job.get("network.network_kwargs.only_if_contains"))
     ignored = as_list(job.get("network.network_kwargs.ignore_if_contains"))
     conv = job.get("network.conv"), job.get("network.conv_alpha") or job.get("network.conv")
+    if job.chosen("lokr_full_rank"):  # which it gives the convolutions too
+        conv = True, None
     is_unet = job.family.denoiser_name == "unet"
     takes_all = not (is_unet or job.is_on("network.transformer_only", True))
 

@@ -32,7 +32,7 @@ NEEDLESS = ["device", "sqlite_db_path", "performance_log_every", "log_dir"] + wi
         layer_offloading_transformer_percent layer_offloading_text_encoder_percent block_compile compile_mode
         compile_fullgraph compile_dynamic cache_size_limit latent_space_version only_if_contains ignore_if_contains
         refiner_start_at quantize_kwargs""",
-    network="lokr_full_rank lokr_factor old_lokr_format split_multistage_loras layer_offloading",
+    network="old_lokr_format split_multistage_loras layer_offloading",
     datasets="""type cache_latents cache_latents_to_disk cache_tensors_to_disk num_workers
         prefetch_factor fast_image_size shrink_video_to_frames fps do_i2v bucket_tolerance full_size_control_images
         auto_frame_count do_audio audio_normalize audio_preserve_pitch cache_latents_num_workers debug
@@ -82,7 +82,7 @@ AT_ONE = within(
 NEUTRAL = {"train.content_or_style": "balanced", "train.loss_target": "noise", "train.num_train_timesteps": 1000}
 LITERAL = ["name", "trigger_word", "training_seed"] + within(
     train="train_unet max_grad_norm start_step diff_output_preservation_class",
-    network="transformer_only",
+    network="transformer_only lokr_full_rank",
     datasets="buckets",
     sample="seed guidance_scale sample_every",
     save="hf_private",

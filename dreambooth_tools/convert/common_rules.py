@@ -134,7 +134,7 @@ def set_layers(job: Translation, key: str, conv: tuple[Any, Any], is_wanted: Cal
     if not layers:
         job.refuse(key, "It leaves no layer to train")
         return
-    if conv[0] and job.family.denoiser_name == "unet":
+    if conv[0] and job.family.denoiser_name == "unet" and not job.chosen("lokr_full_rank"):
         job.set("conv_rank", conv[0], key)
         job.set("conv_alpha", conv[1], key)
         job.set("conv_rank_3x3", True, key)
@@ -142,11 +142,19 @@ def set_layers(job: Translation, key: str, conv: tuple[Any, Any], is_wanted: Cal
     named = {layer for ending in endings for layer in layers_ending_in(adaptable_layers(denoiser), ending)}
     for depth in (0, 1, 2):
         blocks = unique(".".join(layer.split(".")[:depth]) for layer in layers) if depth else []
-        if {layer for layer in named if not blocks or ".".join(layer.split(".")[:depth]) in blocks} == set(layers):
+        prefixes = tuple(f"{block}." for block in blocks)
+        if {layer for layer in named if not blocks or layer.startswith(prefixes)} == set(layers):
             job.set("lora_layers", ",".join(endings), key)
             job.set("lora_blocks", ",".join(blocks) or None, key)
             return
     job.set("lora_layers", ",".join(layers), key)
+
+
+def set_lokr(job: Translation, key: str, factor: float | None, is_full_rank: bool) -> None:
+    """A factor of -1 is the balanced one."""
+    job.set("adapter", "lokr", key)
+    job.set("lokr_factor", int(factor) if factor and factor > 0 else None, key)
+    job.set("lokr_full_rank", is_full_rank or None, key)
 
 
 def has_guidance(job: Translation) -> bool:

@@ -24,6 +24,7 @@ TYPES = {  # LoRA_type: (the module, the keys that go into its network_args). Th
     "Flux1": ("networks.lora_flux", OF_FLUX + SHARED),
     "LoCon": ("lycoris.kohya", OF_LYCORIS + SHARED),
     "LyCORIS/LoCon": ("lycoris.kohya", OF_LYCORIS + SHARED),
+    "LyCORIS/LoKr": ("lycoris.kohya", OF_LYCORIS + SHARED + "factor decompose_both"),
 }
 NOISE = {  # noise_offset_type: the keys that then count
     "Original": ("noise_offset", "noise_offset_random_strength", "adaptive_noise_scale"),
@@ -59,6 +60,8 @@ def network_keys(tree: Keys, path: Path) -> Keys:
     arguments = [f"{name}={tree[name]}" for name in names.split() if is_on(tree.get(name))]
     if module == "lycoris.kohya":
         arguments.append(f"preset={tree.get('LyCORIS_preset') or 'full'}")
+    if kind == "LyCORIS/LoKr":
+        arguments.append("algo=lokr")
     if kind == "Flux1" and is_on(tree.get("split_mode")):
         arguments.append("train_blocks=single")
     return {"network_module": module, "network_args": arguments}

@@ -43,7 +43,7 @@ NEEDLESS = """
     console_log_simple async_upload huggingface_repo_type token_warmup_min validation_seed validate_every_n_steps
     validate_every_n_epochs max_validation_steps ip_noise_gamma_random_strength lr_scheduler_timescale
     lr_decay_steps network_args.verbose network_args.split_qkv network_args.bypass_mode
-    network_args.factor network_args.block_lr_zero_threshold network_args.disable_conv_cp
+    network_args.block_lr_zero_threshold network_args.disable_conv_cp
     zero_stage offload_optimizer_device offload_optimizer_nvme_path offload_param_device offload_param_nvme_path
     zero3_init_flag zero3_save_16bit_model fp16_master_weights_and_gradients deepspeed flash3 compile_backend
     compile_mode compile_dynamic compile_fullgraph compile_cache_size_limit cuda_allow_tf32 cuda_cudnn_benchmark
@@ -126,7 +126,10 @@ NOT_OF_MUSUBI = """
     color_aug flip_aug random_crop weighted_captions dataset_repeats model_prediction_type guidance_scale
     t5xxl_max_token_length apply_t5_attn_mask
 """
-OF_LYCORIS = "network_args.algo network_args.preset network_args.dora_wd network_args.dropout"
+OF_LYCORIS = """
+    network_args.algo network_args.preset network_args.dora_wd network_args.dropout network_args.factor
+    network_args.full_matrix network_args.decompose_both
+"""
 UNREAD = {
     "The modules networks.lora*": OF_LYCORIS.split(),
     "sd-scripts on SD and SDXL": (OF_FLUX + OF_SD3 + OF_BOTH).split(),

@@ -19,6 +19,7 @@ from dreambooth_tools.utils.flags import REAL
 PLAIN_MODULES = r"(musubi_tuner\.)?networks\.lora(_(flux|flux_2|sd3|qwen_image|zimage|krea2))?|lycoris\.kohya"
 PLAIN_MODULES += r"|locon\.locon_kohya"
 OUTSIDE_BLOCKS = r"conv_in|conv_out|time_embedding\.linear_[12]"  # of a UNet, which LyCORIS adapts too
+HIGHEST_RANK = 4096  # a LoKr is given a higher one to keep its factors whole
 FLUX_MODULATION = r".*(_mod|modulation)\.lin"
 SHIFTS = {  # timestep_sampling: (the pipelines that shift so themselves; tokens, and the shift's logarithm there)
     "flux_shift": ("FluxPipeline|FluxKontext", (4096, 1.15)),
@@ -41,6 +42,10 @@ def resume(job: Translation) -> None:
             job.set("init_step", json.loads(read_text(folder / "train_state.json", KIB))["current_step"], "resume")
 
 
+def is_lokr(job: Translation) -> bool:
+    return job.word("network_module") == "lycoris.kohya" and job.word("network_args.algo") == "lokr"
+
+
 def is_full_finetune(job: Translation) -> bool:
     """A job on their folders, of which no key and no flag of ours speaks of a LoRA."""
     has_photos = any(key in job.keys for key in ("train_data_dir", "datasets", "in_json"))
@@ -50,12 +55,22 @@ def is_full_finetune(job: Translation) -> bool:
 
 
 @TABLE.rule(
-    "network_dim network_alpha dim_from_weights network_dropout network_args.dropout",
-    "`--rank`: 4; `--lora_alpha`: 1; `--lora_dropout`. A job without any `network_` key is a `--full_finetune`",
+    "network_dim network_alpha dim_from_weights network_dropout network_args.dropout network_args.factor "
+    "network_args.full_matrix network_args.decompose_both",
+    "`--rank`: 4; `--lora_alpha`: 1; `--lora_dropout`; for a LoKr, `--lokr_factor` and `--lokr_full_rank`. "
+    "A job without any `network_` key is a `--full_finetune`",
 )
 def rank(job: Translation) -> None:
     if is_full_finetune(job):
         job.set("full_finetune", True, "network_module")
+    if is_lokr(job):
+        is_full_rank = job.is_on("network_args.full_matrix") or job.number("network_dim", 4) > HIGHEST_RANK
+        common.set_lokr(job, "network_module", job.number("network_args.factor"), is_full_rank)
+        job.pass_over(["network_dropout", "network_args.dropout"])
+        if job.is_on("network_args.decompose_both"):
+            job.differ("network_args.decompose_both", "the small factor stays whole")
+        if is_full_rank:
+            return
     for key in ("network_dropout", "network_args.dropout"):
         if key in job.keys:
             job.take(key, "lora_dropout")
@@ -118,8 +133,10 @@ def is_musubis(layer: str, original: str, job: Translation) -> bool:
 )
 def layers(job: Translation) -> None:
     if not re.fullmatch(PLAIN_MODULES, job.word("network_module") or "networks.lora"):
-        job.refuse_job("network_module", "Only a LoRA is trained here: give networks.lora", job.get("network_module"))
-    for key, allowed in (("algo", ("lora", "locon")), ("preset", ("full", "attn-mlp"))):
+        job.refuse_job(
+            "network_module", "Only a LoRA or a LoKr is trained here: give networks.lora", job.get("network_module")
+        )
+    for key, allowed in (("algo", ("lora", "locon", "lokr")), ("preset", ("full", "attn-mlp"))):
         if job.word(f"network_args.{key}") not in ("", *allowed):
             job.refuse_job(f"network_args.{key}", f"Give {' or '.join(allowed)}", job.get(f"network_args.{key}"))
     conv = job.get("network_args.conv_dim"), job.get("network_args.conv_alpha") or 1
@@ -127,7 +144,8 @@ def layers(job: Translation) -> None:
     if job.word("network_args.preset") == "attn-mlp":
         conv = None, None
     elif is_lycoris:
-        conv = conv[0] or job.chosen("rank"), job.get("network_args.conv_alpha") or job.chosen("lora_alpha")
+        conv_rank = conv[0] or job.chosen("rank") or job.chosen("lokr_full_rank")
+        conv = conv_rank, job.get("network_args.conv_alpha") or job.chosen("lora_alpha")
 
     def is_wanted(layer: str, original: str) -> bool:
         if job.trainer == MUSUBI:

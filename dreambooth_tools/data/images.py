@@ -42,6 +42,7 @@ class Photo:
     subject: Subject = Subject("")  # a mask or a reference has the empty one
     references: tuple["Photo", ...] = ()  # the pictures that it is an edit of
     lines_up: bool = True  # of a reference: whether it is cropped as its photo is, or else seen whole
+    floor: float = 0.0  # of a mask: the weight of what is black in it
     background: str = "white"  # what shows through where it is transparent
     marked_captions: tuple[str, ...] = ()  # if it has several, or any holds marks; see `tags`
 

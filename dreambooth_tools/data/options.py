@@ -45,6 +45,11 @@ ONE_SIZE: Conditions = {
 FIXED_TAGS: Conditions = {
     "without --shuffle_caption or --caption_tag_dropout_rate": lambda args: not DataOptions.of(args).varies_tags
 }
+NOTHING_TO_MASK: Conditions = {
+    "needs a subject that all the photos show, which a style or an edit lacks. Remove it": lambda args: (
+        args.mask_missing and (args.preset == "style" or DataOptions.of(args).has_pairs)
+    )
+}
 HELD_OUT_PAIRS_LACK_REFERENCES: Conditions = {
     "is required for held-out pairs. Give it their references, named like them": lambda args: (
         args.validation_data_dir
@@ -136,6 +141,18 @@ class DataOptions(SizeOptions):
         bool, False, "Train on pictures that look like samples or by-products, or that would be refused."
     )
     mask_dir: str | None = source_flag(path_text, None, "A folder of masks named like the photos. White is learnt.")
+    mask_missing: bool = source_flag(
+        bool,
+        False,
+        "First make a mask of the subject for each photo that has none, in --mask_dir or else in the run's folder.",
+        refused=NOTHING_TO_MASK,
+    )
+    mask_floor: float | None = photo_flag(
+        SHARE, None, "The weight of what is black in a mask. Default: 0.1 for a mask that was made, and else 0."
+    )
+    check_photos: bool = section("Photos and captions", resume="tolerate")(
+        bool, False, "Say which photos are strays, duplicates or blurred, and score samples without the first two."
+    )
     repeats: int = photo_flag(
         up_to(10_000), 1, "How often each photo counts in an epoch, times its subject's repeats."
     )

@@ -1,13 +1,12 @@
-"""Giving each photo its mask, and in editing its references: the pictures from before the edit."""
+"""Finding the pictures that are named like a photo, and in editing its references: those from before the edit."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from dreambooth_tools.data.images import Photo, decode, measure, to_mask
+from dreambooth_tools.data.images import Photo, measure
 from dreambooth_tools.data.listing import deciding_flag, doubt, find_subjects, images_in, list_files, not_included
 from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.data.pair_names import are_mostly_pairs, check_suggested_pairs
@@ -16,7 +15,7 @@ from dreambooth_tools.data.views import has_same_shape
 from dreambooth_tools.utils.basics import unique
 from dreambooth_tools.utils.console import counted, format_first_few, note
 from dreambooth_tools.utils.errors import UserError
-from dreambooth_tools.utils.files import as_folder, path_key, sha256
+from dreambooth_tools.utils.files import as_folder, path_key
 
 CERTAIN = ("start,end", "condlabel,")  # the endings of hosted trainers' pairs, and of OneTrainer's
 MOST_REFERENCES = 10  # that are looked for under numbered names
@@ -25,12 +24,13 @@ MOST_REFERENCES = 10  # that are looked for under numbered names
 class Namesakes:
     """The images in a flag's folder, for finding those that are named like a photo. Another suffix will do."""
 
-    def __init__(self, folder: str, flag: str, options: DataOptions) -> None:
+    def __init__(self, folder: str, flag: str, options: DataOptions, may_be_absent: bool = False) -> None:
         self.folder = as_folder(folder)
         self.flag = flag
         self.has_subjects = options.lists_subjects and flag in ("--mask_dir", "--reference_dir")  # each in a subfolder
         self.by_stem: dict[str, list[Path]] = {}
-        self.unused = dict.fromkeys(images_in(list_files(self.folder, flag, options)))
+        files = [] if may_be_absent and not self.folder.exists() else list_files(self.folder, flag, options)
+        self.unused = dict.fromkeys(images_in(files))
         for path in self.unused:
             self.by_stem.setdefault(path_key(path.with_suffix("")), []).append(path)
 
@@ -63,33 +63,6 @@ class Namesakes:
 
     def refuse_photo(self, photo: Photo, row: int, noun: str) -> NoReturn:
         raise UserError(f"{self.flag} has no {noun} for {photo.name}. Add {self.stem_for(photo, row)}.png.")
-
-
-def with_mask(photo: Photo, mask: Photo) -> Photo:
-    """The photo with its mask, once that is checked."""
-    image, size = decode(mask, 64)
-    if not has_same_shape(size, photo.size):
-        raise UserError(f"{mask.name} has another shape than {photo.name}. Draw the mask over the whole photo.")
-    if not to_mask(image).getbbox():
-        raise UserError(f"{mask.name} is all black, so nothing would be learnt. Paint the subject white.")
-    return replace(photo, mask=replace(mask, digest=sha256(Path(mask.name))))
-
-
-def with_masks(photos: Sequence[Photo], options: DataOptions) -> list[Photo]:
-    """The photos with their masks, checked: those in --mask_dir or their subject's, or else those beside them."""
-    namesakes = cache(partial(Namesakes, options=options))
-    beside = [photo.mask.name for photo in photos if photo.mask and (options.mask_dir or photo.subject.mask_dir)]
-    if beside:
-        note(f"left out: {counted(beside, 'mask')} beside the photos, in favour of --mask_dir", beside)
-    result = []
-    for row, photo in enumerate(photos):
-        mask = photo.mask
-        own = photo.subject.mask_dir
-        if own or options.mask_dir:
-            folder = namesakes(own, "mask_dir") if own else namesakes(options.mask_dir, "--mask_dir")
-            mask = folder.find(folder.stem_for(photo, row), photo, "mask") or folder.refuse_photo(photo, row, "mask")
-        result.append(with_mask(photo, mask) if mask else photo)
-    return result
 
 
 def with_references_by_name(photos: Sequence[Photo], flag: str, options: DataOptions) -> list[Photo]:

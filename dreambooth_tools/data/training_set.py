@@ -17,8 +17,9 @@ from dreambooth_tools.data.listing import (
     patterns_for,
     read_concepts,
 )
+from dreambooth_tools.data.masks import with_masks
 from dreambooth_tools.data.options import DataOptions
-from dreambooth_tools.data.pairing import with_masks, with_references
+from dreambooth_tools.data.pairing import with_references
 from dreambooth_tools.data.subjects import Subject
 from dreambooth_tools.data.tables import dataset_photos, find_listing, is_folder_of_images, listed_photos
 from dreambooth_tools.data.tags import captions_of, interpret_captions, with_captions, with_subject

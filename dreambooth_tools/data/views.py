@@ -18,6 +18,8 @@ from dreambooth_tools.utils.errors import UserError, as_user_error
 from dreambooth_tools.utils.flags import IMAGE_SIDE
 
 ASPECT_RATIOS = [1, 4 / 5, 5 / 4, 3 / 4, 4 / 3, 2 / 3, 3 / 2, 9 / 16, 16 / 9, 1 / 2, 2]
+MOST_ENLARGED = 1.1  # a photo that needs more is too small for a bucket
+MOST_CROPPED = 0.45  # the share of a photo that may be lost without a word. 16:9 loses less to a square
 
 
 def parse_buckets(text: str, multiple: int) -> list[Size]:
@@ -70,6 +72,10 @@ def covering_size(size: Size, bucket: Size) -> Size:
     return round(size[0] * scale), round(size[1] * scale)
 
 
+def share_cropped_off(size: Size, bucket: Size) -> float:
+    return 1 - math.prod(bucket) / math.prod(covering_size(size, bucket))
+
+
 def buckets_for(photo: Photo, buckets: Sequence[Size], options: SizeOptions) -> list[Size]:
     """A photo's bucket at each resolution. In place of one that it is too small for, it gets the next lower."""
     per_resolution = len(buckets) // len(options.training_resolutions)
@@ -78,7 +84,7 @@ def buckets_for(photo: Photo, buckets: Sequence[Size], options: SizeOptions) -> 
         sizes.append(nearest_bucket(photo.size, buckets[start : start + per_resolution]))
     if photo.subject.resolution:
         return [sizes[options.training_resolutions.index(photo.subject.resolution)]]
-    filled = [size for size in sizes if covering_size(photo.size, size)[0] <= 1.1 * photo.size[0]]
+    filled = [size for size in sizes if covering_size(photo.size, size)[0] <= MOST_ENLARGED * photo.size[0]]
     fallback = filled[0] if filled else sizes[-1]
     return [size if size in filled else fallback for size in sizes]
 
@@ -87,8 +93,8 @@ def note_large_crops(photos: Sequence[Photo], buckets: Sequence[Size], options: 
     lost = {}
     for photo in photos:
         bucket = buckets_for(photo, buckets, options)[0]
-        lost[photo.name] = 1 - math.prod(bucket) / math.prod(covering_size(photo.size, bucket))
-    names = [name for name, share in lost.items() if share > 0.45]  # 16:9 loses less to a square
+        lost[photo.name] = share_cropped_off(photo.size, bucket)
+    names = [name for name, share in lost.items() if share > MOST_CROPPED]
     if names:
         note(f"left out: up to {max(lost.values()):.0%} of {counted(names, 'photo')}, cropped off to fit", names)
 
@@ -159,7 +165,8 @@ class View:
         if not self.photo.mask:
             return pixels, None
         mask = load_image(self.photo.mask, max(self.size), is_mask=True)
-        return pixels, self.crop(mask, Image.Resampling.BILINEAR)
+        floor = self.photo.mask.floor
+        return pixels, floor + (1 - floor) * self.crop(mask, Image.Resampling.BILINEAR)
 
 
 def spare_room(photo: Photo, size: Size) -> Size:

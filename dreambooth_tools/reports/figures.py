@@ -4,7 +4,7 @@ import math
 import textwrap
 import unicodedata
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from dreambooth_tools.models.families.common import Sample
 from dreambooth_tools.training.run import Run
 from dreambooth_tools.training.state import Progress
 from dreambooth_tools.training.validation import Validation, verdict
-from dreambooth_tools.utils.basics import pick_evenly
+from dreambooth_tools.utils.basics import pick_evenly, unique
 from dreambooth_tools.utils.errors import UserError
 from dreambooth_tools.utils.files import atomic_write
 from dreambooth_tools.utils.manifest import PICTURE_MARK, SHEET_MARK
@@ -238,9 +238,11 @@ def draw_progress(run: Run, validation: Validation) -> None:
 
 @dataclass
 class Cell:
-    """One prompt's pictures at one step and strength."""
+    """One prompt's pictures at one step and strength of one run."""
 
+    run: str
     step: int
+    prompt_number: int  # runs fill in their own triggers, so the texts of one number may differ
     sample: Sample
     images: list[Image.Image]
     scores: dict[str, float]
@@ -257,14 +259,18 @@ def mosaic(images: list[Image.Image]) -> np.ndarray:
     return np.vstack([np.hstack(pair) for pair in zip(tiles[::2], tiles[1::2], strict=True)])
 
 
+def columns_of(cells: list[Cell]) -> list[tuple[str, int]]:
+    return unique((cell.run, cell.step) for cell in cells)
+
+
 def count_columns(cells: list[Cell]) -> int:
-    """One for each step, after one for the reference of an edit."""
-    return len({cell.step for cell in cells}) + bool(cells[0].sample.references)
+    """One for each step of each run, after one for the reference of an edit."""
+    return len(columns_of(cells)) + bool(cells[0].sample.references)
 
 
 def title_of(cells: list[Cell]) -> tuple[list[str], dict[str, Any]]:
     """The prompt, in lines that fit the sheet even if they are all capitals."""
-    return lettering(cells[0].sample.prompt, 17 * count_columns(cells))
+    return lettering(" / ".join(unique(cell.sample.prompt for cell in cells)), 17 * count_columns(cells))
 
 
 def plot_cell(axes: Any, cell: Cell) -> None:
@@ -277,7 +283,7 @@ def plot_cell(axes: Any, cell: Cell) -> None:
 
 
 def plot_prompt(figure: Any, cells: list[Cell], strengths: list[float]) -> None:
-    steps = sorted({cell.step for cell in cells})
+    columns = columns_of(cells)
     grid = figure.subplots(len(strengths), count_columns(cells), squeeze=False)
     lines, options = title_of(cells)
     figure.suptitle("\n".join(lines), **options)
@@ -287,22 +293,25 @@ def plot_prompt(figure: Any, cells: list[Cell], strengths: list[float]) -> None:
         for axes in grid[:, 0]:
             axes.imshow((pixels.permute(1, 2, 0) + 1) / 2)
             show_picture(axes, None)
-    by_place = {(cell.step, cell.sample.lora_scale): cell for cell in cells}
+    by_place = {(cell.run, cell.step, cell.sample.lora_scale): cell for cell in cells}
     for row, strength in zip(grid, strengths, strict=True):
         row[0].set_ylabel(f"strength {strength:g}")
-        for axes, step in zip(row[-len(steps) :], steps, strict=True):
-            plot_cell(axes, by_place[step, strength if step else 0.0])
-    for axes, step in zip(grid[0, -len(steps) :], steps, strict=True):
-        axes.set_title(f"step {step}" if step else "the base", fontsize=10)
+        for axes, (run, step) in zip(row[-len(columns) :], columns, strict=True):
+            plot_cell(axes, by_place[run, step, strength if step else 0.0])
+    has_several_runs = len({run for run, _ in columns}) > 1
+    for axes, (run, step) in zip(grid[0, -len(columns) :], columns, strict=True):
+        whose = f"{Path(*Path(run).parts[-2:])}, " if has_several_runs else ""
+        lines, options = lettering(f"{whose}step {step}" if step else "the base", 26)
+        axes.set_title("\n".join(lines), fontsize=10, **options)
 
 
 def save_sheet(path: Path, cells: list[Cell], strengths: list[float], yardstick: float | None) -> None:
     """Write the sheet. `yardstick` is the photos' score against each other."""
     from matplotlib.figure import Figure
 
-    by_prompt: dict[Sample, list[Cell]] = {}
+    by_prompt: dict[int, list[Cell]] = {}
     for cell in cells:
-        by_prompt.setdefault(replace(cell.sample, lora_scale=1.0), []).append(cell)
+        by_prompt.setdefault(cell.prompt_number, []).append(cell)
     shapes = [mosaic(group[0].images).shape for group in by_prompt.values()]
     heights = []
     for group, (height, width, _) in zip(by_prompt.values(), shapes, strict=True):

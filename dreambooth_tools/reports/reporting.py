@@ -9,17 +9,19 @@ import textwrap
 from typing import Any
 
 from dreambooth_tools.models.families import BUILT_IN_FAMILIES
+from dreambooth_tools.reports.card import Result, model_card, programs_for_kohya
 from dreambooth_tools.reports.figures import draw_progress
-from dreambooth_tools.reports.sharing import model_card, programs_for_kohya, push_to_hub
+from dreambooth_tools.reports.sharing import push_to_hub
 from dreambooth_tools.reports.snippet import usage_snippet
 from dreambooth_tools.training.checkpoints import update_states
 from dreambooth_tools.training.exports import export_best, export_lora, export_named_copy, keep_step, write_best
+from dreambooth_tools.training.folder import RunFolder
 from dreambooth_tools.training.run import Run
 from dreambooth_tools.training.stopping import why_it_ended
 from dreambooth_tools.training.trackers import log_images, log_values
 from dreambooth_tools.training.validation import Picture, Validation, scores_in_words, verdict
 from dreambooth_tools.utils.console import say, say_notes, warn
-from dreambooth_tools.utils.errors import best_effort
+from dreambooth_tools.utils.errors import UserError, best_effort
 
 
 def update_progress_picture(run: Run, validation: Validation) -> None:
@@ -76,7 +78,7 @@ def write_reports(run: Run, validation: Validation) -> None:
         export_named_copy(run)
         update_progress_picture(run, validation)
         with best_effort("Writing the model card"):
-            card = model_card(run, str(run.folder), is_shared=False)
+            card = model_card(Result.of_run(run), has_named_copy=bool(run.output.named_copy))
             run.output.write(run.output.model_card_path.name, card)
 
 
@@ -133,7 +135,26 @@ def say_how_to_use(run: Run) -> None:
 def finish(run: Run, repo_id: str | None) -> None:
     """Upload, and only then note that nothing is left to do, so that the same command tries a failed upload again."""
     if repo_id:
-        push_to_hub(run, repo_id)
+        push_to_hub(Result.of_run(run), repo_id)
     if run.accelerator.is_main_process:
         update_states(run, [name for name in run.result_names if (run.folder / name).exists()])
     say_how_to_use(run)
+
+
+def finish_stopped_run(output: RunFolder) -> None:
+    """Write the result of a run as it stands, from its saved files. A resume can still go on from there."""
+    with output.locked():
+        result = Result.stored_in(output)
+        files = dict(result.files) if not output.options.full_finetune else {}
+        if result.file_for_comfyui and output.name_of_copy not in output.names:
+            files[output.name_of_copy] = files[result.file_for_comfyui]
+        for path in (output.path / name for name in files):
+            if path.exists() and not output.may_replace(path):
+                raise UserError(f"Finishing would replace {path}, which this script did not write. Move it.")
+        for name, path in files.items():
+            output.write(name, path.read_bytes())
+        output.write(output.model_card_path.name, model_card(result, has_named_copy=output.name_of_copy in files))
+    which = "its best" if result.progress.best else "its latest"
+    say(f"Finished {output.path}, which had {result.progress.step} steps. The result is step {result.step}, {which}.")
+    if output.name_of_copy in files:
+        say(f"For ComfyUI, take {output.path / output.name_of_copy}. The model card is {output.model_card_path}.")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from PIL import Image, PngImagePlugin
@@ -207,9 +207,16 @@ def generate_class_images(family: Family, data: TrainingSet, paths: list[Path], 
 # ---- Saving a picture
 
 
-def a1111_parameters(sample: Sample, seed: int, strengths: dict[str, float], model: str, family: Family) -> str:
-    """The settings as A1111 writes them, which viewers and model sites read. `strengths` are by the LoRAs' names."""
-    loras = [f"<lora:{name}:{strength:g}>" for name, strength in strengths.items()]
+class UsedLora(NamedTuple):
+    name: str
+    strength: float
+    short_hash: str  # by which a model site links a picture to it
+
+
+def a1111_parameters(sample: Sample, seed: int, used: Sequence[UsedLora], model: str, family: Family) -> str:
+    """The settings as A1111 writes them, which viewers and model sites read."""
+    loras = [f"<lora:{lora.name}:{lora.strength:g}>" for lora in used]
+    hashes = ", ".join(f"{re.sub('[:,]', '', lora.name)}: {lora.short_hash}" for lora in used)
     lines = [" ".join([sample.prompt, *loras])]
     if sample.negative_prompt:
         lines.append(f"Negative prompt: {sample.negative_prompt}")
@@ -223,6 +230,7 @@ def a1111_parameters(sample: Sample, seed: int, strengths: dict[str, float], mod
         "Size": f"{sample.width}x{sample.height}",
         "Model": json.dumps(model, ensure_ascii=False) if re.search('[,:"\n]', model) else model,
         "RNG": "CPU",
+        "Lora hashes": json.dumps(hashes, ensure_ascii=False),
     }
     return "\n".join([*lines, ", ".join(f"{name}: {value}" for name, value in fields.items())])
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from dreambooth_tools.data.findings import Finding, compare_photos
 from dreambooth_tools.data.images import Photo, load_image, subjects_of
 from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.data.subjects import mentions, trigger_words_in, without_subjects
@@ -61,6 +62,8 @@ class ScoreOptions(HubOptions):
         "What subject_score compares: what a picture shows, or its colours and textures.",
         idle=without("subject_score_model"),
     )
+
+    check_photos: bool = False
 
     @property
     def subject_model(self) -> str | None:
@@ -166,6 +169,7 @@ class Scorer:
         self.likeness_vectors: dict[str, Tensor] = {}  # the same, or those of their style
         self.copy_limits: dict[str, float] = {}  # by trigger
         self.yardsticks: dict[str, float] = {}  # by trigger, the photos' score against each other. One photo has none
+        self.findings: list[Finding] = []  # under --check_photos, the strays and the copies
         self.summary: list[str] = []  # a line for each subject
         if options.prompt_score_model:
             for subject in self.subjects:
@@ -182,7 +186,12 @@ class Scorer:
             with as_user_error(f"Cannot load --subject_score_model {name}", "Give a DINO model's Hub id or folder."):
                 self.dino = Embedder(name, device, **options.hub_keywords)
                 vectors = self.embed(self.dino, (load_image(photo, 256) for photo in photos))
-            self.compare_photos(*vectors, [photo.subject.trigger for photo in photos])
+            if options.check_photos:
+                self.findings = compare_photos(photos, vectors[0], share_a_subject=not self.compares_style)
+            left_out = {finding.photo for finding in self.findings}
+            counts = [photo not in left_out for photo in photos]
+            triggers = [photo.subject.trigger for photo in photos if photo not in left_out]
+            self.compare_photos(vectors[0][counts], vectors[1][counts], triggers)
 
     def embed(self, dino: Embedder, images: Iterable[Image.Image]) -> tuple[Tensor, Tensor]:
         """The pictures' vectors, and those that their likeness is measured on."""

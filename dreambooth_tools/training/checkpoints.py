@@ -81,7 +81,7 @@ def update_states(run: Run, results: list[str] | None = None) -> None:
         with best_effort(f"Updating {folder}"):  # a resume would only do that work again
             state = read_state(folder)
             state["format_version"] = max(state["format_version"], 2)  # the first that has `results`
-            state["options"] |= accepted | run.findings.settled_values
+            state["options"] |= accepted | run.findings.settled_values | {"card": run.findings.card}
             state["progress"] = asdict(run.progress)
             state["results"] = results
             write_file(folder / "state.json", json.dumps(state))

@@ -46,8 +46,10 @@ def keep_step(run: Run) -> None:
     """Write this step's LoRA into steps/."""
     step = run.progress.step
     with run.lock, best_effort("Exporting to steps/"):
-        for name, content in run.current_files().items():
-            numbered = f"steps/{Path(name).stem}-{step:06d}.safetensors"
+        files = run.current_files()
+        for name, content in files.items():
+            stem = run.output.stem_in_steps(name, has_kohya=run.output.names.kohya in files)
+            numbered = f"steps/{stem}-{step:06d}.safetensors"
             if name.endswith(".safetensors") and not (run.folder / numbered).exists():
                 run.output.write(numbered, content)
 

@@ -1,5 +1,6 @@
 """A run's output folder. A run moves or replaces only what a run wrote there, and never one of its inputs."""
 
+import argparse
 import itertools
 import json
 import os
@@ -59,6 +60,9 @@ class OutputOptions(ExportOptions):
     output_named_copy: bool = output_flag(
         bool, False, "Also write the file for ComfyUI under the name of --output_dir.", resume="deliver"
     )
+    output_named_steps: bool = output_flag(
+        bool, False, "Begin the names in steps/ with that of --output_dir, as in dog-000250.safetensors for ComfyUI."
+    )
     hub_public: bool = section("Output", resume="deliver")(
         bool, False, "Upload to a repository that anyone can see.", idle=without("push_to_hub")
     )
@@ -103,6 +107,12 @@ def read_state(folder: Path) -> dict[str, Any]:
     return json.loads(read_start(folder / "state.json", MAX_STATE_BYTES))
 
 
+def step_of(path: Path) -> int:
+    """The step in an exported file's header."""
+    with as_user_error(f"Cannot read {path}", "Restore it, or remove it."), safetensors.safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["training_info"])["step"]
+
+
 def configs_in(folder: Path) -> list[Path]:
     return [folder / name for name in CONFIG_NAMES if read_run_config(folder / name)]
 
@@ -131,8 +141,9 @@ class RunFolder:
             folder = folder.resolve().parent
         if not configs_in(folder):
             raise UserError(f"{folder} holds no config.yaml of a run. Give the run's --output_dir.")
-        name = read_run_config(max(configs_in(folder), key=os.path.getmtime))["output_name"]
-        return cls(OutputOptions(output_dir=str(folder), output_name=str(name)))
+        config = read_run_config(max(configs_in(folder), key=os.path.getmtime))
+        given = {"output_dir": str(folder), "output_name": str(config["output_name"])}
+        return cls(OutputOptions.of(argparse.Namespace(**config), **given))
 
     @contextmanager
     def locked(self, is_main_process: bool = True) -> Iterator[None]:
@@ -191,26 +202,56 @@ class RunFolder:
         }
         return {path: int(match[1]) for path, match in matches.items() if match}
 
+    def stem_in_steps(self, name: str, has_kohya: bool, run_name: str | None = None) -> str:
+        """An exported file's name in steps/, before its number. The run's bare name is the file for ComfyUI."""
+        stem = Path(name).stem
+        if not (self.options.output_named_steps or run_name):
+            return stem
+        run_name = run_name or self.path.resolve().name.lstrip(".")
+        endings = {self.names.kohya: "", self.names.lora: "_diffusers" if has_kohya else ""}
+        return run_name + endings.get(name, f"_{stem}")
+
+    def files_in_steps(self) -> dict[int, dict[str, Path]]:
+        """By their steps, and by the names that they would have at the top. The folder may have been renamed."""
+        by_step: dict[int, dict[str, Path]] = {}
+        for path, step in self.exported_steps().items():
+            by_step.setdefault(step, {})[path.stem.rpartition("-")[0]] = path
+        found = {}
+        for step, paths in by_step.items():
+            stems = {name: Path(name).stem for name in self.names}
+            own = [stem for stem, path in paths.items() if manifest.is_ours(path)]
+            if own and self.options.output_name not in paths:
+                run_name = min(own, key=len)
+                has_kohya = f"{run_name}_diffusers" in paths
+                names = [name for name in self.names if has_kohya or name != self.names.kohya]
+                stems = {name: self.stem_in_steps(name, has_kohya, run_name) for name in names}
+                stems = stems if self.options.output_named_steps else {}
+            found[step] = {name: paths[stem] for name, stem in stems.items() if stem in paths}
+        return found
+
     def saved_loras(self) -> dict[int, Path]:
         """The run's LoRAs, by the step in their headers."""
-        paths = [path for path in self.exported_steps() if path.stem.rpartition("-")[0] == self.options.output_name]
+        paths = [files[self.names.lora] for files in self.files_in_steps().values() if self.names.lora in files]
         for folder in (self.path / "best", *(state for _, state in states_in(self.path)), self.path):
             paths.append(folder / self.names.lora)
-        found = {}
-        for path in filter(Path.is_file, paths):
-            with (
-                as_user_error(f"Cannot read {path}", "Restore it, or remove it."),
-                safetensors.safe_open(path, "pt") as file,
-            ):
-                found[json.loads(file.metadata()["training_info"])["step"]] = path
+        found = {step_of(path): path for path in paths if path.is_file()}
         if not found:
             raise UserError(f"{self.path} holds no LoRA yet. Wait for a checkpoint, or train with --export_steps.")
         return dict(sorted(found.items()))
 
-    def best_lora(self) -> Path:
-        """The file of the best step, or else of the latest."""
+    def best_step(self) -> int:
+        """That of the file in best/, or else the latest."""
         best = self.path / "best" / self.names.lora
-        return best if best.is_file() else list(self.saved_loras().values())[-1]
+        return step_of(best) if best.is_file() else max(self.saved_loras())
+
+    def files_of_step(self, step: int) -> dict[str, Path]:
+        """A step's exported files, by the names that they would have at the top."""
+        saved = self.saved_loras()
+        if step not in saved:
+            raise UserError(f"Step {step} of {self.path} was not kept. Choose from {' '.join(map(str, saved))}.")
+        if saved[step].parent.name == "steps" and saved[step].name != self.names.lora:
+            return self.files_in_steps()[step]
+        return {name: saved[step].with_name(name) for name in self.names if saved[step].with_name(name).is_file()}
 
     @property
     def model_card_path(self) -> Path:
@@ -253,9 +294,9 @@ class RunFolder:
             if step > self.start and (step <= last_step or manifest.is_ours(path)):
                 paths.append(path)
         if self.options.export_steps or self.options.export_epochs:
+            stems = {self.stem_in_steps(name, has_kohya=True) for name in self.names}
             for path, step in self.exported_steps().items():
-                unnumbered = path.stem.rpartition("-")[0] + path.suffix
-                if step > self.start and unnumbered in self.names:
+                if step > self.start and path.stem.rpartition("-")[0] in stems and path.suffix == ".safetensors":
                     paths.append(path)
         subfolders = []
         if has_samples:

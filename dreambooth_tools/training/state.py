@@ -148,6 +148,7 @@ class Findings:
     settled_values: dict[str, Any] = field(default_factory=dict)  # found by the run; config.yaml leaves them open
     migrated_values: dict[str, Any] = field(default_factory=dict)
     wandb_run_id: str | None = None
+    card: dict[str, Any] = field(default_factory=dict)  # what a model card needs of the loaded run
 
     def as_options(self) -> dict[str, Any]:
         return self.settled_values | {name: value for name, value in vars(self).items() if value}

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shlex
 import signal
 import socket
 import threading
@@ -105,6 +106,8 @@ class SaveOnSignal:
             if not saved.exists():
                 saved = self.save_checkpoint(run)
             say(f"Stopped. Saved {saved}; go on with --resume_from_checkpoint latest.")
+            if run.output.names.lora in run.model.exported_names:
+                say(f"If it looks good, finish it here with: dreambooth-lora finish {shlex.quote(str(run.folder))}")
         except UserError as error:
             say(f"Stopped, and could not save: {error}")
 

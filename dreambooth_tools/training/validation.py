@@ -9,6 +9,7 @@ from typing import Any
 
 from PIL import Image
 
+from dreambooth_tools.data.findings import find_blur, note_findings
 from dreambooth_tools.data.held_out import held_out_examples
 from dreambooth_tools.data.images import subjects_of
 from dreambooth_tools.data.training_set import TrainingSet
@@ -89,6 +90,8 @@ class Validation:
         if self.samples and accelerator.is_main_process:
             self.scorer = Scorer(scoring, data.photos, accelerator.device, [sample.prompt for sample in self.samples])
             warn_of_unscored_subjects(self.samples, self.scorer)
+        if data.options.check_photos and accelerator.is_main_process:
+            note_findings([*(self.scorer.findings if self.scorer else []), *find_blur(data.photos)])
 
     @property
     def has_best_step(self) -> bool:

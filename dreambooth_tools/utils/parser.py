@@ -213,9 +213,9 @@ class HelpAll(argparse.Action):
 class Parser(argparse.ArgumentParser):
     """Parses only the flags that are given, so that defaults, a preset and a config file can lie under them."""
 
-    def __init__(self, description: str | None = None, usage: str | None = None) -> None:
+    def __init__(self, description: str | None = None, usage: str | None = None, **more: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(usage=usage, description=description, formatter_class=formatter, allow_abbrev=False)
+        super().__init__(usage=usage, description=description, formatter_class=formatter, allow_abbrev=False, **more)
         self.add_argument("--version", action="version", version=f"train-dreambooth-lora {__version__}")
         self.flags: dict[str, Flag] = {}
         self.sections: dict[str, Any] = {}
@@ -264,10 +264,14 @@ class Parser(argparse.ArgumentParser):
         is_path = options.get("type") is path_text
         self.flags[name] = Flag(name, section, default, action, is_path, is_list=kind is list, **rules)
 
-    def add_options(self, options: type[Options]) -> None:
-        """Add the flags that a package declares as the fields of its options."""
+    def add_options(self, options: type[Options], is_wanted: Callable[[str, str], bool] = lambda *_: True) -> None:
+        """Add the flags that a package declares as its options' fields. `is_wanted` gets a name and a section."""
         for each in fields(options):
-            if "flag" in each.metadata and each.name not in self.flags:
+            if (
+                "flag" in each.metadata
+                and each.name not in self.flags
+                and is_wanted(each.name, each.metadata["flag"][0])
+            ):
                 title, kind, text, rules = each.metadata["flag"]
                 self.section(title)(f"--{each.name}", kind, each.default, text, **rules)
 

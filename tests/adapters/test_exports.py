@@ -79,7 +79,9 @@ def test_a_dora_changes_each_weight_in_comfyui_as_it_does_in_diffusers(name, fla
                     layer_name = "text_model." + layer_name.removeprefix("text_model.")
                 before = layer.base_layer.weight.clone()
                 layer.merge()
-                in_comfyui = as_comfyui_applies(before, tensors, family.kohya_name(component, layer_name))
+                in_comfyui = as_comfyui_applies(
+                    before, tensors, family.kohya_name(f"{component}.{layer_name}", family.denoiser)
+                )
                 errors.append((in_comfyui - layer.base_layer.weight).flatten())
                 changes.append((layer.base_layer.weight - before).flatten())
     assert len(errors) == len(tensors) / 4

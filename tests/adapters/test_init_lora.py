@@ -148,12 +148,12 @@ def test_a_runs_file_is_found_by_its_name_and_its_extra_parameters_return(tmp_pa
 def test_what_is_no_lora_for_this_base_is_refused_before_it_loads(baseline, tiny_model, tmp_path, request):
     baseline("")
     request.getfixturevalue("no_model")
-    save_file({"lycoris_mid.lokr_w1": torch.ones(2, 2)}, tmp_path / "lokr.safetensors")
+    save_file({"lycoris_mid.hada_w1_a": torch.ones(2, 2)}, tmp_path / "loha.safetensors")
     shutil.copy(DATA / "base" / "vae" / "diffusion_pytorch_model.safetensors", tmp_path / "vae.safetensors")
     for flags, message in {
-        f"--init_lora {tmp_path / 'lokr.safetensors'}": "has lokr tensors",
+        f"--init_lora {tmp_path / 'loha.safetensors'}": "has hada tensors",
         f"--init_lora {tmp_path / 'vae.safetensors'}": "Cannot read --init_lora .*a LoRA for this base",
-        f"--init_lora {tmp_path}": "holds lokr.safetensors, vae.safetensors. Name one",
+        f"--init_lora {tmp_path}": "holds loha.safetensors, vae.safetensors. Name one",
         f"--init_lora {baseline('')} --pretrained_model_name_or_path {tiny_model('sd')}": "a LoRA for this base",
         f"--init_lora {baseline('')} --pretrained_model_name_or_path {tiny_model('flux')}": "a LoRA for this base",
     }.items():

@@ -11,6 +11,7 @@ import torch
 import yaml
 from runs import (
     DATA,
+    KOHYA,
     PROMPT,
     assert_same,
     batches_of,
@@ -52,7 +53,7 @@ def test_one_flag_trains_samples_scores_and_keeps_each_step(hub, tmp_path, capsy
     output = capsys.readouterr().out
     assert not re.search("has no effect|Note:", output)
     opening = [text for text in output.partition("Steps:")[0].split("\n") if "\r" not in text]
-    assert len(opening) <= 16 and "5 photos (3 with captions)" in output and "adamw(lr=0.0001" in output
+    assert len(opening) <= 17 and "5 photos (3 with captions)" in output and "adamw(lr=0.0001" in output
     assert "in 1 steps at guidance 7.5" in output
     run_words(line(tmp_path / "dry", flags + " --dry_run"))
     printed = yaml.safe_load(re.search(r"--preset subject sets:\n((?:  .*\n)+)", capsys.readouterr().out)[1])
@@ -61,7 +62,9 @@ def test_one_flag_trains_samples_scores_and_keeps_each_step(hub, tmp_path, capsy
     assert (config["rank"], config["resolution"], config["output_preservation_weight"]) == (16, 32, 1)
     assert [record["step"] for record in run.progress.validations] == list(range(0, 17, 4))
     assert run.progress.validations[0]["samples"][0]["prompt"] == "a photo of sks ball in the snow"
-    assert len(list(tmp_path.glob("steps/pytorch_lora_weights-*"))) == 8 and list(tmp_path.glob("best/*"))
+    assert len(list(tmp_path.glob(f"steps/{tmp_path.name}-*"))) == 8 and list(tmp_path.glob("best/*"))
+    for_comfyui = tmp_path / "steps" / f"{tmp_path.name}-000016.safetensors"
+    assert for_comfyui.read_bytes() == (tmp_path / "last-step-16" / KOHYA).read_bytes()
 
 
 def test_without_the_hub_it_goes_on_unscored(tmp_path, capsys):

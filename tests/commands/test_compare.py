@@ -116,3 +116,14 @@ def test_a_folder_that_is_no_run_ends_the_command_in_one_line(tmp_path, monkeypa
     monkeypatch.setattr("sys.argv", ["dreambooth-compare", str(tmp_path / "empty")])
     with pytest.raises(SystemExit, match="^Error: .* holds no config.yaml"):
         compare.cli()
+
+
+def test_several_runs_are_drawn_on_the_first_ones_seeds_and_settings(run, baseline, tmp_path):
+    other = shutil.copytree(baseline("--learning_rate 2e-2 --rank 2 --seed 5"), tmp_path / "other")
+    cells = compare.main(compare.parse_args([str(run), str(other), "--strengths", "1", "--steps", "0", "2"]))
+    assert [(cell.run, cell.step) for cell in cells] == [(str(run), 0), (str(run), 2), (str(other), 2)]
+    pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
+    pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
+    pipe.load_lora_weights(other, weight_name="pytorch_lora_weights.safetensors")
+    (expected,) = pipe(PROMPT, 32, 32, 2, generator=torch.Generator().manual_seed(1)).images
+    assert distance(cells[2].images[1], expected) <= 1 < distance(cells[1].images[1], expected)

@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image
-from runs import DATA, KOHYA, LORA, PROMPT, SAMPLES, each, pairs, snapshot, step_of, train, trainer
+from runs import DATA, KOHYA, LORA, PROMPT, SAMPLES, each, header, pairs, snapshot, step_of, train, trainer
 
 from dreambooth_tools import generate
 
@@ -53,7 +53,8 @@ def test_the_pictures_are_the_stock_pipelines_and_hold_their_settings_as_a1111_w
     assert second.text["parameters"] == (
         "sks ball at night <lora:rex:0.6>\nNegative prompt: a box\n"
         "Steps: 2, Sampler: DPM++ 2M, Schedule type: Uniform, CFG scale: 3, "
-        "Seed: 8, Size: 48x32, Model: base, RNG: CPU"
+        "Seed: 8, Size: 48x32, Model: base, RNG: CPU, "
+        f'Lora hashes: "rex: {header(run / KOHYA)["sshs_model_hash"][:12]}"'
     )
     pictures(run, flags)
     assert sorted(snapshot(tmp_path / "generated")) == ["00000-7.png", "00001-8.png", "00002-7.png", "00003-8.png"]
@@ -121,7 +122,7 @@ def test_the_settings_mean_in_a1111_what_they_meant_here(name, flags, settings, 
 @pytest.mark.parametrize(
     ("lora", "flags", "message"),
     [
-        (LORA, "a", "not the folder of a run.* add --pretrained_model_name_or_path"),
+        (DATA / "base/vae/diffusion_pytorch_model.safetensors", "a", "nor a file that names its base"),
         ("absent.safetensors", f"a --pretrained_model_name_or_path {DATA / 'base'}", "Cannot read the LoRA"),
         (LORA, f"[trigger] --pretrained_model_name_or_path {DATA / 'base'}", "Write the trigger out"),
         ("", "a --width 20", "multiples of 8"),
@@ -136,3 +137,23 @@ def test_a_mistake_is_found_before_the_base_loads(lora, flags, message, baseline
     request.getfixturevalue("no_model")
     with pytest.raises(trainer.UserError, match=message):
         pictures(run / lora, flags)
+
+
+@pytest.mark.parametrize("names", ["", "--output_named_steps"])
+def test_a_step_is_drawn_as_the_run_drew_it_even_if_the_folder_was_renamed(names, pictures, tmp_path):
+    train(tmp_path / "old", f"{TRAINED} {names} --max_train_steps 3 --export_steps 1 --validation_steps 1")
+    run = (tmp_path / "old").rename(tmp_path / "new")
+    (picture,) = pictures(run, f"'{PROMPT}' --seed 0 --step 1")
+    first, last = (Image.open(run / f"samples/step-00000{step}-prompt-0-0.png") for step in (1, 3))
+    assert distance(picture, first) <= 1 < distance(picture, last)
+    with pytest.raises(trainer.UserError, match="Step 9 of .* was not kept. Choose from 1 2 3"):
+        pictures(run, f"'{PROMPT}' --step 9")
+
+
+def test_a_file_far_from_its_run_finds_its_base_in_its_header(hub, baseline, pictures, tmp_path):
+    hub.repos["someone/base"] = DATA / "base"
+    run = train(tmp_path / "run", TRAINED + "--pretrained_model_name_or_path someone/base").folder
+    (picture,) = pictures(shutil.copy(run / KOHYA, tmp_path), f"'{PROMPT}' --seed 1 --steps 2")
+    assert distance(picture, stock({run / LORA: 1}, PROMPT, 1, num_inference_steps=2)) <= 1
+    with pytest.raises(trainer.UserError, match="calls its base 'base'.*--pretrained_model_name_or_path"):
+        pictures(shutil.copy(baseline(TRAINED) / LORA, tmp_path), f"'{PROMPT}'")

@@ -101,7 +101,7 @@ def test_without_a_trigger_the_captions_stay_as_they_are_and_a_trigger_stays_tex
 def test_all_that_cannot_be_honoured_is_named_at_once(job):
     train = {"optimizer": "automagic", "prompt_dropout_prob": 0.1, "do_cfg": False, "noise_multiplier": 1.0}
     with pytest.raises(trainer.UserError) as error:
-        trainer.parse_args(job(network={"type": "lokr"}, train=train))
+        trainer.parse_args(job(network={"type": "lorm"}, train=train))
     _, *lines, last = str(error.value).splitlines()
     assert [line.split()[0] for line in lines] == ["network.type", "train.prompt_dropout_prob", "train.optimizer"]
     assert last.endswith("--accept_differences train.prompt_dropout_prob")
@@ -149,3 +149,13 @@ def test_a_base_in_8_bits_is_swapped_instead_and_one_without_an_adapter_gets_non
     base = shutil.copytree(tiny_model("z_image"), "Z-Image-Turbo")
     args = trainer.parse_args(job(model={"name_or_path": base, "quantize": True}))
     assert (args.quantize, args.gpu_memory_gb, args.training_adapter) == (None, "auto", ["none"])
+
+
+@pytest.mark.parametrize(
+    ("network", "parts"), [({}, {"w1", "w2"}), ({"lokr_full_rank": False, "linear": 1}, {"w1", "w2_a", "w2_b"})]
+)
+def test_a_lokr_job_trains_a_lokr_that_is_of_full_rank_unless_it_says_otherwise(network, parts, job):
+    run = run_words(job(network={"type": "lokr", "lokr_factor": 4} | network))
+    tensors = load_file(run.folder / run.output.names.kohya)
+    assert {key.partition(".lokr_")[2] for key in tensors if "to_q.lokr_" in key} == parts
+    assert {value.shape for key, value in tensors.items() if key.endswith("to_q.lokr_w1")} == {(4, 4)}

@@ -107,7 +107,7 @@ def test_a_field_keeps_its_meaning(changes, expected, saved):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"LoRA_type": "LyCORIS/LoKr"}, "LoRA_type LyCORIS/LoKr is not trained"), ({"unet_lr": "fast"}, "'fast'")],
+    [({"LoRA_type": "LyCORIS/LoHa"}, "LoRA_type LyCORIS/LoHa is not trained"), ({"unet_lr": "fast"}, "'fast'")],
 )
 def test_another_kind_of_network_or_a_bad_number_is_one_line(changes, message, saved):
     with pytest.raises(trainer.UserError, match=message) as error:
@@ -122,3 +122,8 @@ def test_onetrainers_json_is_refused_in_two_lines(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="is OneTrainer's") as stop:
         trainer.cli()
     assert len(str(stop.value).splitlines()) == 2
+
+
+def test_a_lokr_keeps_its_factor(saved):
+    args = trainer.parse_args(saved(LoRA_type="LyCORIS/LoKr", factor=6))
+    assert (args.adapter, args.lokr_factor) == ("lokr", 6)

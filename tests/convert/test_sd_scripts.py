@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 import yaml
-from runs import DATA, KOHYA, SAMPLES, assert_same, checked_job, run_words, train, trainer, words
+from runs import DATA, KOHYA, SAMPLES, assert_same, checked_job, run_words, source_of, train, trainer, words
 from safetensors.torch import save_file
 
 from dreambooth_tools.convert import ai_toolkit, sd_scripts
@@ -187,14 +187,14 @@ def test_the_command_line_overrides_the_file(project):
 
 
 def test_all_that_cannot_be_honoured_is_named_at_once(project):
-    keys = "color_aug = true\nnetwork_args = ['algo=lokr', 'block_dims=1,2']\nnetwork_dim = 'big'\nvae = [1, 2]"
+    keys = "color_aug = true\nnetwork_args = ['algo=loha', 'block_dims=1,2']\nnetwork_dim = 'big'\nvae = [1, 2]"
     with pytest.raises(trainer.UserError) as error:
         parsed(project, keys, "--lerning_rate 1 --polish --rank 0 --do_edm_style_training", module="lycoris.kohya")
-    names = ["color_aug", "algo lokr", "block_dims", "network_dim", "vae", "Did you mean --learning_rate?"]
+    names = ["color_aug", "algo loha", "block_dims", "network_dim", "vae", "Did you mean --learning_rate?"]
     names += ["--polish", "--rank", "--do_edm_style_training"]
     assert [name for name in names if name not in str(error.value)] == []
     _, first, *others, last = str(error.value).splitlines()
-    assert "algo lokr" in first and len(others) == len(names) - 1
+    assert "algo loha" in first and len(others) == len(names) - 1
 
 
 def test_folders_that_disagree_are_refused_and_a_token_is_never_printed(project, capsys):
@@ -342,3 +342,23 @@ def test_a_files_model_is_told_by_the_keys_or_its_name_or_asked(marks, file, fla
     save_file({key: torch.zeros(shape) for key, shape in marks.items()}, f"{file}.safetensors")
     with pytest.raises(trainer.UserError, match=expected):
         trainer.parse_args(f"--dit {file}.safetensors --train_data_dir img {flags}".split())
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("network_dim = 8\nnetwork_args = ['algo=lokr', 'factor=-1']", (None, False)),
+        ("network_dim = 100000\nnetwork_args = ['algo=lokr', 'factor=6']", (6, True)),
+        ("network_args = ['algo=lokr', 'full_matrix=True']", (None, True)),
+    ],
+)
+def test_a_lokr_of_lycoris_keeps_its_factor_and_its_full_rank(keys, expected, project):
+    args = parsed(project, keys, module="lycoris.kohya")
+    assert (args.adapter, args.lokr_factor, args.lokr_full_rank) == ("lokr", *expected)
+
+
+def test_lycoris_adapts_sdxls_first_convolution_but_not_its_added_embedding(project, tiny_model):
+    args = parsed(project, "network_args = ['algo=lokr']", base=tiny_model("sdxl"), module="lycoris.kohya")
+    source = source_of(args)
+    targets = trainer.find_targets(source.placeholder("unet"), args, source.family)
+    assert {"conv_in", "time_embedding.linear_1"} <= set(targets) and "add_embedding.linear_1" not in targets

@@ -98,7 +98,7 @@ def test_flux_in_fp16_on_a_free_colab_is_refused_before_its_download(real_size, 
 def test_z_image_turbo_counts_as_published_and_each_process_counts(real_size, machine, monkeypatch):
     flags = BASE + f"{real_size('z_image_turbo')} --mixed_precision bf16"
     machine(memory=11)
-    with pytest.raises(trainer.UserError, match=r"takes 11.5 GiB .* fit: .* int8 \(0.*, or .* 4bit \(3"):
+    with pytest.raises(trainer.UserError, match=r"takes 11.5 GiB .* fit: .* int8_weight_only \(0.*, or .* 4bit \(3"):
         check(flags, ZImage)
     machine(memory=16)
     check(flags, ZImage)

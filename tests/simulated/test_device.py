@@ -394,3 +394,30 @@ def test_a_dora_on_a_quantized_base_is_exported_for_comfyui(flags, tiny_model, t
         if "magnitude" in key:  # two small steps have hardly changed a norm
             rescaled = tensors[key.replace("lora_magnitude_vector", "dora_scale")].flatten()
             torch.testing.assert_close(rescaled, magnitude, rtol=0.01, atol=0)
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--mixed_precision bf16 --blocks_to_swap 1 --gradient_checkpointing",
+        "--mixed_precision fp16 --lokr_full_rank --train_text_encoder",
+        "--mixed_precision bf16 --quantize int8",
+    ],
+)
+def test_a_lokr_trains_and_samples_on_the_device(flags, tiny_model, tmp_path):
+    train(tmp_path, f"--pretrained_model_name_or_path {tiny_model('flux')} --adapter lokr {SAMPLES} {flags}")
+    factors = lora(tmp_path)
+    assert all(value.isfinite().all() for value in factors.values())
+    assert np.mean([value.any() for value in factors.values()]) > 0.9
+
+
+def test_masks_are_made_on_the_device_which_is_then_free(photos, tiny_model, tmp_path, held_at):
+    flags = f"--instance_data_dir {photos} --subject_score_model {tiny_model('dino')} "
+    train(tmp_path / "out", flags + f"--mask_missing --mask_model {tiny_model('sam')}")
+    assert len(list((tmp_path / "out" / "masks").iterdir())) == 5 and held_at["Sam2Model"][0] > 0
+    with_masker = held_at.pop("UNet2DConditionModel")[0]
+    release_memory()
+    METER.held = 0
+    train(tmp_path / "again", flags + f"--mask_dir {tmp_path / 'out' / 'masks'}")
+    assert with_masker == held_at["UNet2DConditionModel"][0]

@@ -49,7 +49,7 @@ def assert_the_files_hold_the_live_lora(run):
     # ComfyUI multiplies by alpha / rank, and by 1 where the file has no alpha.
     tensors = load_file(run.folder / f"{run.folder.name}.safetensors")
     for name, change in live.items():
-        key = run.family.kohya_name(run.family.denoiser_name, name)
+        key = run.family.kohya_name(f"{run.family.denoiser_name}.{name}", run.family.denoiser)
         down, up = (
             tensors.get(f"{key}.lora_{one}.weight", tensors.get(f"{key}.lora_{other}.weight"))
             for one, other in (("down", "A"), ("up", "B"))

@@ -59,7 +59,7 @@ def test_every_header_names_the_trigger_and_the_base_but_no_path(name, tiny_mode
 
 @pytest.mark.parametrize("base", ["someone/model", "https://huggingface.co/someone/model/blob/main/x.safetensors"])
 def test_a_base_on_the_hub_is_named_by_its_id(base):
-    model = SimpleNamespace(family=SimpleNamespace(source=SimpleNamespace(name=base)), prompts=[])
+    model = SimpleNamespace(family=SimpleNamespace(source=SimpleNamespace(name=base)), prompts=[], header={})
     assert common_header(model, 0)["base_model"] == "someone/model"
 
 

@@ -117,7 +117,7 @@ def test_it_ends_a_tenth_later_at_the_largest_size_and_says_how_to_go_on(line, l
     assert [record["step"] for record in run.progress.validations] == [0, 4, 8, 12, 14]
     assert step_of(tmp_path) == metrics(tmp_path)[-1]["step"] == len(sizes) == 14
     assert sizes[12:] == [32, 32] and sizes[:12].count(16) >= 6
-    assert [path.name[-14:-12] for path in sorted(tmp_path.glob("steps/pytorch_lora_weights-*"))] == [
+    assert [path.name[-14:-12] for path in sorted(tmp_path.glob("steps/*_diffusers-*"))] == [
         "04",
         "08",
         "12",

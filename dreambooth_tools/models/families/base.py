@@ -382,12 +382,16 @@ class Family:
             layer = re.sub(pattern, replacement, layer)
         return layer
 
-    def kohya_name(self, component: str, layer: str) -> str:
-        if not self.kohya_prefixes:  # ComfyUI knows these layers as diffusers names them
-            return f"{component}.{layer}"
-        return f"{self.kohya_prefixes[component]}_{layer.replace('.', '_')}"
+    @classmethod
+    def kohya_name(cls, path: str, denoiser: Any) -> str:
+        """`path` is a component's name, and that of a layer within it."""
+        component, layer = path.split(".", 1)
+        if not cls.kohya_prefixes:  # ComfyUI knows these layers as diffusers names them
+            return path
+        return f"{cls.kohya_prefixes[component]}_{layer.replace('.', '_')}"
 
-    def kohya_header(self) -> dict[str, str]:
+    @classmethod
+    def kohya_header(cls, denoiser: Any, predicts_velocity: bool) -> dict[str, str]:
         """What tells A1111 which models the LoRA is for."""
         return {}
 

@@ -155,16 +155,15 @@ class StableDiffusion(ClipUNetFamily):
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
         return self.denoiser(noisy, time, text["prompt_embeds"]).sample
 
-    def kohya_header(self) -> dict[str, str]:
-        version = 2 if self.denoiser.config.cross_attention_dim == 1024 else 1
-        predicts_velocity = self.scheduler.config.get("prediction_type") == "v_prediction"
+    @classmethod
+    def kohya_header(cls, denoiser: Any, predicts_velocity: bool) -> dict[str, str]:
+        version = 2 if denoiser.config.cross_attention_dim == 1024 else 1
         architecture = "v1"
         if version == 2:
             architecture = "v2-768-v" if predicts_velocity else "v2-512"
         return {
             "ss_v2": str(version == 2),
             "ss_base_model_version": f"sd_v{version}_v" if predicts_velocity else f"sd_v{version}",
-            "ss_clip_skip": str((self.options.clip_skip or 0) + 1),
             "modelspec.architecture": f"stable-diffusion-{architecture}/lora",
         }
 
@@ -227,10 +226,13 @@ class StableDiffusionXL(ClipUNetFamily):
             return {"latents": tensors["latents"].to(pipe.vae.dtype)}
         return tensors
 
-    def kohya_name(self, component: str, layer: str) -> str:
-        return super().kohya_name(component, self.original_name(layer, self.denoiser))
+    @classmethod
+    def kohya_name(cls, path: str, denoiser: Any) -> str:
+        component, layer = path.split(".", 1)
+        return super().kohya_name(f"{component}.{cls.original_name(layer, denoiser)}", denoiser)
 
-    def kohya_header(self) -> dict[str, str]:
+    @classmethod
+    def kohya_header(cls, denoiser: Any, predicts_velocity: bool) -> dict[str, str]:
         return {
             "ss_v2": "False",
             "ss_base_model_version": "sdxl_base_v1-0",
