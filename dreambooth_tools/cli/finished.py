@@ -193,9 +193,10 @@ def is_a_run(path: Path) -> bool:
 
 def run_around(file: Path) -> RunFolder | None:
     """The run that wrote a file, if the file still lies in its folder."""
+    folder = manifest.output_folder_of(file)
     with suppress(UserError):
-        if file.is_file() and (manifest.is_ours(file) or manifest.is_saved_state(file.parent)):
-            return RunFolder.find(file.parent)
+        if file.is_file() and configs_in(folder) and (manifest.is_ours(file) or manifest.is_saved_state(folder)):
+            return RunFolder.find(folder)
     return None
 
 

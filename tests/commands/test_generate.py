@@ -155,5 +155,6 @@ def test_a_file_far_from_its_run_finds_its_base_in_its_header(hub, baseline, pic
     run = train(tmp_path / "run", TRAINED + "--pretrained_model_name_or_path someone/base").folder
     (picture,) = pictures(shutil.copy(run / KOHYA, tmp_path), f"'{PROMPT}' --seed 1 --steps 2")
     assert distance(picture, stock({run / LORA: 1}, PROMPT, 1, num_inference_steps=2)) <= 1
+    (run / "others").mkdir()  # a file that is kept there is not that run's
     with pytest.raises(trainer.UserError, match="calls its base 'base'.*--pretrained_model_name_or_path"):
-        pictures(shutil.copy(baseline(TRAINED) / LORA, tmp_path), f"'{PROMPT}'")
+        pictures(shutil.copy(baseline(TRAINED) / LORA, run / "others"), f"'{PROMPT}'")

@@ -117,12 +117,8 @@ def test_it_ends_a_tenth_later_at_the_largest_size_and_says_how_to_go_on(line, l
     assert [record["step"] for record in run.progress.validations] == [0, 4, 8, 12, 14]
     assert step_of(tmp_path) == metrics(tmp_path)[-1]["step"] == len(sizes) == 14
     assert sizes[12:] == [32, 32] and sizes[:12].count(16) >= 6
-    assert [path.name[-14:-12] for path in sorted(tmp_path.glob("steps/*_diffusers-*"))] == [
-        "04",
-        "08",
-        "12",
-        "14",
-    ]
+    kept = sorted(path.stem for path in tmp_path.glob("steps/*.safetensors"))
+    assert kept == [f"{tmp_path.name}-{step:06d}" for step in (4, 8, 12, 14)]
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["early_stopping"] is True
     assert "from 14 to 20" in printed and "Steps (at most)" in printed and "14/14" in printed
     assert "It stopped at step 14 of at most 20, since the likeness had risen" in printed
