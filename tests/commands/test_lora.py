@@ -84,8 +84,8 @@ def test_inspect_says_what_it_is_and_what_a_lower_rank_would_lose(first, tmp_pat
         assert float(facts["  rank 2"].rstrip("%")) == pytest.approx(100 * lost, abs=0.06)
 
 
-@pytest.mark.oldest
-@pytest.mark.parametrize("name", [LORA, KOHYA])
+# The oldest diffusers cannot be the judge of kohya's layout: it loads nobody's such file for a text encoder.
+@pytest.mark.parametrize("name", [pytest.param(LORA, marks=pytest.mark.oldest), KOHYA])
 def test_resize_gives_the_best_lora_of_that_rank_in_the_same_layout(name, first, tmp_path, capsys):
     folder, change = first
     run(f"resize {folder / name} --rank 2 --output {tmp_path / 'small.safetensors'}")
@@ -111,8 +111,7 @@ def test_resize_finds_the_least_rank_for_a_share_and_needs_no_base(first, tmp_pa
     )
 
 
-@pytest.mark.oldest
-@pytest.mark.parametrize("layout", ["diffusers", "comfyui"])
+@pytest.mark.parametrize("layout", [pytest.param("diffusers", marks=pytest.mark.oldest), "comfyui"])
 def test_merge_is_exactly_the_sum_across_layouts_and_ranks(layout, first, baseline, tmp_path):
     folder, change = first
     other = change_by(baseline(SECOND) / LORA)
