@@ -7,6 +7,7 @@ import os
 import platform
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -128,8 +129,9 @@ def header_of(job: Job) -> dict[str, str]:
         "ss_noise_offset": args.noise_offset or None,
         "ss_min_snr_gamma": args.snr_gamma,
         "ss_seed": args.seed,
-        HEADER_KEY: json.dumps(shapes_of(job.source)),
     }
+    with suppress(OSError, UserError):  # a base without its encoders' configs trains all the same
+        settings[HEADER_KEY] = json.dumps(shapes_of(job.source))
     if args.share_caption_tags:
         texts = [without_marks(captions_of(photo)[0]) or photo.subject.prompt for photo in job.photos]
         tags = Counter(tag for text in texts for tag in split_commas([text]))
