@@ -1,6 +1,7 @@
 """Which layers get an adapter, and the files that it is written as."""
 
 import json
+import shutil
 
 import diffusers
 import pytest
@@ -147,3 +148,17 @@ def test_somebody_elses_readme_stays(tmp_path):
     train(tmp_path)
     assert (tmp_path / "README.md").read_text() == "mine"
     assert str(DATA / "base") in (tmp_path / "model_card.md").read_text()
+
+
+def test_a_base_whose_encoder_has_no_config_is_exported_without_its_shapes(tmp_path, monkeypatch):
+    base = shutil.copytree(DATA / "base", tmp_path / "base")
+    add_adapters = trainer.add_adapters
+
+    def once_it_has_loaded(*given):
+        shutil.rmtree(base / "text_encoder")
+        add_adapters(*given)
+
+    monkeypatch.setattr(trainer, "add_adapters", once_it_has_loaded)
+    train(tmp_path / "out", f"--pretrained_model_name_or_path {base} --train_text_encoder")
+    about = header(tmp_path / "out" / LORA)
+    assert about["ss_steps"] == "2" and "base_configs" not in about
