@@ -26,6 +26,7 @@ from dreambooth_tools.cli.finished import (
 from dreambooth_tools.data.listing import find_subjects
 from dreambooth_tools.data.training_set import find_photos
 from dreambooth_tools.data.views import View
+from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.families.common import Sample
 from dreambooth_tools.reports.figures import Cell, save_sheet
 from dreambooth_tools.sampling.samples import check_sides, fill_in_triggers, parse_samples, seeds_of
@@ -80,23 +81,24 @@ def choose_steps(runs: list[RunFolder], wanted: list[int] | None) -> list[list[i
     return [sorted(set(own) & set(wanted)) for own in saved]
 
 
-def like_the_first(run: RunFolder, first: SamplingJob, options: argparse.Namespace) -> SamplingJob:
+def like_the_first(
+    run: RunFolder, first: SamplingJob, overrides: dict[str, Any], families: Sequence[type[Family]]
+) -> SamplingJob:
     """A later run's job, with the first's prompts and seeds, so that only the weights differ."""
-    families = families_from(options.family)
     sampling = first.options
     shared: dict[str, Any] = {
         "validation_seed": sampling.seed if sampling.validation_seed is None else sampling.validation_seed
     }
     for name in ("validation_prompt", "final_validation_prompt", "num_validation_images", "validation_image"):
         shared[name] = getattr(sampling, name)
-    job = SamplingJob.of_run(run, shared | options.overrides, families)
+    job = SamplingJob.of_run(run, shared | overrides, families)
     if job.family is not first.family or job.source.distillation != first.source.distillation:
         return job
     shared |= {name: getattr(sampling, name) for name in WAY_OF_SAMPLING if name not in first.source.foreign_flags}
     if not sampling.validation_image:
         shared["validation_height"] = sampling.validation_height or sampling.resolution
         shared["validation_width"] = sampling.validation_width or sampling.resolution
-    return SamplingJob.of_run(run, shared | options.overrides, families)
+    return SamplingJob.of_run(run, shared | overrides, families)
 
 
 def choose_samples(prompts: list[str] | None, job: SamplingJob) -> list[Sample]:
@@ -164,8 +166,9 @@ def main(options: argparse.Namespace) -> list[Cell]:
     """Make and save the sheet, and return its cells."""
     set_up_libraries()
     runs = [RunFolder.find(Path(name)) for name in unique(options.runs)]
-    jobs = [SamplingJob.of_run(runs[0], options.overrides, families_from(options.family))]
-    jobs += [like_the_first(run, jobs[0], options) for run in runs[1:]]
+    families = families_from(options.family)
+    jobs = [SamplingJob.of_run(runs[0], options.overrides, families)]
+    jobs += [like_the_first(run, jobs[0], options.overrides, families) for run in runs[1:]]
     steps = choose_steps(runs, options.steps)
     samples = [choose_samples(options.prompt, job) for job in jobs]
     if len({len(own) for own in samples}) > 1:

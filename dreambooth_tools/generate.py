@@ -19,8 +19,8 @@ from typing import Any
 from PIL import Image
 
 from dreambooth_tools.adapters.export import data_hash
-from dreambooth_tools.adapters.files import SETTINGS_KEY
-from dreambooth_tools.adapters.reading import merge_loras, read_header
+from dreambooth_tools.adapters.layouts import SETTINGS_KEY
+from dreambooth_tools.adapters.reading import merge_loras
 from dreambooth_tools.cli.finished import (
     LOADING_FLAGS,
     SamplingJob,
@@ -49,6 +49,7 @@ from dreambooth_tools.utils.errors import UserError, as_user_error
 from dreambooth_tools.utils.files import atomic_write, is_valid_text, sha256
 from dreambooth_tools.utils.flags import AMOUNT, COUNT, IMAGE_SIDE, REAL, SAMPLING_STEPS, SEED, path_text, up_to
 from dreambooth_tools.utils.hub import HubOptions, hub_id, local_file, names_a_file, public_name
+from dreambooth_tools.utils.manifest import read_header
 from dreambooth_tools.utils.parser import Parser
 from dreambooth_tools.utils.process import run_command, set_up_libraries
 

@@ -14,7 +14,7 @@ import torch
 
 from dreambooth_tools.adapters.adapter import AdapterOptions
 from dreambooth_tools.adapters.changes import is_lokr
-from dreambooth_tools.adapters.layouts import magnitude_for_comfyui, parts_by_layer
+from dreambooth_tools.adapters.layouts import SETTINGS_KEY, magnitude_for_comfyui, parts_by_layer
 from dreambooth_tools.adapters.model import TrainedModel
 from dreambooth_tools.adapters.reading import EXTRA_PARAMETERS
 from dreambooth_tools.models.families.base import Family
@@ -98,7 +98,7 @@ def diffusers_header(model: TrainedModel) -> dict[str, str]:
         at_strength_1 = {"lora_alpha": config["r"], "alpha_pattern": config["rank_pattern"], "use_rslora": False}
         for key, value in (config | at_strength_1 | {"lora_dropout": 0.0}).items():  # it would stay switched on
             metadata[f"{component}.{key}"] = value
-    return {"lora_adapter_metadata": json.dumps(metadata)}
+    return {SETTINGS_KEY: json.dumps(metadata)}
 
 
 def kohya_tensors(lora: Tensors, model: TrainedModel) -> Tensors:

@@ -16,8 +16,15 @@ import torch.nn.functional as F
 from dreambooth_tools.adapters.adapter import AdapterOptions
 from dreambooth_tools.adapters.changes import Change, change_of, is_lokr, is_whole
 from dreambooth_tools.adapters.export import KOHYA_PARTS, lokr_for_comfyui
-from dreambooth_tools.adapters.layouts import FOR_COMFYUI, PEFT_CONFIG, group_layers, parts_by_layer, with_alphas
-from dreambooth_tools.adapters.reading import as_lora, has_lokr, has_magnitudes, load_tensors, read_header, read_lora
+from dreambooth_tools.adapters.layouts import (
+    FOR_COMFYUI,
+    PEFT_CONFIG,
+    SETTINGS_KEY,
+    group_layers,
+    parts_by_layer,
+    with_alphas,
+)
+from dreambooth_tools.adapters.reading import as_lora, has_lokr, has_magnitudes, load_tensors, read_lora
 from dreambooth_tools.adapters.shapes import known_shapes, source_for
 from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.source import ModelSource
@@ -25,13 +32,11 @@ from dreambooth_tools.models.weight_files import BASE_FLAG
 from dreambooth_tools.utils.basics import Tensors
 from dreambooth_tools.utils.console import without_notes
 from dreambooth_tools.utils.errors import UserError
+from dreambooth_tools.utils.manifest import read_header
 
 LAYOUTS = ("diffusers", "comfyui")
-SETTINGS_KEY = "lora_adapter_metadata"
 # What a header says that no longer holds once the tensors have changed.
-OF_THE_TENSORS = (
-    r"lora_adapter_metadata|sshs_\w+|modelspec\.hash\w+|ss_network_(module|dim|alpha|args)|format|written_by"
-)
+OF_THE_TENSORS = rf"{SETTINGS_KEY}|sshs_\w+|modelspec\.hash\w+|ss_network_(module|dim|alpha|args)|format|written_by"
 
 
 class LoraFile:
@@ -96,8 +101,7 @@ class LoraFile:
 
     @cached_property
     def changes(self) -> dict[str, Change]:
-        parts = {path: {part: self.tensors[key] for part, key in keys.items()} for path, keys in self.layers.items()}
-        return {path: change_of(own) for path, own in parts.items()}
+        return {path: change_of(parts) for path, parts in parts_by_layer(self.tensors).items() if is_whole(parts)}
 
     @property
     def kind(self) -> str:

@@ -9,11 +9,9 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -24,9 +22,11 @@ from dreambooth_tools.utils.basics import MIB, Tensors
 from dreambooth_tools.utils.console import note
 from dreambooth_tools.utils.errors import as_user_error
 from dreambooth_tools.utils.files import read_text
+from dreambooth_tools.utils.manifest import read_header
 
 FOR_COMFYUI = ".for_comfyui"  # ends the key of a magnitude that was read from one of our own kohya files
 
+SETTINGS_KEY = "lora_adapter_metadata"  # of diffusers' settings in a header
 PEFT_CONFIG = "adapter_config.json"
 Settings = dict[str, dict[str, Any]]  # by the start of the keys that each holds for
 
@@ -192,11 +192,8 @@ def match_layers(stored: Tensors, components: nn.ModuleDict, family: type[Family
 
 def header_with_settings(file: Path) -> dict[str, str] | None:
     """The header, if diffusers' settings are in it."""
-    with suppress(safetensors.SafetensorError), safetensors.safe_open(file, "pt") as opened:
-        header = opened.metadata() or {}
-        if "lora_adapter_metadata" in header:
-            return header
-    return None
+    header = read_header(file)
+    return header if SETTINGS_KEY in header else None
 
 
 def read_settings(file: Path) -> Settings:
@@ -209,7 +206,7 @@ def read_settings(file: Path) -> Settings:
     if file.stem == "adapter_model" and not header:
         note(f"assumed: an alpha equal to the rank, since no {PEFT_CONFIG} lies beside the LoRA", [file])
     settings: Settings = {}
-    for key, value in json.loads(header["lora_adapter_metadata"]).items() if header else ():
+    for key, value in json.loads(header[SETTINGS_KEY]).items() if header else ():
         component, dot, name = key.rpartition(".")
         settings.setdefault(component + dot, {})[name] = value
     return settings

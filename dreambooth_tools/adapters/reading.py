@@ -152,13 +152,6 @@ def load_tensors(file: Path, flag: str) -> Tensors:
     return stored
 
 
-def read_header(file: Path) -> dict[str, str]:
-    """It is empty for a file that is no safetensors."""
-    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(file, "pt") as opened:
-        return opened.metadata() or {}
-    return {}
-
-
 def read_lora(
     file: Path, flag: str, source: ModelSource, options: AdapterOptions, left_out: list[str] | None = None
 ) -> Tensors:

@@ -27,14 +27,15 @@ def made_for(mask: Photo) -> str | None:
 
 def with_mask(photo: Photo, mask: Photo, options: DataOptions) -> Photo:
     """The photo with its mask, once that is checked."""
-    if made_for(mask) not in (None, photo.digest):
+    digest = made_for(mask)
+    if digest not in (None, photo.digest):
         raise UserError(f"{mask.name} was made for another picture than {photo.name}. Add --mask_missing to renew it.")
     image, size = decode(mask, 64)
     if not has_same_shape(size, photo.size):
         raise UserError(f"{mask.name} has another shape than {photo.name}. Draw the mask over the whole photo.")
     if not to_mask(image).getbbox():
         raise UserError(f"{mask.name} is all black, so nothing would be learnt. Paint the subject white.")
-    usual_floor = FLOOR_OF_MADE_MASKS if made_for(mask) else 0.0
+    usual_floor = FLOOR_OF_MADE_MASKS if digest else 0.0
     floor = usual_floor if options.mask_floor is None else options.mask_floor
     return replace(photo, mask=replace(mask, digest=sha256(Path(mask.name)), floor=floor))
 

@@ -3,12 +3,12 @@
 import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import huggingface_hub
 
-from dreambooth_tools.adapters.reading import read_header
 from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.reports.snippet import usage_snippet
 from dreambooth_tools.training.folder import RunFolder, read_state, states_in
@@ -20,7 +20,7 @@ from dreambooth_tools.utils.console import notes
 from dreambooth_tools.utils.errors import UserError, as_user_error, best_effort
 from dreambooth_tools.utils.files import escape_invalid, read_text, to_yaml
 from dreambooth_tools.utils.hub import HubOptions, hub_id, names_a_file, public_name
-from dreambooth_tools.utils.manifest import CARD_MARK
+from dreambooth_tools.utils.manifest import CARD_MARK, read_header
 from dreambooth_tools.utils.parser import Args
 
 REPOSITORY = "<owner/repository>"  # stands for it in a stored program
@@ -98,7 +98,7 @@ class Result:
         files = {name: output.path / name for name in state["results"]}
         return cls(output, options, progress, facts, progress.step, files)
 
-    @property
+    @cached_property
     def header(self) -> dict[str, str]:
         return read_header(self.files[self.output.names.lora]) if self.output.names.lora in self.files else {}
 
@@ -177,8 +177,8 @@ def settings_section(result: Result) -> list[str]:
     settings = {"Base model": public_name(options["pretrained_model_name_or_path"]), "Step": result.step}
     if not (options["full_finetune"] or options.get("lokr_full_rank")):
         settings |= {"Rank": options["rank"], "Alpha": options["lora_alpha"]}
-    of_the_header = {name: result.header.get(key) for key, name in SETTINGS.items()}
-    settings |= {name: of_the_header[name] or options.get(key.removeprefix("ss_")) for key, name in SETTINGS.items()}
+    for key, name in SETTINGS.items():
+        settings[name] = result.header.get(key) or options.get(key.removeprefix("ss_"))
     rows = [f"| {name} | {as_markdown(value)} |" for name, value in settings.items() if value is not None]
     lines = ["## Settings", "\n".join(["| Setting | Value |", "| --- | --- |", *rows])]
     if result.progress.best:

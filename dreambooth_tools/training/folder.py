@@ -205,7 +205,7 @@ class RunFolder:
     def stem_in_steps(self, name: str, has_kohya: bool, run_name: str | None = None) -> str:
         """An exported file's name in steps/, before its number. The run's bare name is the file for ComfyUI."""
         stem = Path(name).stem
-        if not (self.options.output_named_steps or run_name):
+        if not self.options.output_named_steps:
             return stem
         run_name = run_name or self.path.resolve().name.lstrip(".")
         endings = {self.names.kohya: "", self.names.lora: "_diffusers" if has_kohya else ""}
@@ -219,13 +219,13 @@ class RunFolder:
         found = {}
         for step, paths in by_step.items():
             stems = {name: Path(name).stem for name in self.names}
-            own = [stem for stem, path in paths.items() if manifest.is_ours(path)]
-            if own and self.options.output_name not in paths:
+            is_named = self.options.output_named_steps and self.options.output_name not in paths
+            own = [stem for stem, path in paths.items() if is_named and manifest.is_ours(path)]
+            if own:
                 run_name = min(own, key=len)
                 has_kohya = f"{run_name}_diffusers" in paths
                 names = [name for name in self.names if has_kohya or name != self.names.kohya]
                 stems = {name: self.stem_in_steps(name, has_kohya, run_name) for name in names}
-                stems = stems if self.options.output_named_steps else {}
             found[step] = {name: paths[stem] for name, stem in stems.items() if stem in paths}
         return found
 

@@ -45,14 +45,18 @@ def read_run_config(path: Path) -> dict[str, Any]:
     return {}
 
 
+def read_header(file: Path) -> dict[str, str]:
+    """It is empty for a file that is no safetensors."""
+    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(file, "pt") as opened:
+        return opened.metadata() or {}
+    return {}
+
+
 def has_signature(path: Path) -> bool:
     """Whether the header of a safetensors file says that this script wrote it."""
-    with suppress(OSError, safetensors.SafetensorError):
-        with safetensors.safe_open(path, "pt") as file:
-            header = file.metadata() or {}
-        is_format_1 = re.fullmatch(r'{"step": \d+}', header.get("training_info", ""))  # it has no signature
-        return header.get("written_by") == SIGNATURE or bool(is_format_1)
-    return False
+    header = read_header(path)
+    is_format_1 = re.fullmatch(r'{"step": \d+}', header.get("training_info", ""))  # it has no signature
+    return header.get("written_by") == SIGNATURE or bool(is_format_1)
 
 
 def is_generated_picture(path: Path) -> bool:
