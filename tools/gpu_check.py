@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
@@ -338,13 +339,15 @@ def describe_machine() -> str:
 
 
 def run_part(name: str, setting: Setting) -> tuple[str, str]:
-    """A part's verdict and figures. What the trainer prints is kept out of the report."""
-    with (setting.folder / "log").open("w", encoding="utf-8") as log, redirect_stdout(log), redirect_stderr(log):
+    """A part's verdict and figures. What the trainer prints goes to the part's log, and not into the report."""
+    path = setting.logs / f"{name}.log"
+    with path.open("w", buffering=1, encoding="utf-8") as log, redirect_stdout(log), redirect_stderr(log):
         try:
             passed, figures = PARTS[name](setting)
         except Skipped as reason:
             return "skipped", str(reason)
         except Exception as error:
+            traceback.print_exc()
             return "FAILED", described(error)
     return "ok" if passed else "FAILED", figures
 
@@ -378,14 +381,16 @@ def main() -> None:
     parser.add_argument(
         "--patience", type=float, default=600, help="Seconds until a part counts as hung; for a job, 4 times."
     )
+    parser.add_argument("--logs", type=Path, help="A folder that keeps what each part prints, with any traceback.")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"{', '.join(sorted(unknown))} is not a part. Choose from {', '.join(PARTS)}.")
     with tempfile.TemporaryDirectory() as folder:
+        logs = Path(args.logs or folder).resolve()
+        logs.mkdir(parents=True, exist_ok=True)
+        setting = Setting(Path(folder), logs, args.simulated, args.small)
         try:
-            failures = report(
-                args.parts or list(PARTS), Setting(Path(folder), args.simulated, args.small), args.patience
-            )
+            failures = report(args.parts or list(PARTS), setting, args.patience)
         except trainer.UserError as error:
             sys.exit(f"Error: {error}")
     sys.exit(bool(failures))

@@ -23,6 +23,7 @@ class Setting:
     """Where and how the parts run."""
 
     folder: Path
+    logs: Path
     simulated: bool
     small: bool
 

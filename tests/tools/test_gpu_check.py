@@ -62,10 +62,11 @@ def test_every_part_passes_or_says_what_it_needs():
 def test_a_part_that_fails_does_not_stop_the_rest(tmp_path, monkeypatch):
     (tmp_path / "faulty.py").write_text(FAULTS)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tools"))
-    result, parts = check(tmp_path / "faulty.py", "dies", "raises", "lacks", "differs")
+    result, parts = check(tmp_path / "faulty.py", "dies", "raises", "lacks", "differs", "--logs", tmp_path / "logs")
     assert result.returncode == 1
     assert [verdict for verdict, _ in parts.values()] == ["FAILED", "FAILED", "skipped", "FAILED"]
     assert "ZeroDivisionError" in parts["raises"][1] and "differs by" in parts["differs"][1]
+    assert "Traceback" in (tmp_path / "logs" / "raises.log").read_text()
 
 
 @pytest.mark.evaluation
