@@ -9,11 +9,15 @@ ONLY_OLDEST := -m oldest --disable-plugin-autoload -p xdist
 # Each of the tests' many processes would otherwise compile the package and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-oldest evaluate gpu-check single-file lint
+.PHONY: demo ui test test-slow test-oldest evaluate gpu-check single-file lint
 
 demo: .venv/runtime
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
 		train_dreambooth_lora.py --config data/demo.yaml
+
+# The page, with the miniatures and their photos on offer.
+ui: .venv/ui
+	$(BIN)/dreambooth-ui ui-output --offer data/offer.yaml
 
 # The simulated device changes its whole process, so its tests have a run of their own.
 test: .venv/dev
@@ -47,6 +51,10 @@ lint: .venv/dev
 .venv/runtime: requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -r requirements.txt
+	touch $@
+
+.venv/ui: .venv/runtime pyproject.toml
+	$(BIN)/pip install -e ".[ui]"
 	touch $@
 
 .venv/dev: .venv/runtime pyproject.toml

@@ -155,12 +155,12 @@ def install(kind, folder):
 def test_an_installation_has_every_module_and_command(kind, tmp_path):
     install(kind, tmp_path)
     site = tmp_path / "site"
-    sources = [SCRIPT, *ROOT.glob("dreambooth_tools/**/*.py")]
+    sources = [SCRIPT, *ROOT.glob("dreambooth_tools/**/*.py"), *ROOT.glob("dreambooth_tools/ui/*.*")]
     assert all((site / path.relative_to(ROOT)).read_bytes() == path.read_bytes() for path in sources)
     commands = {
         f"dreambooth-{name}" for name in ("caption", "check", "compare", "evaluate", "generate", "lora", "publish")
     }
-    assert set(os.listdir(site / "bin")) == {"train-dreambooth-lora", *commands}
+    assert set(os.listdir(site / "bin")) == {"train-dreambooth-lora", "dreambooth-ui", *commands}
 
 
 @pytest.mark.slow

@@ -235,7 +235,7 @@ def trial_pass(run: Run, examples: list[Example]) -> None:
 def run_job(job: Job, is_command: bool) -> Run:
     """Train, and write the results into the output folder."""
     accelerator = job.accelerator
-    with job.output.locked(accelerator.is_main_process), memory.advice_on_memory(job.args.gpu_memory_gb):
+    with job.occupying_folder(), memory.advice_on_memory(job.args.gpu_memory_gb):
         repo_id = reports.create_repo(job.output.options, accelerator)
         with job.tracking():
             building.describe_job(job)

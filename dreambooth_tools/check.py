@@ -7,6 +7,7 @@ another, are blurred, are too small, or are mostly cropped away. It takes the tr
 """
 
 import glob
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -28,6 +29,7 @@ from dreambooth_tools.sampling.scores import DEFAULT_SUBJECT_MODEL, NO_MODEL, Em
 from dreambooth_tools.utils.console import as_shown, counted, progress_bar, say, say_notes, warn, without_notes
 from dreambooth_tools.utils.devices import usual_device
 from dreambooth_tools.utils.errors import UserError, as_user_error
+from dreambooth_tools.utils.files import write_file
 from dreambooth_tools.utils.flags import IMAGE_SIDE, path_text
 from dreambooth_tools.utils.parser import Args, Parser, make_options
 from dreambooth_tools.utils.process import run_command, set_up_libraries
@@ -53,6 +55,7 @@ def build_parser() -> Parser:
         "Crop at the centre. Without this, the sheet shows the middle of the random crops.",
     )
     add("--output", path_text, "check.png", "The sheet's file. It replaces only an earlier sheet.")
+    add("--findings", path_text, None, "A new JSON file for what was found, by each photo's path.")
     add("--subject_score_model", path_text, DEFAULT_SUBJECT_MODEL, "The DINO that compares the photos, or none.")
     parser.add_options(DataOptions, lambda name, title: title in (*DATA_SECTIONS, "Model") and name not in NOT_SHOWN)
     parser.add_options(MaskerOptions, lambda name, _: name == "mask_model")
@@ -146,6 +149,8 @@ def main(args: Args) -> list[Finding]:
     options = data_options(args)
     output = Path(args.output)
     check_output(output, options)
+    if args.findings and Path(args.findings).exists():
+        raise UserError(f"--findings {args.findings} exists, and would be replaced. Remove it, or give another name.")
     options, photos = read_in_any_case(options)
     if options.mask_missing:
         made = make_missing_masks(photos, options, MaskerOptions.of(args))
@@ -161,6 +166,8 @@ def main(args: Args) -> list[Finding]:
     noted = [photo for photo in photos if words[photo]]
     for photo in noted:
         say(f"{as_shown(photo.name)} {', and '.join(words[photo])}.")
+    if args.findings:
+        write_file(Path(args.findings), json.dumps({as_shown(photo.name): words[photo] for photo in noted}, indent=2))
     save_photo_sheet(
         output, {View.at(photo, buckets_for(photo, buckets, options)[0]): words[photo] for photo in photos}
     )

@@ -22,6 +22,7 @@ from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.memory.plan import MemoryLog
 from dreambooth_tools.models.loading import load_family
 from dreambooth_tools.models.source import ModelOptions, ModelSource
+from dreambooth_tools.status import STATUS_FILE
 from dreambooth_tools.training.schedules import Plan
 from dreambooth_tools.training.state import Progress
 from dreambooth_tools.utils import manifest
@@ -227,7 +228,8 @@ LINEAR = " --adam_epsilon 1e-2 --learning_rate 1e-2 "
 
 def snapshot(folder):
     """Each file below a folder, with what would show that it was moved, replaced or changed."""
-    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != manifest.NAME)
+    own = (manifest.NAME, STATUS_FILE)
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name not in own)
     return {path.relative_to(folder).as_posix(): (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
 
 

@@ -12,8 +12,8 @@ import dreambooth_tools
 
 PACKAGE = ROOT / "dreambooth_tools"
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
-BOTTOM_UP = ["utils", "memory", "data", "models", "cache", "adapters", "sampling", "training", "reports", "convert"]
-BOTTOM_UP += ["cli", "caption", "check", "lora", "publish", "generate", "compare", "evaluate"]
+BOTTOM_UP = ["status", "utils", "memory", "data", "models", "cache", "adapters", "sampling", "training", "reports"]
+BOTTOM_UP += ["convert", "cli", "caption", "check", "lora", "publish", "generate", "compare", "evaluate", "ui"]
 
 
 def imports_of(path):

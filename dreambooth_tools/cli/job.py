@@ -3,7 +3,8 @@
 import copy
 import os
 import secrets
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
@@ -45,6 +46,7 @@ from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.loading import check_loading
 from dreambooth_tools.models.machine import check_machine
 from dreambooth_tools.models.source import USUAL_STEPS, ModelOptions, ModelSource
+from dreambooth_tools.reports.live import live_status
 from dreambooth_tools.sampling.samples import SamplingOptions
 from dreambooth_tools.sampling.scores import ScoreOptions
 from dreambooth_tools.training.checkpoints import (
@@ -107,6 +109,14 @@ class Job:
     @property
     def photos(self) -> list[Photo]:
         return self.data.photos
+
+    @contextmanager
+    def occupying_folder(self) -> Iterator[None]:
+        """Keep other runs out of the output folder, and keep this run's status in it."""
+        is_main_process = self.accelerator.is_main_process
+        status = live_status(self.output.path, self.progress, self.validation) if is_main_process else nullcontext()
+        with self.output.locked(is_main_process), status:
+            yield
 
     def tracking(self) -> AbstractContextManager[None]:
         return tracking(self.accelerator, self.output, hyperparameters(self.args), self.findings)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from typing import Any
 
 from dreambooth_tools.models.families import BUILT_IN_FAMILIES
@@ -13,6 +14,7 @@ from dreambooth_tools.reports.card import Result, model_card, programs_for_kohya
 from dreambooth_tools.reports.figures import draw_progress
 from dreambooth_tools.reports.sharing import push_to_hub
 from dreambooth_tools.reports.snippet import usage_snippet
+from dreambooth_tools.status import Status
 from dreambooth_tools.training.checkpoints import update_states
 from dreambooth_tools.training.exports import export_best, export_lora, export_named_copy, keep_step, write_best
 from dreambooth_tools.training.folder import RunFolder
@@ -154,6 +156,8 @@ def finish_stopped_run(output: RunFolder) -> None:
         for name, path in files.items():
             output.write(name, path.read_bytes())
         output.write(output.model_card_path.name, model_card(result, has_named_copy=output.name_of_copy in files))
+        status = Status.read(output.path) or Status()
+        replace(status, state="finished", step=result.progress.step, phase="", error="").write(output.path)
     which = "its best" if result.progress.best else "its latest"
     say(f"Finished {output.path}, which had {result.progress.step} steps. The result is step {result.step}, {which}.")
     if output.name_of_copy in files:

@@ -18,6 +18,7 @@ import safetensors.torch
 from dreambooth_tools.adapters.export import ExportOptions
 from dreambooth_tools.data.listing import images_in
 from dreambooth_tools.sampling.samples import SamplingOptions
+from dreambooth_tools.status import LOCK_FILE
 from dreambooth_tools.training.state import Checkpoint, Progress
 from dreambooth_tools.utils import manifest
 from dreambooth_tools.utils.basics import KIB, MIB
@@ -37,7 +38,6 @@ from dreambooth_tools.utils.manifest import CONFIG_NAMES, read_run_config
 from dreambooth_tools.utils.parser import MAX_CONFIG_BYTES
 
 LAST_STEP = "last-step"  # with a number, the folder of the state at a run's end. The rotation leaves it alone
-LOCK_FILE = ".train_dreambooth_lora.lock"
 
 ELSEWHERE = "Move it, or choose another --output_dir."
 MAX_STATE_BYTES = 512 * MIB  # state.json grows by some 30 bytes a step
@@ -153,8 +153,8 @@ class RunFolder:
             if is_main_process:
                 with as_user_error(f"Cannot write in --output_dir {folder}", "Choose a folder that you may write in."):
                     folder.mkdir(parents=True, exist_ok=True)
-                try:
-                    stack.enter_context(filelock.FileLock(folder / LOCK_FILE, timeout=0))
+                try:  # a reader of the status may hold the lock for a moment
+                    stack.enter_context(filelock.FileLock(folder / LOCK_FILE, timeout=0.5))
                 except filelock.Timeout:
                     raise UserError(f"Another run is using --output_dir {folder}. Wait, or choose another.") from None
                 except (OSError, NotImplementedError) as error:  # some network file systems have no locks

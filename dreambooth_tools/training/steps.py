@@ -26,6 +26,7 @@ from dreambooth_tools.utils.console import format_first_few, say
 from dreambooth_tools.utils.devices import release_memory
 from dreambooth_tools.utils.errors import UserError, best_effort
 from dreambooth_tools.utils.files import remove_unpacked
+from dreambooth_tools.utils.process import before_sudden_exit
 
 
 class SaveOnSignal:
@@ -121,6 +122,8 @@ class SaveOnSignal:
             try:
                 self.save()
                 close_trackers(self.run.accelerator, exit_code)
+                for last_words in before_sudden_exit:
+                    last_words()
                 if self.run.accelerator.is_main_process:
                     self.run.output.remove_lock()
             finally:

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 bar_streams = ["stderr"]  # the last one counts. The side commands keep stdout for their results
+bars: list[weakref.ref[tqdm]] = []  # in the order of their opening
 temporary_folders: list[str] = []  # of unpacked ZIPs, which the user knows nothing of
 
 
@@ -45,7 +47,15 @@ def progress_bar(label: str, items: Iterable[Any] | None = None, **options: Any)
     """A bar that only the main process shows."""
     stream = getattr(sys, bar_streams[-1])
     width = {"dynamic_ncols": True} if stream.isatty() else {"ncols": 100}
-    return tqdm(items, desc=label, file=stream, disable=not is_first_process(), **width | options)
+    bar = tqdm(items, desc=label, file=stream, disable=not is_first_process(), **width | options)
+    bars.append(weakref.ref(bar, bars.remove))
+    return bar
+
+
+def open_bars() -> list[tqdm]:
+    """What the process is at, the innermost work last. tqdm disables a bar when it closes it."""
+    alive = [reference() for reference in bars.copy()]
+    return [bar for bar in alive if bar is not None and not bar.disable]
 
 
 def format_first_few(items: Sequence[object]) -> str:

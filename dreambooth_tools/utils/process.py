@@ -49,6 +49,7 @@ IGNORED_WARNINGS = (
 )
 ONLY_WHILE_SLOW = {"leave": False, "delay": 2}  # for a progress bar
 at_end_of_run = ExitStack()  # undoes what a run has set for the whole process
+before_sudden_exit: list[Callable[[], None]] = []  # called when a signal has been dealt with, and no block will unwind
 
 
 def once_a_run(function: Callable[P, T]) -> Callable[P, T]:
@@ -131,6 +132,22 @@ def drop_tracebacks(error: BaseException) -> None:
         cause.__traceback__ = None
 
 
+def line_for(error: Exception, device_remedy: str, main_memory_remedy: str) -> str | None:
+    """What to tell the user after a mistake, or when memory has run out. None for a fault in code."""
+    if has_no_engine(error):
+        causes = "The GPU is full, or this build of torch has no such kernel for it"
+        return f"{error}. {causes}. Close other programs that use the GPU, or install another torch."
+    if is_out_of_device_memory(error):
+        return f"out of memory. {getattr(error, 'remedy', device_remedy)}"
+    if isinstance(error, SeveralErrors):
+        return str(error)
+    if is_out_of_memory(error):
+        return f"out of main memory. {main_memory_remedy}"
+    if isinstance(error, UserError | OSError):
+        return " ".join(str(error).splitlines())
+    return None
+
+
 @contextmanager
 def errors_in_one_line(device_remedy: str, main_memory_remedy: str) -> Iterator[None]:
     """End a command with one line and no traceback, after a user's mistake or when memory has run out."""
@@ -139,18 +156,8 @@ def errors_in_one_line(device_remedy: str, main_memory_remedy: str) -> Iterator[
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        if has_no_engine(error):
-            causes = "The GPU is full, or this build of torch has no such kernel for it"
-            line = f"{error}. {causes}. Close other programs that use the GPU, or install another torch."
-        elif is_out_of_device_memory(error):
-            line = f"out of memory. {getattr(error, 'remedy', device_remedy)}"
-        elif isinstance(error, SeveralErrors):
-            line = str(error)
-        elif is_out_of_memory(error):
-            line = f"out of main memory. {main_memory_remedy}"
-        elif isinstance(error, UserError | OSError):
-            line = " ".join(str(error).splitlines())
-        else:
+        line = line_for(error, device_remedy, main_memory_remedy)
+        if line is None:
             raise
         if shows_tracebacks():
             traceback.print_exc()

@@ -1,5 +1,6 @@
 """dreambooth-check, and the preset's line about the same things."""
 
+import json
 import re
 import shlex
 import shutil
@@ -132,3 +133,12 @@ def test_a_mistake_gets_one_line_and_changes_nothing(flags, message, photos, che
     with pytest.raises(trainer.UserError, match=message):
         checked(photos, UNCOMPARED + flags)
     assert snapshot(tmp_path) == before
+
+
+def test_the_findings_can_be_had_as_json_and_replace_no_file(checked, photos, tmp_path):
+    Image.open(PORTRAIT).crop((0, 0, 512, 100)).save(photos / "strip.png")
+    flags = UNCOMPARED + "--resolution 32 --findings found.json"
+    checked(photos, flags)
+    assert json.loads((tmp_path / "found.json").read_text()) == {str(photos / "strip.png"): ["loses 80% to the crop"]}
+    with pytest.raises(trainer.UserError, match="--findings found.json exists"):
+        checked(photos, flags)

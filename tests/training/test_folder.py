@@ -26,6 +26,7 @@ from runs import (
 from safetensors.torch import save_file
 
 from dreambooth_tools.reports.figures import draw_progress
+from dreambooth_tools.status import STATUS_FILE
 from dreambooth_tools.utils import manifest
 from dreambooth_tools.utils.manifest import CARD_MARK
 
@@ -190,7 +191,7 @@ def test_the_lock_holds_during_a_run_and_leaves_no_file(tmp_path, baseline, monk
     monkeypatch.setattr(trainer, "before_training", lambda run: [second_run(run) for _ in range(2)])
     train(tmp_path)
     assert_same(tmp_path, expected)
-    assert [path.name for path in tmp_path.glob(".*")] == [manifest.NAME]
+    assert {path.name for path in tmp_path.glob(".*")} == {manifest.NAME, STATUS_FILE}
 
 
 def test_a_file_system_without_locks_gets_a_warning(tmp_path, baseline, monkeypatch, capsys):
@@ -199,4 +200,4 @@ def test_a_file_system_without_locks_gets_a_warning(tmp_path, baseline, monkeypa
     train(tmp_path)
     assert "No locks available). Start no second run in it." in capsys.readouterr().out
     assert_same(tmp_path, expected)
-    assert [path.name for path in tmp_path.glob(".*")] == [manifest.NAME]
+    assert {path.name for path in tmp_path.glob(".*")} == {manifest.NAME, STATUS_FILE}
