@@ -67,7 +67,7 @@ def test_a_copy_of_the_script_under_the_launcher(tmp_path):
     assert "Steps:" not in result.stderr  # the launcher would deliver that out of order
     assert re.search(r"CPU memory .* before training, .* consumed at the end, .* peak over the start", result.stdout)
     names = {LORA, KOHYA, "lora_config.json", "config.yaml", "metrics.jsonl", "progress.png", "README.md"}
-    names.add(".manifest.jsonl")
+    names |= {".manifest.jsonl", ".status.json"}
     assert set(os.listdir(tmp_path / "out")) == names | {"samples", "checkpoint-12", "last-step-12", "logs"}
     events = EventAccumulator(str(tmp_path / "out" / "logs" / "dreambooth-lora")).Reload()
     assert [event.step for event in events.Scalars("loss")] == [10, 12]

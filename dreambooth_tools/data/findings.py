@@ -78,7 +78,7 @@ def compare_photos(photos: Sequence[Photo], vectors: Tensor, share_a_subject: bo
         belongs = largest_group(cosines, counts=torch.tensor([index not in copies for index in range(len(own))]))
         for index, photo in enumerate(own):
             if share_a_subject and not belongs[index]:
-                findings.append(Finding(photo, "stray", "shows something else than the other photos"))
+                findings.append(Finding(photo, "stray", "shows something other than the rest of the photos"))
             if index in copies:
                 findings.append(Finding(photo, "copy", f"is nearly the same as {as_shown(own[copies[index]].name)}"))
     return findings

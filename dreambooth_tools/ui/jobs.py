@@ -23,7 +23,7 @@ from dreambooth_tools.status import LOCK_FILE, is_held
 
 State = Literal["waiting", "running", "ended"]
 STATES: tuple[State, ...] = ("waiting", "running", "ended")
-LOG_TAIL = 20_000  # bytes
+LOG_PART = 20_000  # bytes
 WITHOUT_A_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)  # on Windows, or closing that would end the worker
 
 
@@ -48,6 +48,10 @@ def error_in(lines: list[str]) -> str:
     """The message that a command has ended with. After a fault in code, that is the traceback's last line."""
     starts = [index for index, line in enumerate(lines) if line.startswith("Error: ")]
     return "\n".join(lines[starts[-1] :] if starts else lines[-1:]).removeprefix("Error: ")
+
+
+def warnings_in(lines: list[str]) -> list[str]:
+    return [line.removeprefix("Warning: ") for line in lines if line.startswith(("Warning: ", "A run would stop"))]
 
 
 def progress_in(lines: list[str]) -> str:
@@ -116,10 +120,11 @@ class Queue:
         return sorted(filter(None, found), key=lambda job: job.queued_at)
 
     def log(self, job: Job) -> list[str]:
-        """The end of what a job has printed."""
+        """The start and the end of what a job has printed. Between them is mostly its progress bar."""
         with suppress(FileNotFoundError), (self.folder / f"{job.key}.log").open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_TAIL))
-            return as_lines(file.read())
+            start = file.read(LOG_PART)
+            file.seek(max(len(start), file.seek(0, os.SEEK_END) - LOG_PART))
+            return as_lines(start + file.read())
         return []
 
     def add(self, job: Job) -> None:
@@ -188,6 +193,8 @@ class Queue:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & ignores it, and the jobs would inherit that
     queue = Queue(*map(Path, sys.argv[1:]))
+    if not queue.root and hasattr(os, "nice"):  # its jobs must not hold up the page or a run
+        os.nice(10)
     with suppress(filelock.Timeout):  # another worker is at it
         while queue.jobs("waiting") or queue.jobs("running"):  # one may come just as the lock is given up
             queue.work()

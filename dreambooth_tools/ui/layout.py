@@ -43,7 +43,7 @@ class Layout:
     def __init__(self, bases: Iterable[Base], root: Path) -> None:
         gr.HTML("<h1>DreamBooth LoRA trainer</h1>", apply_default_css=False)
         self.activity = part()
-        with gr.Tabs() as self.tabs:
+        with gr.Tabs(overflow_behavior="wrap") as self.tabs:
             with gr.Tab("Photos", id="photos"):
                 self.lay_out_photos()
             with gr.Tab("Settings", id="settings") as self.settings_tab:
@@ -64,8 +64,8 @@ class Layout:
         limits = f"Three to ten photos are enough. The limits are {MOST_PHOTOS:,} photos, and 2 GB for a file."
         hint(limits)
         self.upload = gr.File(label="Photos or a ZIP, with any captions", file_count="multiple", height=170)
-        with gr.Accordion("Or name a folder on the machine that trains", open=False):
-            self.folder = gr.Textbox(label="The folder's path", max_lines=1)
+        with gr.Accordion("Or name a folder", open=False):
+            self.folder = gr.Textbox(label="The folder's path", info="On the machine that trains.", max_lines=1)
             self.add_folder = gr.Button("Add that folder", size="md")
         self.offers = part()
         self.photos_said = part()

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -49,10 +49,13 @@ class Page:
         self.on(self.blocks.load, self.open_page, ui.photos_said)
         self.show_after(gr.Timer(SECONDS_BETWEEN_LOOKS).tick)
         self.show_after(ui.step.input)
-        self.on([each.click for each in (ui.activity, ui.offers, ui.cards, ui.runs)], self.act, ui.photos_said, *form)
+        clicks = [each.click for each in (ui.activity, ui.offers, ui.cards, ui.runs)]
+        self.on(clicks, self.act, ui.photos_said, *form, mode="multiple")
 
-        self.on(ui.upload.upload, self.add_files, ui.photos_said, ui.upload, *form)
-        self.on([ui.folder.submit, ui.add_folder.click], self.add_folder, ui.photos_said, ui.folder, *form)
+        reading = "Reading the photos..."
+        self.on(ui.upload.upload, self.add_files, ui.photos_said, ui.upload, *form, busy=reading)
+        naming = [ui.folder.submit, ui.add_folder.click]
+        self.on(naming, self.add_folder, ui.photos_said, ui.folder, *form, busy=reading)
         self.on(ui.kind.input, self.check_photos, ui.photos_said, *form)
         self.on(ui.write_captions.click, self.write_captions, ui.photos_said, ui.caption_model, *form)
         self.on(ui.clear.click, lambda _: {ui.clearing: {"visible": True}}, ui.photos_said)
@@ -60,11 +63,11 @@ class Page:
         self.on(ui.really_clear.click, self.clear_photos, ui.photos_said)
         self.on(ui.to_settings.click, self.to_settings, ui.photos_said, *form)
 
-        typed = [ui.kind.input, ui.base.input, *(each.input for each in (ui.trigger, ui.noun, ui.own_base, ui.name))]
-        self.on([*typed, ui.flags.input, ui.settings_tab.select], self.check, ui.mistakes["flags"], *form, last=True)
+        changes = [ui.settings_tab.select, *(each.change for each in form)]
+        self.on(changes, self.check, ui.mistakes["flags"], *form, mode="always_last")
         self.on(ui.load_config.upload, self.load_config, ui.mistakes["config"], ui.load_config, *form)
         self.on(ui.drop_config.click, self.drop_config, ui.mistakes["config"], *form)
-        self.on(ui.start.click, self.start, ui.mistakes["name"], *form)
+        self.on(ui.start.click, self.start, ui.mistakes["name"], *form, busy="Looking up the base model...")
 
         self.on(ui.stop.click, lambda inputs: self.workspace.stop(self.run(inputs)), ui.run_said)
         self.on(ui.go_on.click, lambda inputs: self.workspace.go_on(self.run(inputs)), ui.run_said)
@@ -75,21 +78,23 @@ class Page:
 
         self.on([ui.prompt.submit, ui.draw.click], self.generate, ui.result_said, ui.step, ui.prompt, ui.strength)
         self.on(ui.compare.click, self.compare, ui.result_said, ui.rivals)
-        self.on(ui.publish.click, self.publish, ui.published, ui.step, ui.repository, ui.is_public, ui.token)
+        hub = [ui.step, ui.repository, ui.is_public, ui.token]
+        self.on(ui.publish.click, self.publish, ui.published, *hub, busy="Uploading...")
 
-    def on(self, events: Any, action: Action, place: Any, *inputs: Any, last: bool = False) -> None:
-        """Have events run an action, and then refresh. A mistake that it raises is shown in `place`."""
+    def on(self, events: Any, action: Action, place: Any, *inputs: Any, mode: str = "once", busy: str = "") -> None:
+        """Have events run an action, and then refresh. `place` shows `busy` meanwhile, and then any mistake."""
 
-        def handle(values: Inputs, event: gr.EventData) -> dict[Any, Any]:
+        def handle(values: Inputs, event: gr.EventData) -> Iterator[dict[Any, Any]]:
+            if busy:
+                yield as_updates({place: said(busy)})
             try:
                 screen = {place: said()} | (action(values | {"event": event}) or {})
             except UserError as error:
                 screen = {place: said(TOKEN.sub("...", str(error)), is_mistake=True)}
-            return as_updates(screen) | {self.ui.shown: values[self.ui.shown]}
+            yield as_updates(screen)
 
-        own = {self.ui.chosen, self.ui.shown, *inputs}
-        mode = "always_last" if last else "multiple" if action == self.act else "once"
-        self.show_after(gr.on(events, handle, own, self.outputs, trigger_mode=mode, **QUIETLY).then)
+        handled = gr.on(events, handle, {self.ui.chosen, *inputs}, self.outputs, trigger_mode=mode, **QUIETLY)
+        self.show_after(handled.then)
 
     def show_after(self, event: Any) -> None:
         inputs = {self.ui.chosen, self.ui.page, self.ui.step, self.ui.shown}
@@ -128,8 +133,9 @@ class Page:
     def open_run(self, run: RunView) -> Screen:
         ui = self.ui
         screen: Screen = {ui.chosen: {"value": run.name}, ui.step: {"value": BEST}, ui.run_tab: {"visible": True}}
-        screen |= {each: said() for each in (ui.run_said, ui.result_said, ui.published)}
-        return screen | {ui.rivals: {"value": []}, ui.repository: {"value": ""}} | self.go_to("run")
+        screen |= {each: {"value": ""} for each in (ui.run_said, ui.result_said, ui.published, ui.repository)}
+        screen[ui.rivals] = {"value": []}
+        return screen | self.go_to("run")
 
     def form_screen(self, settings: Settings, mistakes: Mistakes, with_values: bool = False) -> Screen:
         ui = self.ui
@@ -221,8 +227,14 @@ class Page:
         return {self.ui.clearing: {"visible": False}}
 
     def check(self, inputs: Inputs) -> Screen:
+        """For as long as the form is as it was for a run that has failed, that failure is among its mistakes."""
+        settings = self.settings(inputs)
+        run = self.workspace.runs().get(inputs[self.ui.chosen])
         with self.lock:
-            return self.form_screen(self.settings(inputs), self.workspace.mistakes(self.settings(inputs)))
+            mistakes = self.workspace.mistakes(settings)
+        if run and run.error and run.job and run.job.settings == asdict(replace(settings, name=run.name)):
+            mistakes.setdefault(settings.field_of(run.error), run.error)
+        return self.form_screen(settings, mistakes)
 
     def load_config(self, inputs: Inputs) -> Screen:
         """The fields that would override the config are emptied. One that the person fills in again does so."""
@@ -242,12 +254,11 @@ class Page:
             return self.fill_in(replace(settings, name="")) | self.open_run(self.workspace.run(name))
 
     def change_settings(self, inputs: Inputs) -> Screen:
-        """Back to the form as it was for a run that has failed, with the failure beside its field."""
+        """Back to the form as it was for a run that has failed. One that had begun keeps its name for itself."""
         run = self.run(inputs)
         stored: Any = run.job.settings if run.job else {}
         settings = Settings(**stored | ({"name": ""} if run.config_file else {}))
-        mistake = {self.ui.mistakes[settings.field_of(run.error)]: said(run.error, is_mistake=True)}
-        return self.fill_in(settings) | mistake | {self.ui.more: {"open": True}} | self.go_to("settings")
+        return self.fill_in(settings) | self.go_to("settings")
 
     def train_longer(self, inputs: Inputs) -> None:
         self.workspace.go_on(self.run(inputs), int(inputs[self.ui.last_step] or 0))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dreambooth_tools.status import STOP_FILE
-from dreambooth_tools.ui.jobs import Queue, error_in, progress_in
+from dreambooth_tools.ui.jobs import Queue, error_in, progress_in, warnings_in
 from dreambooth_tools.ui.layout import BEST, Layout
 from dreambooth_tools.ui.runs import RunView
 from dreambooth_tools.ui.shown import CURVES, Shelf, curve, html
@@ -30,8 +30,8 @@ def said(text: str = "", is_mistake: bool = False) -> dict[str, Any]:
 
 def job_line(queue: Queue, kind: str, target: Path) -> dict[str, Any]:
     job = queue.find(kind, target)
-    lines = queue.log(job) if job else []
-    return filled(html("job_line", job, progress_in(lines), error_in(lines)))
+    lines = queue.log(job) if job and job.state != "waiting" else []
+    return filled(html("job_line", job, progress_in(lines), error_in(lines), warnings_in(lines)))
 
 
 class Screens:
@@ -79,7 +79,7 @@ class Screens:
         metrics = run.metrics()
         tables = {title: curve(metrics, names) for title, names in CURVES.items()}
         return {
-            ui.status: filled(html("status", run, is_stopping)),
+            ui.status: filled(html("status", run, is_stopping, warnings_in(run.log))),
             ui.to_result: {"visible": state == "finished" and bool(run.kept_steps)},
             ui.change: {"visible": may_change},
             ui.go_on: {"visible": has_halted, "variant": "secondary" if may_change else "primary"}

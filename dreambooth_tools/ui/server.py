@@ -102,10 +102,10 @@ def read_offer(file: str | None) -> tuple[list[Base], list[dict[str, str]]]:
     folder = Path(file).resolve().parent
     with as_user_error(f"Cannot read --offer {file}", "Write it like data/offer.yaml."):
         offer = yaml.safe_load(read_text(Path(file), MIB))
-        bases = [
-            Base(**each | {"model": str(folder / each["model"]), "flags": shlex.split(each.get("flags", ""))})
-            for each in offer.get("bases", [])
-        ]
+        bases = []
+        for each in offer.get("bases", []):
+            flags = [word.replace("{folder}", str(folder)) for word in shlex.split(each.get("flags", ""))]
+            bases.append(Base(**each | {"model": str(folder / each["model"]), "flags": flags}))
         return bases, [each | {"folder": str(folder / each["folder"])} for each in offer.get("photos", [])]
 
 

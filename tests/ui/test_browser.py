@@ -163,7 +163,7 @@ def test_from_a_zip_to_a_lora_that_the_stock_pipeline_loads(site, open_tab, tmp_
     page.get_by_label("Class").fill("ball")
     fill_in(page, "my ball", "--ranks 3")
     expect(page.get_by_text("Did you mean --rank?")).to_be_visible()
-    fill_in(page, "my ball", QUICK + "--max_train_steps 20")
+    fill_in(page, "my ball", QUICK + "--max_train_steps 20 --subject_score_model facebook/dinov2-small")
     expect(page.locator("#command textarea")).to_have_value(re.compile("'a photo of sks ball'.*steps 20", re.S))
     press(page, "Start training")
     has_state(page, "finished")
@@ -190,9 +190,9 @@ def test_from_a_zip_to_a_lora_that_the_stock_pipeline_loads(site, open_tab, tmp_
     page.get_by_label("Step", exact=True).click()
     page.get_by_role("option", name="Step 3", exact=True).click()
     expect(page.get_by_role("link", name="Download my ball-000003.safetensors")).to_be_visible()
-    page.get_by_label("Try a prompt").fill(f"--help [trigger] {MARKUP}")
+    page.get_by_label("Try a prompt").fill(f"-h [trigger] {MARKUP}")
     press(page, "Draw two pictures")
-    expect(page.locator(".generated li span")).to_have_text([f"--help sks ball {MARKUP}"] * 2)
+    expect(page.locator(".generated li span")).to_have_text([f"-h sks ball {MARKUP}"] * 2)
     assert page.title() == other.title() == "DreamBooth LoRA trainer"
 
     train(site.folder / "typed" / "by hand", "--validation_prompt sks --validation_inference_steps 1")
