@@ -443,7 +443,7 @@ def build_parser() -> Parser:
     )
 
     add = parser.section("What trains")
-    add("--rank", up_to(4096), 4, "The LoRA's rank (32 for Krea 2).", idle=flags.NO_RANK, resume="refuse")
+    add("--rank", up_to(4096), 4, "The LoRA's rank, if the family has none.", idle=flags.NO_RANK, resume="refuse")
     add("--lora_dropout", FRACTION, 0.0, "Dropout on the LoRA's input.", idle=flags.NO_LORA)
     add("--train_text_encoder", bool, False, "Train the CLIP text encoders too.", resume="refuse")
 
@@ -955,7 +955,7 @@ Objective = DDPM | FlowMatching
 
 def find_targets(denoiser: nn.Module, args: Args, family: type[Family]) -> list[str]:
     """The full names of the denoiser's layers that get a LoRA. A name of the user's must match something."""
-    names = adapters.adaptable_layers(denoiser)
+    names = [name for name in adapters.adaptable_layers(denoiser) if not family.is_idle(name, args)]
     endings = utils.split_commas(args.lora_layers)
     adapters.check_layer_endings(names, endings)
     targets = sorted(
@@ -1007,10 +1007,10 @@ def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, 
     lora, extra = model.adapter.split(weights, args.adapter == "lokr")  # `extra` is what a hook has added
 
     files = {
-        names.lora: serialize(model.adapter.scaled(lora), header | adapters.diffusers_header(model), args),
+        names.lora: serialize(adapters.main_tensors(lora, model), header | adapters.diffusers_header(model), args),
         names.config: json.dumps(model.lora_configs(), indent=2).encode(),
     }
-    if args.output_kohya_format:
+    if adapters.has_kohya_file(model):
         tensors = adapters.kohya_tensors(lora, model)
         files[names.kohya] = serialize(tensors, header | adapters.kohya_header(model, options), args)
     if extra:
@@ -1021,7 +1021,7 @@ def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, 
 def loading_the_result(run: Run, location: str) -> list[str]:
     """Python that adds what `export_files` wrote to `pipe`, for the model card and the closing lines."""
     if run.args.adapter == "lokr":
-        return adapters.loading_a_lokr(location, run.output.names.lora, is_local=location == str(run.folder))
+        return adapters.loading_a_lokr(location, run.output.names.lora, run.folder, type(run.family))
     return [f"pipe.load_lora_weights({location!r}, weight_name={run.output.names.lora!r})"]
 
 

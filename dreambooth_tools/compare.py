@@ -14,8 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from dreambooth_tools.cli.finished import (
     OVERRIDABLE_FLAGS,
     SamplingJob,
@@ -140,7 +138,7 @@ def draw_run(
     scorer = load_scorer(job, samples)
     for line in scorer.summary if scorer else []:
         say(f"Scores of {run.path}: {line}.")
-    latest = safetensors.torch.load_file(saved[max(saved)])
+    latest = job.read_lora(saved[max(saved)], "the run's")
     model, sampler = job.load(latest, samples)
     say_notes()
     scales = {step: strengths if step else [0.0] for step in steps}
@@ -148,7 +146,7 @@ def draw_run(
     with progress_bar("Cells", total=len(samples) * sum(len(row) for row in scales.values())) as bar:
         for step in steps:
             if step:
-                lora = safetensors.torch.load_file(saved[step])
+                lora = job.read_lora(saved[step], "the run's")
                 if lora.keys() != latest.keys():
                     raise UserError(f"{saved[step]} has other layers than {saved[max(saved)]}. Remove one of the two.")
                 model.load_lora(lora)

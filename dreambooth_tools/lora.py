@@ -19,6 +19,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub
+
 from dreambooth_tools.adapters.adapter import AdapterOptions
 from dreambooth_tools.adapters.baking import Baker
 from dreambooth_tools.adapters.changes import Change, shares_kept
@@ -27,7 +29,9 @@ from dreambooth_tools.adapters.files import LAYOUTS, LoraFile, in_layout
 from dreambooth_tools.adapters.layouts import parts_by_layer
 from dreambooth_tools.adapters.reading import EXTRA_PARAMETERS, leave_out_weights, merge_loras
 from dreambooth_tools.cli.finished import FAMILY_HELP, families_from, find_lora, read_run_options, run_around
-from dreambooth_tools.models.source import ModelOptions, ModelSource
+from dreambooth_tools.models.families.modular import Modular
+from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.models.weight_files import BASE_FLAG, check_format, open_weights, original_config_path
 from dreambooth_tools.reports.card import SETTINGS
 from dreambooth_tools.reports.reporting import finish_stopped_run
@@ -267,6 +271,9 @@ def fetch_pipeline(source: ModelSource) -> Path:
     if Path(source.name).is_dir():
         return Path(source.name)
     with source.loading():
+        if issubclass(source.family, Modular):
+            patterns = ["*model_index.json", *(f"{name}/*" for name in source.component_names)]
+            return Path(huggingface_hub.snapshot_download(source.name, allow_patterns=patterns, **source.hub_keywords))
         options = {"variant": source.options.variant or None, "use_safetensors": True, **source.hub_keywords}
         return Path(diffusers.DiffusionPipeline.download(source.name, **options))
 

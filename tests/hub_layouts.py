@@ -8,6 +8,8 @@ VAEs' widths and depths are cut.
 - Chroma: configs/chroma in vladmandic/sdnext (af05b657).
 - The schedulers of DeepFloyd IF and FLUX.2, of which no copy was found: diffusers' scripts/convert_if.py and
   scripts/convert_flux2_to_diffusers.py, which made those repositories.
+- Qwen-Image 2.1, Anima and FLUX.3, of which no copy was found either: the defaults of diffusers' classes and blocks.
+  Qwen-Image 2.1's scheduler is Qwen-Image's, which gives the shift of 2 at 1024 px that SimpleTuner reports.
 
 The editors take the values of the models that they derive from. No copy holds the files of weights, so their types and
 the spare files follow the copies' indexes and diffusers' manual where those tell, and are otherwise typical.
@@ -22,7 +24,7 @@ import tiny
 import torch
 import transformers
 from original_layouts import renamed
-from real_shapes import BETAS
+from real_shapes import BETAS, save_index, stored_components
 from safetensors.torch import load_file, save_file
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -72,6 +74,11 @@ CHECKER = {
 IF_CHECKER = CHECKER | {
     "safety_checker": ["deepfloyd_if", "IFSafetyChecker"],
     "watermarker": ["deepfloyd_if", "IFWatermarker"],
+}
+UPSAMPLER = {
+    "pretrained_model_name_or_path": "black-forest-labs/flux-3-image-klein-base",
+    "subfolder": "prompt_upsampler",
+    "type_hint": ["transformers", "Qwen3_5ForConditionalGeneration"],
 }
 FAST_T5 = ["transformers", "T5TokenizerFast"]
 
@@ -206,6 +213,32 @@ REPOSITORIES = {
         "black-forest-labs/FLUX.2-klein-base-4B", "klein", index={"tokenizer": ["transformers", "Qwen2TokenizerFast"]}
     ),
     "flux2": flux2_like("black-forest-labs/FLUX.2-dev", "flux2", spare=("flux2-dev.safetensors", "ae.safetensors")),
+    "qwen21": Repository(
+        "Qwen/Qwen-Image-2.1",
+        "qwen21",
+        QWEN_STEPS,
+        vae={"_class_name": "AutoencoderKLQwenImage21", "base_dim": 4, "decoder_base_dim": 4, "num_res_blocks": 1},
+        denoiser={"in_channels": 64, "out_channels": 64},
+        sharded=("transformer", "text_encoder"),
+    ),
+    "anima": Repository(
+        "circlestone-labs/Anima-Base-v1.0-Diffusers",
+        "anima",
+        STATIC,
+        vae=QWEN_VAE,
+        denoiser={"in_channels": 16, "out_channels": 16},
+    ),
+    "flux3": Repository(
+        "black-forest-labs/flux-3-image-klein-base",
+        "flux3",
+        {},  # its blocks make their own
+        vae=FLUX2_VAE,
+        denoiser={"in_channels": 128, "cond_in_channels": 128},
+        index={"prompt_upsampler": ["transformers", "Qwen3_5ForConditionalGeneration", UPSAMPLER]},
+        other_dtypes={"vae": FP32},
+        sharded=("transformer", "text_encoder"),
+        spare=("model.safetensors", "variants/fp8r.safetensors", "prompt_upsampler/model.safetensors"),
+    ),
     "deepfloyd": if_like("DeepFloyd/IF-I-XL-v1.0", "deepfloyd", 1.5),
     "deepfloyd2": if_like("DeepFloyd/IF-II-L-v1.0", "deepfloyd2", 1.0),
 }
@@ -256,8 +289,8 @@ def save(name, folder):
     torch.manual_seed(0)
     repository = REPOSITORIES[name]
     pipe = (tiny.PIPELINES | tiny.EDITORS)[repository.tiny]()
-    pipe.save_config(folder)
-    for title, part in pipe.components.items():
+    save_index(pipe, folder, repository.id)
+    for title, part in stored_components(pipe).items():
         if title in ("unet", "transformer"):
             shape = {key: value for key, value in part.config.items() if not key.startswith("_")}
             part = type(part)(**shape | repository.denoiser)
@@ -269,9 +302,11 @@ def save(name, folder):
             save_model(part, repository, folder / title)
         elif part is not None:
             save_tokenizer(part, folder / title) if "tokenizer" in title else part.save_pretrained(folder / title)
-    index = read_json(folder / "model_index.json") | repository.index
-    write_json(folder / "model_index.json", index | {"scheduler": ["diffusers", repository.scheduler["_class_name"]]})
-    write_json(folder / "scheduler" / "scheduler_config.json", repository.scheduler)
+    index = read_json(folder / pipe.config_name) | repository.index
+    if repository.scheduler:
+        index["scheduler"][1] = repository.scheduler["_class_name"]
+        write_json(folder / "scheduler" / "scheduler_config.json", repository.scheduler)
+    write_json(folder / pipe.config_name, index)
     if repository.vae:
         write_json(folder / "vae" / "config.json", repository.vae)
     if "_diffusers_version" in repository.index:

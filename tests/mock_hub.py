@@ -37,6 +37,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(401, {"error": "Access to this model is gated."})
         files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
         if verb == "tree":
+            files = {each: file for each, file in files.items() if each.startswith(name)}
             entries = [{"path": name, "size": file.stat().st_size, "oid": etag(file)} for name, file in files.items()]
             return self.answer(200, [entry | {"type": "file"} for entry in entries])
         if is_api:

@@ -103,14 +103,15 @@ def comfy_z_image(state):
 
 def wan_vae(vae):
     """Qwen-Image's VAE, which is Wan's."""
+    level = vae.config.num_res_blocks + 2
     places = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
     rules = [
         (r"\.(norm1|conv1|norm2|conv2)\.", lambda m: f".residual.{places[m[1]]}."),
         (r"mid_block.resnets.(\d)", lambda m: f"middle.{2 * int(m[1])}"),
         ("mid_block.attentions.0", "middle.1"),
         ("down_blocks", "downsamples"),
-        (r"up_blocks.(\d).resnets.(\d)", lambda m: f"upsamples.{4 * int(m[1]) + int(m[2])}"),
-        (r"up_blocks.(\d).upsamplers.0", lambda m: f"upsamples.{4 * int(m[1]) + 3}"),
+        (r"up_blocks.(\d).resnets.(\d)", lambda m: f"upsamples.{level * int(m[1]) + int(m[2])}"),
+        (r"up_blocks.(\d).upsamplers.0", lambda m: f"upsamples.{level * int(m[1]) + level - 1}"),
         ("conv_shortcut", "shortcut"),
         ("norm_out", "head.0"),
         ("conv_out", "head.2"),
@@ -148,3 +149,117 @@ def in_one_file(name, path):
         tensors = comfy_z_image(real_shapes.random_pipeline(name, "meta", torch.bfloat16).transformer.state_dict())
     real_shapes.save_hole({key: value.bfloat16() for key, value in tensors.items()}, path)
     return path
+
+
+def wan22_vae(vae):
+    """Qwen-Image 2.1's, whose levels hold their blocks. Its convolutions are stored with an axis of time."""
+    count = vae.config.num_res_blocks
+    places = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
+    rules = [
+        (r"\.(norm1|conv1|norm2|conv2)\.", lambda m: f".residual.{places[m[1]]}."),
+        (r"mid_block.resnets.(\d)", lambda m: f"middle.{2 * int(m[1])}"),
+        ("mid_block.attentions.0", "middle.1"),
+        (r"(up|down)_blocks.(\d).resnets", r"\1samples.\2.\1samples"),
+        (r"down_blocks.(\d).downsampler", rf"downsamples.\1.downsamples.{count}"),
+        (r"up_blocks.(\d).upsampler", rf"upsamples.\1.upsamples.{count + 1}"),
+        ("conv_shortcut", "shortcut"),
+        ("norm_out", "head.0"),
+        ("conv_out", "head.2"),
+        ("conv_in|^quant_conv", "conv1"),
+        ("post_quant_conv", "conv2"),
+    ]
+    state = renamed(vae.state_dict(), "", rules)
+    return {
+        key: value.unsqueeze(2) if value.ndim == 4 and "residual" in key else value for key, value in state.items()
+    }
+
+
+def flux2_vae(vae):
+    """As its makers publish it."""
+    state = {key.removeprefix("first_stage_model."): value for key, value in original_vae(vae).items()}
+    return renamed(state, "", [("^quant_conv", "encoder.quant_conv"), ("^post_quant", "decoder.post_quant")])
+
+
+def comfy_qwen21(pipe):
+    state = pipe.transformer.state_dict()
+    for key in [key for key in state if "gate_layer" in key]:
+        state[key.replace("gate_layer", "gate_up")] = torch.cat(
+            [state.pop(key), state.pop(key.replace("gate_layer", "proj"))]
+        )
+    return state
+
+
+def original_anima(pipe):
+    """With its conditioner inside."""
+    rules = [
+        ("transformer_blocks", "blocks"),
+        (r"norm(\d).linear_", lambda m: f"adaln_modulation_{['self_attn', 'cross_attn', 'mlp'][int(m[1]) - 1]}."),
+        ("attn1", "self_attn"),
+        ("attn2", "cross_attn"),
+        ("to_out.0", "output_proj"),
+        ("to_([qkv])", r"\1_proj"),
+        ("norm_([qk])", r"\1_norm"),
+        ("ff.net.0.proj", "mlp.layer1"),
+        ("ff.net.2", "mlp.layer2"),
+        ("time_embed.t_embedder", "t_embedder.1"),
+        ("time_embed.norm", "t_embedding_norm"),
+        ("patch_embed.proj", "x_embedder.proj.1"),
+        ("norm_out.linear_", "final_layer.adaln_modulation."),
+        ("^proj_out", "final_layer.linear"),
+    ]
+    conditioner = renamed(pipe.text_conditioner.state_dict(), "net.llm_adapter.", [])
+    return renamed(pipe.transformer.state_dict(), "net.", rules) | conditioner
+
+
+def original_flux3(pipe):
+    state = pipe.transformer.state_dict()
+    state["norm_out.linear.weight"] = torch.cat(state["norm_out.linear.weight"].chunk(2)[::-1])
+    rules = [
+        ("^mode_blocks", "content_mode_blocks"),
+        ("single_transformer_blocks", "single_blocks"),
+        ("attn.to_out.0", "attn_out"),
+        ("attn.to_([qkv])", r"\1_proj"),
+        ("attn.norm_q.weight", "norm.query_norm.scale"),
+        ("attn.norm_k.weight", "norm.key_norm.scale"),
+        ("ff.linear_", "mlp_"),
+        ("x_embedders", "emb_in"),
+        ("context_embedder", "txt_in"),
+        ("timestep_embedder.linear_1", "time_in.in_layer"),
+        ("timestep_embedder.linear_2", "time_in.out_layer"),
+        ("norm_out.linear", "final_layer.image.adaLN_modulation.1"),
+        (r"\.linear\.", ".lin."),
+        ("proj_out", "final_layer.image.linear"),
+    ]
+    return renamed(state, "", rules)
+
+
+def comfy_encoder(encoder):
+    """A language model with its layers under `model.`, its eyes beside them, and no head."""
+    rules = [(r"^(model\.)?(language_model\.)?", "model."), (r"^model\.(?=visual|vision_tower|multi_modal)", "")]
+    return renamed({key: value for key, value in encoder.state_dict().items() if "lm_head" not in key}, "", rules)
+
+
+def comfy_files(name, pipe):
+    """The tensors of a family's files, by their folders in ComfyUI."""
+    denoisers = {"qwen21": comfy_qwen21, "anima": original_anima, "flux3": original_flux3}
+    denoiser = denoisers[name](pipe) if name in denoisers else pipe.transformer.state_dict()
+    vaes = {"QwenImage": wan_vae, "QwenImage21": wan22_vae, "Flux2": flux2_vae, "": original_vae}
+    vae = vaes[type(pipe.vae).__name__.removeprefix("AutoencoderKL")](pipe.vae)
+    return {
+        "diffusion_models": comfy_z_image(denoiser) if name == "z_image" else denoiser,
+        "text_encoders": comfy_encoder(pipe.text_encoder),
+        "vae": {key.removeprefix("first_stage_model."): value for key, value in vae.items()},
+    }
+
+
+def save_tensors(tensors, path, header=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({key: value.detach().contiguous().clone() for key, value in tensors.items()}, path, header)
+    return path
+
+
+def save_comfyui_folder(name, pipe, models):
+    """Returns the base's file."""
+    for folder, tensors in comfy_files(name, pipe).items():
+        save_tensors(tensors, models / folder / "mine.safetensors")
+    return models / "diffusion_models" / "mine.safetensors"

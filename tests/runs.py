@@ -10,8 +10,11 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import diffusers
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -21,7 +24,8 @@ from dreambooth_tools.cli.defaults import with_family_defaults
 from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.memory.plan import MemoryLog
 from dreambooth_tools.models.loading import load_family
-from dreambooth_tools.models.source import ModelOptions, ModelSource
+from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.status import STATUS_FILE
 from dreambooth_tools.training.schedules import Plan
 from dreambooth_tools.training.state import Progress
@@ -59,6 +63,9 @@ def words(output, flags="", *more):
     steps = [] if "--num_train_epochs" in flags else ["--max_train_steps", 2]
     base = ["--pretrained_model_name_or_path", DATA / "base", *prompt, "--output_dir", output]
     usual = shlex.split("--resolution 32 --train_batch_size 2 --seed 0 --report_to none")
+    if re.search(r"models\d*/qwen21", flags):  # it takes nothing smaller, and its own adapter is on the Hub
+        flags = flags.replace("--resolution 16", "--resolution 32").replace("buckets 16,32", "buckets 32,64")
+        usual += [] if "--training_adapter" in flags else ["--training_adapter", "none"]
     return with_last_folders([*base, *photos, *steps, *usual, *shlex.split(flags), *more])
 
 
@@ -105,6 +112,33 @@ def checked_job(argv):
 def loaded_family(args, kind):
     """A base, loaded on the CPU in fp32."""
     return load_family(source_of(args, kind), args, torch.float32, MemoryLog(None, torch.device("cpu")))
+
+
+def stock(folder, **options):
+    """diffusers' own pipeline, of either kind."""
+    if Path(folder, "modular_model_index.json").exists():
+        pipe = diffusers.ModularPipeline.from_pretrained(str(folder))
+        if "prompt_upsampler" in pipe.blocks.sub_blocks:
+            (blocks := pipe.blocks).sub_blocks.pop("prompt_upsampler")
+            pipe = blocks.init_pipeline(str(folder))
+        pipe.load_components(**options)
+    else:
+        pipe = diffusers.DiffusionPipeline.from_pretrained(folder, **options)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def drawn_by(pipe, **settings):
+    """A stock pipeline's first picture, as numbers. A transparent one is laid over white."""
+    if isinstance(pipe, diffusers.ModularPipeline) and "guidance_scale" in settings:
+        pipe.update_components(guider=pipe.guider.new(guidance_scale=settings.pop("guidance_scale")))
+    return as_opaque(pipe(**settings).images[0])
+
+
+def as_opaque(image):
+    return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")), float)[
+        ..., :3
+    ]
 
 
 def batches_of(dataset, steps, position=0, process=0, processes=1):

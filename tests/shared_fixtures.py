@@ -47,7 +47,7 @@ def on_cpu(monkeypatch):
 @pytest.fixture(scope="session")
 def imported_pipelines():
     for family in runs.trainer.FAMILIES:
-        getattr(diffusers, family.pipeline)
+        getattr(diffusers, family.pipeline, None)  # the oldest diffusers lacks the newest
     import peft  # noqa: F401
 
 
@@ -82,6 +82,8 @@ def tiny_model(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
 
     def folder(name):
+        if name in ("qwen21", "flux3") and "Flux3ModularPipeline" not in dir(diffusers):
+            pytest.skip("this diffusers is too old for that family")
         if not (root / name).exists():
             tiny.save(name, root / name)
         return root / name

@@ -142,6 +142,8 @@ def each_family(edits: bool, limit: float, setting: Setting) -> Result:
     for name in tiny.EDITORS if edits else tiny.PIPELINES:
         tiny.save(name, base := Path(tempfile.mkdtemp(dir=setting.folder)))
         own = f"{flags} --pretrained_model_name_or_path {shlex.quote(str(base))}"
+        if name == "qwen21":
+            own += " --resolution 32 --training_adapter none"
         try:
             errors[name] = distance(train(own, setting), cpu_result(own, setting))
         except Exception as error:

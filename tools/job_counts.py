@@ -7,6 +7,7 @@ over its own order of steps: in full, and as it ends where the likeness follows 
 counts half. The optimizer, the clipping and the scorer are left out, and so are encoding and fitting before step 1.
 """
 
+import functools
 import json
 import math
 import sys
@@ -131,6 +132,7 @@ def count_pictures(run: trainer.Run, sample: trainer.Sample, count: int) -> Coun
     with counting() as counts, patches.repeating_first_output(denoiser):
         forward = denoiser.forward
 
+        @functools.wraps(forward)
         def counted(*args: Any, **kwargs: Any) -> Any:
             before = counts()
             output = forward(*args, **kwargs)

@@ -24,6 +24,10 @@ BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_line
 UNCHECKED = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
 CHAT = "{% for m in messages %}<u>{{ m.content }}</u>{% endfor %}{% if not enable_thinking %}<n>{% endif %}"
 PARTS_CHAT = "{% for m in messages %}<u>{{ m.content[0].text }}</u>{% endfor %}"
+QWEN3_CHAT = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content if m.content is string else m.content[0].text }}"
+    "<|im_end|>\n{% endfor %}"
+)
 QWEN_MARKS = {"vision_start_token_id": 257, "vision_end_token_id": 258, "image_token_id": 259, "video_token_id": 260}
 SDXL_UNET = {
     "sample_size": 128,
@@ -80,6 +84,42 @@ def qwen_processor(**options: Any) -> Any:
     tokenizer = qwen_tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
     parts = transformers.Qwen2VLImageProcessor(**options), tokenizer, transformers.Qwen2VLVideoProcessor()
     return transformers.Qwen2VLProcessor(*parts)
+
+
+def qwen3_processor(min_pixels: int = 256**2) -> Any:
+    """Qwen3-VL's, with the same marks. Its template takes a message as text, and as a list of parts."""
+    tokenizer = qwen_tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
+    tokenizer.model_max_length = 262144
+    sizes = {"shortest_edge": min_pixels, "longest_edge": 4096**2}
+    pictures = transformers.Qwen2VLImageProcessor(patch_size=16, size=sizes)
+    return transformers.Qwen3VLProcessor(pictures, tokenizer, transformers.Qwen3VLVideoProcessor(), QWEN3_CHAT)
+
+
+def modular(family: str, **components: Any) -> Any:
+    """A modular pipeline of these components, without any prompt upsampler."""
+    blocks = getattr(diffusers, f"{family}AutoBlocks")()
+    if "prompt_upsampler" in blocks.sub_blocks:
+        blocks.sub_blocks.pop("prompt_upsampler")
+    pipe = blocks.init_pipeline()
+    pipe.register_components(**components)
+    return pipe
+
+
+def save_index(pipe: Any, folder: Path, repository: str | None = None) -> None:
+    """A modular one says in which repository each component lies."""
+    pipe.save_config(folder)
+    if isinstance(pipe, diffusers.ModularPipeline):
+        index = json.loads((folder / pipe.config_name).read_text())
+        for name in pipe.pretrained_component_names:
+            place = {"pretrained_model_name_or_path": repository or str(folder), "subfolder": name}
+            index[name][2] |= place | {"type_hint": index[name][:2]}
+        (folder / pipe.config_name).write_text(json.dumps(index))
+
+
+def stored_components(pipe: Any) -> dict[str, Any]:
+    """Those that have a folder. A modular pipeline makes the others from its blocks' settings."""
+    names = getattr(pipe, "pretrained_component_names", pipe.components)
+    return {name: pipe.components[name] for name in names}
 
 
 def clip_l(make: Make, kind: Any = transformers.CLIPTextModel) -> Any:
@@ -191,14 +231,54 @@ def chroma(make: Make) -> Any:
     return diffusers.ChromaPipeline(scheduler, autoencoder, t5_xxl(make), t5_tokenizer(), transformer)
 
 
-def krea2(make: Make) -> Any:
+def qwen3_vl_4b() -> Any:
     language = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
     vision = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
-    text = make(transformers.Qwen3VLModel, transformers.Qwen3VLConfig(text_config=language, vision_config=vision))
+    return transformers.Qwen3VLConfig(text_config=language, vision_config=vision, tie_word_embeddings=True)
+
+
+def krea2(make: Make) -> Any:
+    text = make(transformers.Qwen3VLModel, qwen3_vl_4b())
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=6400)
     transformer = make(diffusers.Krea2Transformer2DModel)
     return diffusers.Krea2Pipeline(
         scheduler, make(diffusers.AutoencoderKLQwenImage), text, qwen_tokenizer(), transformer
+    )
+
+
+def qwen21(make: Make) -> Any:
+    language = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    config = transformers.Qwen3VLConfig(text_config=language, vision_config={"out_hidden_size": 4096}, **QWEN_MARKS)
+    text = make(transformers.Qwen3VLForConditionalGeneration, config), qwen3_processor()
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(
+        use_dynamic_shifting=True, max_image_seq_len=8192, max_shift=0.9
+    )
+    transformer = make(diffusers.QwenImage21Transformer2DModel)
+    return diffusers.QwenImage21Pipeline(scheduler, make(diffusers.AutoencoderKLQwenImage21), *text, transformer)
+
+
+def anima(make: Make) -> Any:
+    language = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
+    shape = {"num_attention_heads": 16, "rope_scale": (1.0, 4.0, 4.0), "extra_pos_embed_type": None}
+    return modular(
+        "Anima",
+        text_encoder=make(transformers.Qwen3Model, transformers.Qwen3Config(num_key_value_heads=8, **language)),
+        tokenizer=qwen_tokenizer(),
+        t5_tokenizer=t5_tokenizer(),
+        text_conditioner=make(diffusers.AnimaTextConditioner),
+        transformer=make(diffusers.CosmosTransformer3DModel, **shape),
+        vae=make(diffusers.AutoencoderKLQwenImage),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+    )
+
+
+def flux3(make: Make) -> Any:
+    return modular(
+        "Flux3",
+        text_encoder=make(transformers.Qwen3VLForConditionalGeneration, qwen3_vl_4b()),
+        tokenizer=qwen3_processor(),
+        transformer=make(diffusers.Flux3Transformer2DModel),
+        vae=make(diffusers.AutoencoderKLFlux2),
     )
 
 
@@ -216,7 +296,22 @@ def deepfloyd(make: Make) -> Any:
     return diffusers.IFPipeline(t5_tokenizer(), t5_xxl(make), unet, scheduler, watermarker=None, **UNCHECKED)
 
 
-BUILDERS = (sd15, sdxl, sd35, flux, z_image, klein, qwen_image, flux2, chroma, krea2, kontext, qwen_edit, deepfloyd)
+BUILDERS: tuple[Callable[..., Any], ...] = (
+    sd15,
+    sdxl,
+    sd35,
+    flux,
+    z_image,
+    klein,
+    qwen_image,
+    flux2,
+    chroma,
+    krea2,
+    kontext,
+    qwen_edit,
+    deepfloyd,
+)
+BUILDERS += (qwen21, anima, flux3)
 PIPELINES: dict[str, Callable[..., Any]] = {build.__name__: build for build in BUILDERS} | {"z_image_turbo": z_image}
 # The parts that are not published in bf16. Of SD 1.5 and SDXL these are the fp16 variants, which the preset takes.
 STORED_AS = {
@@ -225,6 +320,7 @@ STORED_AS = {
     "sd35": dict.fromkeys(["text_encoder", "text_encoder_2", "text_encoder_3"], torch.float16),
     "z_image_turbo": {"transformer": torch.float32},
     "flux2": {"vae": torch.float32},
+    "flux3": {"vae": torch.float32},
 }
 
 
@@ -294,8 +390,8 @@ def save_sparse_base(name: str, folder: Path) -> Path:
     """Write a pipeline of zeros in diffusers' layout, and in the types that it is published in."""
     pipe = random_pipeline(name, "meta", torch.bfloat16)
     pipe.register_to_config(_name_or_path=name)  # so that Z-Image is told from its Turbo, whatever the folder's name
-    pipe.save_config(folder)
-    for title, part in pipe.components.items():
+    save_index(pipe, folder)
+    for title, part in stored_components(pipe).items():
         dtype = STORED_AS.get(name, {}).get(title, torch.bfloat16)
         if isinstance(part, diffusers.ModelMixin):
             part.save_config(folder / title)

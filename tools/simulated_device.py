@@ -204,7 +204,8 @@ class Kernel:
 
     def compute(self, args: Any, kwargs: Any, dtypes: set[torch.dtype]) -> Any:
         """Run the host's kernel."""
-        op = self.op.overloadpacket if "bitwise" in self.name else self.op  # their tensors may arrive as numbers
+        may_get_numbers = "bitwise" in self.name or self.name == "remainder"  # in the place of tensors
+        op = self.op.overloadpacket if may_get_numbers else self.op
         if not (self.sums_in_fp32 and len(halves := dtypes.intersection(HALVES)) == 1):
             return op(*args, **kwargs)
         is_attention = "scaled_dot" in self.name  # whose log-sum-exp is fp32 in every precision

@@ -32,12 +32,16 @@ LAYERS = {  # attention and feed-forward
     "flux2": f"{ATTENTION},{JOINT},linear_in,linear_out,to_qkv_mlp_proj,attn.to_out",
     "chroma": f"{ATTENTION},{JOINT},net.0.proj,net.2,proj_mlp,proj_out",
     "krea2": f"{ATTENTION},to_gate,gate,up,down",
+    "qwen21": f"{ATTENTION},img_mlp.gate_layer,img_mlp.proj,img_mlp.out",
+    "anima": f"{ATTENTION},net.0.proj,net.2",
+    "flux3": f"{ATTENTION},linear_in,linear_out",
 }
 EDITORS = {"kontext": "flux", "qwen_edit": "qwen_image"}  # these train on pairs, in the other's layers
 LAYERS |= {name: LAYERS[other] for name, other in EDITORS.items()}
 
 JOB_MODELS = [name for name in ("sd15", *LAYERS) if name not in EDITORS]
 JOB_BUDGET = 11
+WITH_AN_ADAPTER = ("z_image_turbo", "qwen21")  # which is on the Hub, and so is left out
 
 
 def peers_jobs(name: str) -> dict[str, dict[str, Any]]:
@@ -108,7 +112,7 @@ def print_memory(models: list[str], photos: Path, budgets: list[float], variants
     command = [sys.executable, ROOT / "tools" / "counts.py", "--whole", TRAINER]
     for name, base in hollow_bases(models or list(LAYERS)):
         flags = f"--resolution 1024 --rank 16 --lora_layers {LAYERS.get(name, ATTENTION)} --report_to none"
-        flags += " --training_adapter none" if "turbo" in name else ""
+        flags += " --training_adapter none" if name in WITH_AN_ADAPTER else ""
         flags += " --final_validation_prompt sks --validation_inference_steps 2"
         if name in EDITORS:  # any other picture will do as a reference
             for photo in (path for path in photos.iterdir() if path.suffix != ".txt"):
@@ -160,7 +164,7 @@ def print_jobs(models: list[str], variants: list[str]) -> None:
     row(*["---"] * 10)
     for name, base in hollow_bases(models or JOB_MODELS):
         for more in ["", *variants]:
-            bare = ["--training_adapter", "none"] if "turbo" in name else []  # which is on the Hub
+            bare = ["--training_adapter", "none"] if name in WITH_AN_ADAPTER else []
             figures = counted_job(base, [*more.split(), *bare], {} if more else peers_jobs(name))
             title = f"{name} {more}".strip()
             if "error" in figures:

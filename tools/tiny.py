@@ -13,6 +13,8 @@ from real_shapes import (
     UNCHECKED,
     clip_tokenizer,
     mistral_processor,
+    modular,
+    qwen3_processor,
     qwen_processor,
     qwen_tokenizer,
     t5_tokenizer,
@@ -219,6 +221,15 @@ def chroma() -> Any:
     return d.ChromaPipeline(scheduler, vae(shift_factor=0.1), t5(), t5_tokenizer(), denoiser)
 
 
+def qwen3_vl_config(layers: int = 3) -> Any:
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e4}
+    language = {"vocab_size": 300, "num_key_value_heads": 2, "head_dim": 8, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
+    return t.Qwen3VLConfig(
+        text_config=LAYERS | language | {"num_hidden_layers": layers}, vision_config=vision, **QWEN_MARKS
+    )
+
+
 def krea2() -> Any:
     text = {"text_hidden_dim": 16, "num_text_layers": 3, "text_intermediate_size": 24}
     text |= {"text_num_attention_heads": 2, "text_num_key_value_heads": 1}
@@ -230,13 +241,49 @@ def krea2() -> Any:
         **text,
         **FLUX_SHAPE,
     )
-    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e4}
-    config = t.Qwen3VLConfig(
-        text_config=LAYERS | {"vocab_size": 300, "num_key_value_heads": 2, "head_dim": 8, "rope_parameters": rope},
-        vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16},
-    )
     scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, max_image_seq_len=6400)
-    return d.Krea2Pipeline(scheduler, video_vae(), t.Qwen3VLModel(config), qwen_tokenizer(), denoiser, (1, 2, 3))
+    return d.Krea2Pipeline(
+        scheduler, video_vae(), t.Qwen3VLModel(qwen3_vl_config()), qwen_tokenizer(), denoiser, (1, 2, 3)
+    )
+
+
+def qwen21() -> Any:
+    denoiser = d.QwenImage21Transformer2DModel(
+        out_channels=4, context_in_dim=16, axes_dims_rope=(4, 6, 6), **FLUX_SHAPE | {"in_channels": 4}
+    )
+    statistics = {key: video_vae().config[key] for key in ("latents_mean", "latents_std")}
+    autoencoder = d.AutoencoderKLQwenImage21(
+        base_dim=8, decoder_base_dim=8, z_dim=4, dim_mult=[1, 1, 2, 2, 2], num_res_blocks=1, **statistics
+    )
+    autoencoder.decoder.conv_out.bias.data[3] = 1  # nearly opaque, as a trained one draws
+    scheduler = d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    encoder = t.Qwen3VLForConditionalGeneration(qwen3_vl_config())
+    return d.QwenImage21Pipeline(scheduler, autoencoder, encoder, qwen3_processor(min_pixels=32**2), denoiser)
+
+
+def anima() -> Any:
+    text = {"text_embed_dim": 16, "adaln_lora_dim": 8, "extra_pos_embed_type": None, "rope_scale": (1.0, 4.0, 4.0)}
+    return modular(
+        "Anima",
+        text_encoder=t.Qwen3Model(qwen3_config()),
+        tokenizer=qwen_tokenizer(),
+        t5_tokenizer=t5_tokenizer(),
+        text_conditioner=d.AnimaTextConditioner(16, 16, 16, num_layers=1, num_attention_heads=2, target_vocab_size=64),
+        transformer=d.CosmosTransformer3DModel(out_channels=4, **text, **FLUX_SHAPE | {"in_channels": 4}),
+        vae=video_vae(),
+        scheduler=d.FlowMatchEulerDiscreteScheduler(shift=3.0),
+    )
+
+
+def flux3() -> Any:
+    shape = {"cond_in_channels": 16, "joint_attention_dim": 8 * 16, "axes_dims_rope": (4, 4, 4, 4)}
+    return modular(
+        "Flux3",
+        text_encoder=t.Qwen3VLForConditionalGeneration(qwen3_vl_config(layers=33)),
+        tokenizer=qwen3_processor(),
+        transformer=d.Flux3Transformer2DModel(num_single_layers=2, timestep_channels=32, **shape, **FLUX_SHAPE),
+        vae=klein().vae,
+    )
 
 
 def kontext() -> Any:
@@ -274,12 +321,27 @@ def sana() -> Any:
     )
 
 
+NEWEST = (qwen21, anima, flux3)
 PIPELINES: dict[str, Callable[[], Any]] = {
     build.__name__: build
-    for build in (sd, deepfloyd, deepfloyd2, sdxl, sd3, flux, z_image, qwen_image, klein, flux2, chroma, krea2)
+    for build in (
+        sd,
+        deepfloyd,
+        deepfloyd2,
+        sdxl,
+        sd3,
+        flux,
+        z_image,
+        qwen_image,
+        klein,
+        flux2,
+        chroma,
+        krea2,
+        *NEWEST,
+    )
 }
 EDITORS: dict[str, Callable[[], Any]] = {
-    build.__name__: build for build in (kontext, klein, flux2, qwen_edit, qwen_edit_plus)
+    build.__name__: build for build in (kontext, klein, flux2, qwen_edit, qwen_edit_plus, qwen21, flux3)
 }
 WITH_CLIP = ("sd", "sdxl", "sd3", "flux")
 
@@ -317,7 +379,7 @@ def save(name: str, folder: Path) -> None:
     """Write the pipeline, the scorer or the masker of this name."""
     torch.manual_seed(0)
     if build := (PIPELINES | EDITORS).get(name):
-        build().save_pretrained(folder)
+        build().save_pretrained(str(folder))
     elif name == "sam":
         sam().save_pretrained(folder)
     else:

@@ -12,8 +12,10 @@ from dreambooth_tools.adapters.export import (
     ExportOptions,
     common_header,
     diffusers_header,
+    has_kohya_file,
     kohya_header,
     kohya_tensors,
+    main_tensors,
     serialize,
 )
 from dreambooth_tools.adapters.lokr import add_lokr, loading_a_lokr

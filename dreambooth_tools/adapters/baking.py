@@ -15,7 +15,7 @@ from dreambooth_tools.adapters.changes import Rows, change_of
 from dreambooth_tools.adapters.layouts import FOR_COMFYUI, Target, indices_of, parts_by_layer, targets_of_path
 from dreambooth_tools.adapters.reading import leave_out_weights, placeholder_components
 from dreambooth_tools.models.source import ModelSource
-from dreambooth_tools.models.weight_files import BASE_FLAG, USE_UNQUANTIZED, check_is_a_base, open_weights
+from dreambooth_tools.models.weight_files import BASE_FLAG, check_is_a_base, open_weights
 from dreambooth_tools.utils.basics import Tensors
 from dreambooth_tools.utils.console import counted, progress_bar
 from dreambooth_tools.utils.errors import UserError
@@ -81,7 +81,8 @@ class Baker:
         plan = {key: targets for key in tensors if (targets := self.targets_of(prefix + key))}
         for key, targets in plan.items():
             if tensors[key].dtype not in (torch.float16, torch.bfloat16, torch.float32):
-                raise UserError(f"{file} has 8 bits or fewer, whose rounding would lose the LoRA. {USE_UNQUANTIZED}.")
+                remedy = "Give the model's bf16 or fp16 file."
+                raise UserError(f"{file} has 8 bits or fewer, whose rounding would lose the LoRA. {remedy}")
             if tensors[key].numel() != sum(target.shape.numel() for target in targets):
                 raise UserError(f"The {key} of {file} has another size than the LoRA's. Give the base that it is for.")
         return plan
@@ -139,7 +140,8 @@ class Baker:
         self.check_all_have_a_place(list(plans.values()), base)
         with atomic_write(output) as temporary:
             temporary.mkdir()
-            shutil.copyfile(base / "model_index.json", temporary / "model_index.json")
+            for index in base.glob("*model_index.json"):
+                shutil.copyfile(index, temporary / index.name)
             for name in (name for name in components if (base / name).is_dir()):
                 left_out = ("*.safetensors", *OTHER_WEIGHTS) if name in adapted else ()
                 ignore = shutil.ignore_patterns(*left_out)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import torch
 
 from dreambooth_tools.adapters.adapter import AdapterOptions
 from dreambooth_tools.adapters.changes import is_lokr
-from dreambooth_tools.adapters.layouts import SETTINGS_KEY, magnitude_for_comfyui, parts_by_layer
+from dreambooth_tools.adapters.layouts import SETTINGS_KEY, group_layers, magnitude_for_comfyui, parts_by_layer
 from dreambooth_tools.adapters.model import TrainedModel
 from dreambooth_tools.adapters.reading import EXTRA_PARAMETERS
 from dreambooth_tools.models.families.base import Family
@@ -83,6 +83,35 @@ def common_header(model: TrainedModel, step: int) -> dict[str, str]:
     if hub_id(base):
         header["base_address"] = public_name(base)  # with its file, if it is one
     return header | model.header
+
+
+def can_share_a_file(layers: Iterable[str], family: type[Family]) -> bool:
+    """Whether diffusers reads these layers under the original names, which ComfyUI needs for this family."""
+    return all(re.fullmatch(family.shared_layers, layer.partition(".")[2]) for layer in layers)
+
+
+def has_kohya_file(model: TrainedModel) -> bool:
+    """Whether ComfyUI gets a file of its own."""
+    family = type(model.family)
+    needs_one = family.shared_layers and not can_share_a_file(model.adapter.layers, family)
+    return bool(model.args.output_kohya_format or needs_one)
+
+
+def with_original_names(lora: Tensors, family: type[Family], denoiser: Any) -> Tensors:
+    """A LoRA under our own keys, with each layer as the model's original code names it."""
+    return {
+        family.kohya_name(layer, denoiser) + key.removeprefix(layer): lora[key]
+        for layer, keys in group_layers(lora).items()
+        for key in keys.values()
+    }
+
+
+def main_tensors(lora: Tensors, model: TrainedModel) -> Tensors:
+    """Those of the file for diffusers, with their strengths multiplied in, and named for ComfyUI too if need be."""
+    tensors = model.adapter.scaled(lora)
+    if model.family.shared_layers and not has_kohya_file(model):
+        return with_original_names(tensors, type(model.family), model.family.denoiser)
+    return tensors
 
 
 def diffusers_header(model: TrainedModel) -> dict[str, str]:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 from dreambooth_tools.adapters.adapter import AdapterOptions
 from dreambooth_tools.adapters.changes import Change, change_of, is_lokr, is_whole
-from dreambooth_tools.adapters.export import KOHYA_PARTS, lokr_for_comfyui
+from dreambooth_tools.adapters.export import KOHYA_PARTS, lokr_for_comfyui, with_original_names
 from dreambooth_tools.adapters.layouts import (
     FOR_COMFYUI,
     PEFT_CONFIG,
@@ -25,7 +25,7 @@ from dreambooth_tools.adapters.layouts import (
     with_alphas,
 )
 from dreambooth_tools.adapters.reading import as_lora, has_lokr, has_magnitudes, load_tensors, read_lora
-from dreambooth_tools.adapters.shapes import known_shapes, source_for
+from dreambooth_tools.adapters.shapes import known_shapes, source_for, title_of
 from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.models.weight_files import BASE_FLAG
@@ -60,7 +60,7 @@ class LoraFile:
     def candidates(self) -> Iterable[tuple[str, ModelSource]]:
         for source in self.bases:
             with suppress(UserError):  # a run's base may be gone
-                yield source.family.pipeline.removesuffix("Pipeline"), source
+                yield title_of(source.family.pipeline), source
         for number, (name, shapes) in enumerate(known_shapes(self.header)):
             with suppress(KeyError, ValueError, TypeError):  # such as a family that was added from outside
                 yield name, source_for(shapes, Path(self.scratch.name, str(number)), self.families)
@@ -203,8 +203,10 @@ def in_layout(
     if has_magnitudes(lora) and (layout == "comfyui" or any(key.endswith(FOR_COMFYUI) for key in lora)):
         problem = "ComfyUI and diffusers scale a DoRA by other norms of the base's weights, so it cannot be converted"
         raise UserError(f"{problem}. Take the other file of its run, or bake it.")
-    if layout == "diffusers" or not family.kohya_prefixes:  # then ComfyUI reads diffusers' names
-        return lora, header | ({} if has_lokr(lora) else settings_header(lora))
+    if layout == "diffusers" or not family.kohya_prefixes:
+        header = header | ({} if has_lokr(lora) else settings_header(lora))
+        is_renamed = family.shared_layers and layout == "comfyui"  # or ComfyUI reads diffusers' names
+        return with_original_names(lora, family, source.blank_denoiser) if is_renamed else lora, header
 
     denoiser = source.blank_denoiser
     tensors = lokr_for_comfyui(lora, family, denoiser)

@@ -37,7 +37,7 @@ ENDING = re.compile(
     + "".join(rf"|(?P<{part}>lokr_{part}{ADAPTER})" for part in (*LOKR_PARTS, "scale", "rows"))
     + ")$"
 )
-WRAPPERS = "(?:base_model_model_|model_|pipe_)?"
+WRAPPERS = "(?:base_model_model_|model_|pipe_|net_)?"
 PREFIXES = {  # of each component, with _ for .
     "denoiser": "(?:lora_unet_|lora_transformer_|unet_|transformer_|diffusion_model_|dit_|lycoris_)",
     "text_encoder": "(?:lora_te1?_|text_encoder_|(?:text_encoders_)?clip_l_(?:transformer_)?)(?:text_model_)?",
@@ -54,7 +54,9 @@ class Target(NamedTuple):
 
 
 def fused_order(layer: str) -> int:
-    """Query, key, value, and then the feed-forward layer."""
+    """Query, key, value, and then the feed-forward layer, whose gate comes first."""
+    if layer.endswith("gate_layer"):
+        return -1
     match = re.search(r"_([qkv])(_proj)?$", layer)
     return "qkv".index(match[1]) if match else 3
 

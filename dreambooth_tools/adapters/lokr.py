@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dreambooth_tools.adapters.adapter import AdapterOptions, peft_layers
 from dreambooth_tools.adapters.changes import Rows
+from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.utils.basics import Tensors
 
 NAME = "default"  # of peft's adapter
@@ -78,11 +79,13 @@ def options_of_lokr(layers: dict[str, Tensors]) -> dict[str, Any]:
     return values | ({"rank": max(ranks)} if ranks else {"lokr_full_rank": True})
 
 
-def loading_a_lokr(location: str, name: str, is_local: bool) -> list[str]:
+def loading_a_lokr(location: str, name: str, folder: Path, family: type[Family]) -> list[str]:
     """Python that adds a LoKr into the weights of `pipe`, since diffusers loads one for only a few families."""
+    is_local = location == str(folder)
     file = repr(str(Path(location, name))) if is_local else f"huggingface_hub.hf_hub_download({location!r}, {name!r})"
     return [
         f"lokr = safetensors.torch.load_file({file})",
+        *(["lokr = pipe.lora_state_dict(lokr)  # under diffusers' names"] if family.shared_layers else []),
         "for layer in {key.rpartition('.')[0] for key in lokr}:",
         "    component, name = layer.split('.', 1)",
         "    model = getattr(pipe, component)",

@@ -1,6 +1,5 @@
 """Reading a LoRA, whoever wrote it: to start from, to sample with, or as a training adapter."""
 
-import inspect
 import re
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -58,13 +57,8 @@ def placeholder_components(source: ModelSource) -> nn.ModuleDict:
 
 def placeholder_pipeline(source: ModelSource) -> tuple[Any, nn.ModuleDict]:
     """A pipeline that has only those components; and the components."""
-    import diffusers
-
     components = placeholder_components(source)
-    pipeline_class = getattr(diffusers, source.family.pipeline)
-    parameters = inspect.signature(pipeline_class).parameters.values()
-    absent = {parameter.name: None for parameter in parameters if parameter.default is parameter.empty}
-    return pipeline_class(**absent | source.family.left_out | dict(components.items())), components
+    return source.family.pipeline_around(dict(components.items())), components
 
 
 def leave_out_weights(keys: Sequence[str], problem: str, remedy: str, options: AdapterOptions) -> None:
@@ -300,10 +294,13 @@ def options_of_lora(tensors: Tensors, source: ModelSource) -> dict[str, Any]:
 
 
 def default_training_adapter(source: ModelSource, given: list[str] | None) -> list[str] | None:
-    """A distilled base's known adapter, if the user has not chosen."""
+    """The known adapter of a base that is distilled or that plain training degrades, if the user has not chosen."""
     distillation = source.distillation
     if not distillation:
-        return None
+        own = list(source.family.training_adapter)
+        if own and given in (None, own):
+            note(f"added: --training_adapter {own[0]}, since plain training degrades this base")
+        return own if own and not given else None
     if not (given or distillation.adapter):
         problem = "This base is distilled, and no adapter is known that keeps its few-step sampling"
         remedy = f"Train on {distillation.undistilled}, whose LoRAs load here too"

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from dreambooth_tools.models.families.base import Family
-from dreambooth_tools.models.source import ModelOptions, ModelSource
+from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.source import ModelSource
 
 HEADER_KEY = "base_configs"
 Shapes = dict[str, Any]  # "pipeline", and for each component that takes a LoRA its class and its config
@@ -76,6 +77,12 @@ PUBLISHED: dict[str, Shapes] = {  # where they depart from their classes' defaul
     "FLUX.2 klein 9B": klein(8, 24, 32, 12288),
     "FLUX.2 dev": transformer("Flux2"),
     "Krea 2": transformer("Krea2"),
+    "Qwen-Image 2.1": transformer("QwenImage21"),
+    "FLUX.3 klein": transformer("Flux3", "Flux3Modular"),
+    "Anima": {
+        "pipeline": "AnimaModularPipeline",
+        "transformer": ("CosmosTransformer3DModel", {"num_attention_heads": 16, "extra_pos_embed_type": None}),
+    },
     "SD 3 or 3.5 Medium": sd3(24, dual_attention_layers=list(range(13))),
     "SD 3.5 Large": sd3(38),
 }
@@ -112,9 +119,13 @@ def source_for(shapes: Shapes, folder: Path, families: Sequence[type[Family]]) -
     return ModelSource(ModelOptions(pretrained_model_name_or_path=str(folder)), families)
 
 
+def title_of(pipeline: str) -> str:
+    return pipeline.removesuffix("Pipeline").removesuffix("Modular")
+
+
 def known_shapes(header: dict[str, str]) -> Iterator[tuple[str, Shapes]]:
     """Each with its name, and those in a LoRA's header first."""
     with suppress(KeyError, ValueError, TypeError):
         own = json.loads(header[HEADER_KEY])
-        yield own["pipeline"].removesuffix("Pipeline"), own
+        yield title_of(own["pipeline"]), own
     yield from PUBLISHED.items()

@@ -74,7 +74,8 @@ def attached_code(name: str, family: Family) -> int:
 
 
 def tokenizer_names(family: Family) -> list[str]:
-    return [name for name, part in family.pipe.components.items() if name.startswith("tokenizer") and part is not None]
+    parts = {name: part for name, part in family.pipe.components.items() if part is not None}
+    return [name for name in parts if "tokenizer" in name or name == "processor"]
 
 
 def record_encoders(family: Family) -> None:
@@ -169,7 +170,7 @@ def encoder_version(family: Family, patterns: Sequence[str], replacement: str | 
     """The version of the base's files that match `patterns`, and of the `replacement` that a flag gives for some."""
     source = family.source
     options = source.options
-    versions = [model_version(source.repository, "model_index.json", patterns, options, revision=source.commit)]
+    versions = [model_version(source.repository, source.index_file.name, patterns, options, revision=source.commit)]
     if source.is_single_file and source.components_in_file[1:]:
         versions.append(model_version(source.name, index, ["*"], options))
     if replacement:
@@ -191,12 +192,12 @@ class DiskCache:
             f"Cannot write in --disk_cache_dir {self.folder}", "Choose a folder that you may write in."
         ):
             self.folder.mkdir(parents=True, exist_ok=True)
-        text_files = ["text_encoder*/*", "tokenizer*/*", "processor/*"]
+        text_files = ["text_*/*", "*tokenizer*/*", "processor/*"]
         self.text_version = hash_of(
             encoder_version(family, text_files, files.tokenizer_name, "tokenizer_config.json"),
             (options.clip_skip, options.tokenizer_max_length, options.text_encoder_use_attention_mask),
             (options.max_sequence_length, options.text_encoder_out_layers),
-            {name: model_version(file, "", ["*"], files) for name, file in family.source.encoder_files.items()},
+            {name: model_version(file.path, "", ["*"], files) for name, file in family.source.encoder_files.items()},
             family.live_encoders(),
             edits_of([*family.encoder_names, *tokenizer_names(family)], family),
             source_code(family, encode_prompt, *(getattr(family, method, None) for method in TEXT_METHODS)),

@@ -40,7 +40,7 @@ from dreambooth_tools.training.run import LoopOptions, Run
 from dreambooth_tools.training.state import Weights
 from dreambooth_tools.training.stopping import earliest_end, how_to_go_on
 from dreambooth_tools.training.validation import Validation
-from dreambooth_tools.utils.basics import split_commas, unique
+from dreambooth_tools.utils.basics import TEXT_PARTS, split_commas, unique
 from dreambooth_tools.utils.console import as_shown, counted, format_first_few, note, say, say_notes
 from dreambooth_tools.utils.devices import release_memory
 from dreambooth_tools.utils.errors import UserError
@@ -71,7 +71,7 @@ def postponed_components(job: Job) -> list[str]:
     if not job.args.disk_cache_dir or job.args.full_finetune or hook_may_read_them:
         return []
     trained = job.family.clip_names if job.args.train_text_encoder else ()
-    return [name for name in job.source.component_names if name.startswith("text_encoder") and name not in trained]
+    return [name for name in job.source.component_names if name.startswith(TEXT_PARTS) and name not in trained]
 
 
 def load_base(job: Job) -> Family:

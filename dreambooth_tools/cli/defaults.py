@@ -57,6 +57,8 @@ def with_family_defaults(args: Args, source: ModelSource) -> Args:
         steps, guidance = source.usual_sampling
         defaults |= dict(zip(SAMPLING_FLAGS, (steps, guidance, steps, guidance), strict=True))
     defaults |= source.family.defaults
+    if getattr(args, "validation_num_inference_steps", None):
+        defaults["validation_inference_steps"] = args.validation_num_inference_steps
     if args.resolutions:
         defaults["resolution"] = DataOptions.of(args).training_resolutions[0]
     return args.with_values({name: value for name, value in defaults.items() if getattr(args, name, None) is None})

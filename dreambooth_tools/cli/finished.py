@@ -28,12 +28,14 @@ from dreambooth_tools.cli.job import in_launchers_precision, start_accelerator
 from dreambooth_tools.data.listing import is_sheet
 from dreambooth_tools.data.options import DataOptions
 from dreambooth_tools.memory.plan import MemoryLog, can_limit_memory, gpu_meter
+from dreambooth_tools.models.comfyui import find_parts
 from dreambooth_tools.models.families import BUILT_IN_FAMILIES
 from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.families.common import Sample
 from dreambooth_tools.models.loading import load_family
 from dreambooth_tools.models.machine import check_machine, prefers_fp16_files
-from dreambooth_tools.models.source import ModelOptions, ModelSource, UnknownFamily
+from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.source import ModelSource, UnknownFamily
 from dreambooth_tools.models.weight_files import open_weights
 from dreambooth_tools.sampling.sampler import Sampler
 from dreambooth_tools.sampling.samples import SamplingOptions
@@ -59,6 +61,8 @@ LOADING_FLAGS = (
     "clip_l",
     "clip_g",
     "t5xxl",
+    "text_encoder",
+    "find_parts",
     "prediction_type",
     "zero_terminal_snr",
     "clip_skip",
@@ -241,6 +245,8 @@ class SamplingJob:
     def __init__(self, args: Args, overrides: dict[str, Any], families: Sequence[type[Family]]) -> None:
         source = with_base(args, families)
         self.family = source.family
+        if "pretrained_model_name_or_path" in overrides:  # a run's own config has what was found for it
+            args = args.with_values(find_parts(source, {}))
         self.device = usual_device()
         args = self.with_picture_checked(args)
         warn_of_foreign_flags(overrides, source)

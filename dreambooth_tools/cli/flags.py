@@ -16,7 +16,7 @@ from dreambooth_tools.cli.preset import PRESETS
 from dreambooth_tools.data.options import NO_GENERATED_CLASS_IMAGES, DataOptions
 from dreambooth_tools.memory.plan import MemoryOptions
 from dreambooth_tools.models.families.common import FamilyOptions
-from dreambooth_tools.models.source import LOCAL_MODEL, SINGLE_FILE, ModelOptions
+from dreambooth_tools.models.options import LOCAL_MODEL, SINGLE_FILE, ModelOptions
 from dreambooth_tools.sampling.samples import NO_SAMPLES, NO_VALIDATION, SamplingOptions
 from dreambooth_tools.sampling.scores import ScoreOptions
 from dreambooth_tools.training.folder import OutputOptions
@@ -195,12 +195,6 @@ def add_unsupported_flags(parser: Parser) -> None:
         str,
         "Not supported: a run samples on its own base model. dreambooth-compare takes another.",
         f"Remove it, add --export_steps auto, and afterwards run: {compare}",
-    )
-    refuse(
-        "validation_num_inference_steps",
-        COUNT,
-        "Not supported: --validation_inference_steps sets the samples' steps.",
-        "For the run's own base, give --validation_inference_steps",
     )
 
 

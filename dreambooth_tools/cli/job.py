@@ -42,10 +42,12 @@ from dreambooth_tools.data.pairing import find_pairs
 from dreambooth_tools.data.training_set import TrainingSet
 from dreambooth_tools.data.views import make_buckets, note_large_crops
 from dreambooth_tools.memory.plan import can_limit_memory
+from dreambooth_tools.models.comfyui import find_parts
 from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.loading import check_loading
 from dreambooth_tools.models.machine import check_machine
-from dreambooth_tools.models.source import USUAL_STEPS, ModelOptions, ModelSource
+from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.source import USUAL_STEPS, ModelSource
 from dreambooth_tools.reports.live import live_status
 from dreambooth_tools.sampling.samples import SamplingOptions
 from dreambooth_tools.sampling.scores import ScoreOptions
@@ -206,6 +208,12 @@ class Settling:
             given.resume_from_checkpoint, Path(given.output_dir), self.hooks.read_checkpoint
         )
         self.given = migrate_options(given, self.checkpoint, self.source)
+
+    def find_parts(self) -> None:
+        """A run from before that search goes on with the parts that it had."""
+        earlier = self.checkpoint.options if self.checkpoint else {}
+        if not earlier or "find_parts" in earlier:
+            self.given = self.given.with_given(find_parts(self.source, earlier))
 
     def with_seed(self, random_seed: int) -> Args:
         """The options with a seed: the user's, the checkpoint's, or else the random one."""
@@ -388,6 +396,7 @@ def check_job(given: Args, hooks: Hooks) -> Job:
     keep_as_said(given.translation_notes)
     settling = Settling(given, hooks)
     settling.find_checkpoint()
+    settling.find_parts()
     settling.apply_preset()
     (random_seed,) = accelerate.utils.broadcast_object_list([secrets.randbits(32)])
     settling.apply_hook(random_seed)

@@ -96,7 +96,7 @@ def most_tokens(args: Args, data: TrainingSet, source: ModelSource) -> int:
     texts |= {prompt for subject in data.subjects for prompt in (subject.prompt, subject.class_prompt or "")}
     sampled = args.validation_prompt or [args.final_validation_prompt or ""]
     texts.update(fill_in_triggers(sampled, data.subjects))
-    tokenizer = source.load_tokenizer(source.family.sequence_tokenizer)
+    tokenizer = source.load_component(source.family.sequence_tokenizer)
     return max(count_tokens(tokenizer, text) for text in texts)
 
 

@@ -39,7 +39,7 @@ TIMES: dict[str, Keys] = {  # timestep_type, or a switch that overrules it: its 
 }
 PIXELS_PER_TOKEN = {"Flux2": 16, "Chroma": 8, "FluxKontext": 8}  # as it counts them, to shift these by FLUX.1's rule
 WITH_ANY_VAE = "StableDiffusion|FluxPipeline|Flux2"
-WITH_ORIGINAL_NAMES = "Flux2|Chroma|Krea2"  # the families whose models are not diffusers' there
+WITH_ORIGINAL_NAMES = "Flux[23]|Chroma|Krea2"  # the families whose models are not diffusers' there
 
 
 class TextLoader(yaml.SafeLoader):

@@ -119,7 +119,7 @@ def set_trained_parts(job: Translation, key: str, denoiser: bool, encoders: bool
 
 def in_blocks(layer: str, job: Translation, with_convolutions: bool) -> bool:
     """Whether a layer is in the repeated blocks, as a transformer's modulation is too."""
-    pattern = rf"^(\w*transformer_blocks|{job.family.blocks})\."
+    pattern = rf"^(\w*(transformer|mode)_blocks|{job.family.blocks})\."
     if job.family.denoiser_name == "unet":
         pattern = IN_UNET_BLOCKS if with_convolutions else IN_UNET_TRANSFORMERS
     return bool(re.search(pattern, layer))
@@ -147,7 +147,7 @@ def set_layers(job: Translation, key: str, conv: tuple[Any, Any], is_wanted: Cal
             job.set("lora_layers", ",".join(endings), key)
             job.set("lora_blocks", ",".join(blocks) or None, key)
             return
-    job.set("lora_layers", ",".join(layers), key)
+    job.set("lora_layers", ",".join(each for each in layers if not job.family.is_idle(each, job.args)), key)
 
 
 def set_lokr(job: Translation, key: str, factor: float | None, is_full_rank: bool) -> None:
@@ -271,7 +271,8 @@ def set_memory_and_adapter(job: Translation, key: str) -> None:
         return
     if has_gpu():
         job.set("gpu_memory_gb", "auto", key)
-    if job.found_family and not job.chosen("training_adapter") and job.source.distillation:
+    has_an_adapter = job.found_family and (job.source.distillation or job.family.training_adapter)
+    if has_an_adapter and not job.chosen("training_adapter"):
         job.set("training_adapter", NO_ADAPTER, key)
 
 

@@ -22,6 +22,7 @@ TYPES = {  # LoRA_type: (the module, the keys that go into its network_args). Th
     "Standard": ("networks.lora", BLOCKS + SHARED),
     "Kohya LoCon": ("networks.lora", BLOCKS + SHARED + "conv_dim conv_alpha"),
     "Flux1": ("networks.lora_flux", OF_FLUX + SHARED),
+    "Anima": ("networks.lora_anima", "rank_dropout module_dropout"),
     "LoCon": ("lycoris.kohya", OF_LYCORIS + SHARED),
     "LyCORIS/LoCon": ("lycoris.kohya", OF_LYCORIS + SHARED),
     "LyCORIS/LoKr": ("lycoris.kohya", OF_LYCORIS + SHARED + "factor decompose_both"),
@@ -98,8 +99,10 @@ def as_sd_scripts(tree: Keys, path: Path, own: Keys) -> Keys:
     is_sd3 = is_on(tree.get("sd3_checkbox"))
     keys = {RENAMED.get(key, key): value for key, value in tree.items() if value != ""}
     keys |= {key.removeprefix("sd3_"): value for key, value in tree.items() if is_sd3 and key.startswith("sd3_")}
+    is_anima = is_on(tree.get("anima_checkbox"))
+    keys |= {key.removeprefix("anima_"): value for key, value in tree.items() if is_anima and key.startswith("anima_")}
     unused = [name for kind, names in NOISE.items() for name in names if kind != tree.get("noise_offset_type", kind)]
-    unused += [*NEVER_PASSED, *(["t5xxl_max_token_length"] if is_sd3 else ONLY_OF_SD3)]
+    unused += [*NEVER_PASSED, *(["t5xxl_max_token_length"] if is_sd3 or is_anima else ONLY_OF_SD3)]
     keys = {key: value for key, value in keys.items() if key in TABLE.keys and key not in unused}
     keys |= network_keys(tree, path) | rate_keys(tree)
     keys["seed"] = number(tree, "seed") or None

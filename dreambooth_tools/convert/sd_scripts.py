@@ -7,7 +7,7 @@ from dreambooth_tools.convert import common_rules as common
 from dreambooth_tools.convert.common_rules import read_prompt_file, set_prompts
 from dreambooth_tools.convert.sd_scripts_data import MUSUBI, Keys, with_dataset, with_network_args
 from dreambooth_tools.convert.sd_scripts_keys import UNREAD, WITHOUT
-from dreambooth_tools.convert.sd_scripts_learning import TABLE  # with its rules, which follow those of the data
+from dreambooth_tools.convert.sd_scripts_learning import TABLE, is_anima, is_full_finetune  # its rules come first
 from dreambooth_tools.convert.translation import Translation, is_alike
 from dreambooth_tools.utils.errors import UserError
 
@@ -17,7 +17,7 @@ SAMPLERS |= {name: name for name in ("ddim", "euler", "euler_a")}
 
 
 def is_musubis(job: Translation) -> bool:
-    has_its_module = re.search("lora_(zimage|qwen_image|flux_2|krea2)", job.word("network_module"))
+    has_its_module = re.search("lora_(zimage|qwen_image|flux_[23]|krea2)", job.word("network_module"))
     has_its_folders = any(subset.keys() & MUSUBIS_FOLDERS for subset in job.get("datasets") or [])
     return bool("dit" in job.keys or has_its_module or has_its_folders)
 
@@ -29,6 +29,9 @@ def unread_keys(job: Translation) -> list[str]:
         return UNREAD["sd-scripts on SD and SDXL"]
     if "StableDiffusion3" in job.family.pipeline:
         return UNREAD["sd-scripts on SD 3"]
+    if is_anima(job):
+        of_a_finetune = [] if is_full_finetune(job) else ["self_attn_lr", "cross_attn_lr", "mlp_lr", "mod_lr"]
+        return UNREAD["sd-scripts on Anima"] + of_a_finetune
     return UNREAD["sd-scripts on FLUX.1 and Chroma"] + (["vae"] if "ae" in job.keys else [])
 
 
@@ -76,6 +79,14 @@ def base(job: Translation) -> None:
 def t5_length(job: Translation) -> None:
     is_schnell = job.is_whole and job.family.pipeline == "FluxPipeline" and not common.has_guidance(job)
     job.take("t5xxl_max_token_length", "max_sequence_length", 256 if is_schnell else None)
+
+
+@TABLE.rule("qwen3_max_token_length t5_max_token_length", "`--max_sequence_length`, for both of Anima's tokenizers")
+def anima_length(job: Translation) -> None:
+    keys = [key for key in ("t5_max_token_length", "qwen3_max_token_length") if job.number(key, 512) != 512]
+    if keys:
+        job.take(keys[0], "max_sequence_length")
+        job.differ(keys[0], "it cuts the tokens of both tokenizers, and the text is still padded to 512")
 
 
 @TABLE.rule("max_train_epochs max_train_steps", "`--num_train_epochs`, or else `--max_train_steps`: 1,600")

@@ -3,11 +3,11 @@
 from dreambooth_tools.convert.translation import Table, by_name
 
 SAME = """
-    pretrained_model_name_or_path clip_l clip_g t5xxl output_dir output_name seed mixed_precision guidance_scale
+    pretrained_model_name_or_path clip_l clip_g t5xxl text_encoder output_dir output_name seed mixed_precision
     gradient_accumulation_steps gradient_checkpointing max_grad_norm prior_loss_weight noise_offset
     adaptive_noise_scale multires_noise_iterations multires_noise_discount zero_terminal_snr loss_type huber_schedule
     huber_scale shuffle_caption keep_tokens secondary_separator caption_tag_dropout_rate caption_prefix caption_suffix
-    compile
+    compile guidance_scale
 """
 RENAMED = {
     "dit": "pretrained_model_name_or_path",
@@ -15,6 +15,7 @@ RENAMED = {
     "network_weights": "init_lora",
     "text_encoder1": "t5xxl",
     "text_encoder2": "clip_l",
+    "qwen3": "text_encoder",
     "network_args.dora_wd": "use_dora",
     "scale_weight_norms": "max_lora_norm",
     "lr_scheduler_num_cycles": "lr_num_cycles",
@@ -51,6 +52,8 @@ NEEDLESS = """
     block_swap_h2d_only block_swap_ring_size img_in_txt_in_offloading disable_numpy_memmap num_timestep_buckets
     metadata_reso metadata_arch vae_dtype use_32bit_attention fp8_t5 fp8_text_encoder turbo_dit_cache num_layers
     mem_eff_save fused_optimizer_groups blockwise_fused_optimizers diffusers_xformers
+    attn_mode vae_chunk_size vae_disable_cache vae_tiling qwen_image_vae_2d unsloth_offload_checkpointing
+    dit_dtype text_encoder_dtype llm_adapter_lr
 """
 DIFFERENT = {
     "min_bucket_reso max_bucket_reso bucket_reso_steps": "buckets are 11 shapes from 1:2 to 2:1",
@@ -67,7 +70,7 @@ DIFFERENT = {
     "no_resize_control control_resolution": "a reference has about the area of its result",
     "turbo_dit": "the samples are of the base that is trained",
     "network_args.use_cp network_args.use_tucker": "a convolution gets a plain LoRA",
-    "text_encoder": "the encoder comes from the base's pipeline",
+    "llm_adapter_path t5_tokenizer_path": "it comes from the base's file or its pipeline",
     "noise_offset_random_strength": "the offset always has its full strength",
     "save_last_n_epochs save_last_n_steps save_last_n_epochs_state save_last_n_steps_state": "all saves are kept",
     "save_n_epoch_ratio": "saves follow --export_epochs",
@@ -83,6 +86,7 @@ REFUSED = {
     "token_warmup_step": "all tags would be there from the first step",
     "validation_split": "every photo would be trained on. To hold some out, put them in --validation_data_dir",
     "initial_epoch initial_step skip_until_initial_step resume_from_huggingface": "it would start at --init_step",
+    "self_attn_lr cross_attn_lr mlp_lr mod_lr": "all layers would have one rate",
     "debug_dataset output_config show_timesteps": "the job would train. --dry_run shows what it would do",
     "network_multiplier dataset_class controlnet_model_name_or_path custom_attributes block_lr train_inpainting "
     "multiple_target remove_first_image_from_target": WITHOUT,
@@ -119,6 +123,10 @@ OF_SD3 = """
     pos_emb_random_crop_rate enable_scaled_pos_embed
 """
 OF_BOTH = " clip_l t5xxl t5xxl_max_token_length apply_t5_attn_mask weighting_scheme logit_mean logit_std mode_scale "
+NOT_OF_ANIMA = """
+    ae clip_l t5xxl t5xxl_max_token_length apply_t5_attn_mask model_prediction_type guidance_scale min_timestep
+    max_timestep
+"""
 NOT_OF_MUSUBI = """
     unet_lr text_encoder_lr network_train_text_encoder_only use_8bit_adam use_lion_optimizer train_batch_size loss_type
     huber_schedule huber_c huber_scale ip_noise_gamma masked_loss shuffle_caption keep_tokens keep_tokens_separator
@@ -134,6 +142,7 @@ UNREAD = {
     "The modules networks.lora*": OF_LYCORIS.split(),
     "sd-scripts on SD and SDXL": (OF_FLUX + OF_SD3 + OF_BOTH).split(),
     "sd-scripts on FLUX.1 and Chroma": (OF_UNETS + OF_SD3 + "min_timestep max_timestep").split(),
+    "sd-scripts on Anima": (OF_UNETS + OF_SD3 + NOT_OF_ANIMA).split(),
     "sd-scripts on SD 3": (OF_UNETS + OF_FLUX + "ip_noise_gamma").split(),
     "musubi-tuner": (OF_UNETS + OF_SD3 + NOT_OF_MUSUBI).split(),
 }

@@ -16,8 +16,8 @@ from dreambooth_tools.utils.errors import as_user_error
 from dreambooth_tools.utils.files import read_text
 from dreambooth_tools.utils.flags import REAL
 
-PLAIN_MODULES = r"(musubi_tuner\.)?networks\.lora(_(flux|flux_2|sd3|qwen_image|zimage|krea2))?|lycoris\.kohya"
-PLAIN_MODULES += r"|locon\.locon_kohya"
+PLAIN_MODULES = r"(musubi_tuner\.)?networks\.lora(_(flux(_[23])?|sd3|qwen_image(_21)?|zimage|krea2|anima))?"
+PLAIN_MODULES += r"|lycoris\.kohya|locon\.locon_kohya"
 OUTSIDE_BLOCKS = r"conv_in|conv_out|time_embedding\.linear_[12]"  # of a UNet, which LyCORIS adapts too
 HIGHEST_RANK = 4096  # a LoKr is given a higher one to keep its factors whole
 FLUX_MODULATION = r".*(_mod|modulation)\.lin"
@@ -25,6 +25,7 @@ SHIFTS = {  # timestep_sampling: (the pipelines that shift so themselves; tokens
     "flux_shift": ("FluxPipeline|FluxKontext", (4096, 1.15)),
     "flux2_shift": ("$^", (4096, 1.15)),
     "qwen_shift": ("QwenImage", (8192, 0.9)),
+    "qwen21_shift": ("QwenImage21", (8192, 0.9)),
     "krea2_shift": ("Krea2", (6400, 1.15)),
 }
 
@@ -40,6 +41,10 @@ def resume(job: Translation) -> None:
     if (folder / "train_state.json").is_file():  # musubi-tuner has none, and trains the whole length again
         with as_user_error(f"Cannot parse {folder / 'train_state.json'}", "Give the LoRA to network_weights instead."):
             job.set("init_step", json.loads(read_text(folder / "train_state.json", KIB))["current_step"], "resume")
+
+
+def is_anima(job: Translation) -> bool:
+    return job.family.pipeline == "AnimaModularPipeline"
 
 
 def is_lokr(job: Translation) -> bool:
@@ -108,14 +113,19 @@ def is_in_chosen_blocks(layer: str, job: Translation) -> bool:
     return is_of_that_kind and int(match[2]) in block_numbers(numbers or "all")
 
 
-def is_musubis(layer: str, original: str, job: Translation) -> bool:
-    """It leaves out the modulation of Z-Image and FLUX, but not of Qwen-Image, and adapts all of Krea 2."""
+def is_left_by_patterns(layer: str, original: str, job: Translation) -> bool:
+    """musubi-tuner leaves out the modulation of Z-Image and FLUX, but not of Qwen-Image, and adapts all of Krea 2.
+
+    sd-scripts chooses Anima's layers in the same way.
+    """
     excluded, included = (
         ast.literal_eval(job.get(f"network_args.{name}_patterns", "[]")) for name in ("exclude", "include")
     )
     is_z_image = job.family.pipeline == "ZImagePipeline"
     if is_z_image:
         excluded.append(".*(_modulation|_refiner).*")
+    elif is_anima(job):
+        excluded.append(".*(_modulation|_norm|_embedder|final_layer).*")
     elif "network_args.exclude_patterns" not in job.keys:
         excluded.append(FLUX_MODULATION)
     # Its Z-Image has the three layers of attention apart.
@@ -148,8 +158,8 @@ def layers(job: Translation) -> None:
         conv = conv_rank, job.get("network_args.conv_alpha") or job.chosen("lora_alpha")
 
     def is_wanted(layer: str, original: str) -> bool:
-        if job.trainer == MUSUBI:
-            return is_musubis(layer, original, job)
+        if job.trainer == MUSUBI or (is_anima(job) and not is_lycoris):
+            return is_left_by_patterns(layer, original, job)
         if is_lycoris and conv[0] and re.fullmatch(OUTSIDE_BLOCKS, layer):
             return True
         return common.in_blocks(layer, job, bool(conv[0])) and is_in_chosen_blocks(layer, job)
@@ -212,7 +222,7 @@ def rates(job: Translation) -> None:
     trains_denoiser = denoisers != 0 and not job.is_on("network_train_text_encoder_only")
     trains_encoders = encoders != 0 and not job.is_on("network_train_unet_only")
     if job.is_whole or not (trains_denoiser and trains_encoders):
-        is_possible = bool(job.family.clip_names) and job.trainer != MUSUBI
+        is_possible = is_anima(job) or (bool(job.family.clip_names) and job.trainer != MUSUBI)
         common.set_trained_parts(job, "network_train_unet_only", trains_denoiser, trains_encoders and is_possible)
     if has_own_rate(job):
         job.differ("learning_rate", "Adafactor chooses the rate")
@@ -310,13 +320,13 @@ def set_times_by_sampling(way: str, job: Translation) -> None:
 def flow_times(job: Translation) -> None:
     if job.is_whole and not job.family.flow_matching:
         return
-    is_flux = job.trainer != MUSUBI and "StableDiffusion3" not in job.family.pipeline
+    is_flux = job.trainer != MUSUBI and "StableDiffusion3" not in job.family.pipeline and not is_anima(job)
     shift = job.get("training_shift") or job.get("discrete_flow_shift", 3 if is_flux else 1)
     job.set("timestep_shift", shift, "discrete_flow_shift")
     prediction = job.word("model_prediction_type", "sigma_scaled") if is_flux else ""
     if prediction not in ("", "raw"):
         job.differ("model_prediction_type", "the model's output is compared with the velocity, as under raw")
-    way = job.word("timestep_sampling")
+    way = job.word("timestep_sampling", "sigmoid" if is_anima(job) else "")
     is_weighted = job.word("weighting_scheme") in ("sigma_sqrt", "cosmap")
     if is_weighted and prediction not in ("", "sigma_scaled"):
         job.pass_over(["weighting_scheme"])

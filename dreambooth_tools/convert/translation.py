@@ -9,18 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dreambooth_tools.models.families.base import Family
-from dreambooth_tools.models.families.common import DE_DISTILLED
 from dreambooth_tools.models.families.stable_diffusion import StableDiffusion
-from dreambooth_tools.models.source import ModelOptions, ModelSource
-from dreambooth_tools.models.weight_files import denoiser_tensors, has_component
-from dreambooth_tools.utils.basics import Tensors, unique
+from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.published import published_model
+from dreambooth_tools.models.source import ModelSource
+from dreambooth_tools.utils.basics import unique
 from dreambooth_tools.utils.console import Note
 from dreambooth_tools.utils.errors import UserError, one_line
 from dreambooth_tools.utils.flags import REAL
-from dreambooth_tools.utils.hub import model_names
 from dreambooth_tools.utils.parser import Args, Parser, make_options
-
-KLEIN_4B_WIDTH = 3072
 
 RuleFunction = Callable[["Translation"], None]
 OFF = (0, "false", "none", "null", "off")
@@ -223,7 +220,8 @@ class Translation:
             return None
         try:
             if self.source.is_single_file and not self.chosen("single_file_config"):
-                self.set("single_file_config", pipeline_of_file(self.source, self.model_words), BASE)
+                model = published_model(self.source.name, self.source.file.tensors, self.model_words)
+                self.set("single_file_config", model, BASE)
             return self.source.family
         except UserError as error:
             self.causes.append(str(error))
@@ -262,66 +260,3 @@ class Translation:
                 self.deviate(key, table.refused[key])
         for rule in table.rules:
             self.apply_rule(rule)
-
-
-# ---- Which published model a transformer's file is. Other trainers take that file alone. Its tensors tell the
-# architecture, but not a base from its Turbo: that takes the job's keys or the file's name.
-
-
-def flux_models(tensors: Tensors) -> dict[str, str]:
-    if not any(re.match("guidance_in|time_text_embed.guidance", key) for key in tensors):
-        return {"": "black-forest-labs/FLUX.1-schnell"}
-    return {"kontext": "black-forest-labs/FLUX.1-Kontext-dev", "": "black-forest-labs/FLUX.1-dev"}
-
-
-def flux2_models(tensors: Tensors) -> dict[str, str]:
-    if any(re.match("guidance_in|time_guidance_embed.guidance", key) for key in tensors):
-        return {"": "black-forest-labs/FLUX.2-dev"}
-    width = next(value.shape[-1] for key, value in tensors.items() if key.startswith("double_stream_modulation_img"))
-    size = "4B" if width == KLEIN_4B_WIDTH else "9B"
-    return {"base": f"black-forest-labs/FLUX.2-klein-base-{size}", "klein": f"black-forest-labs/FLUX.2-klein-{size}"}
-
-
-def models_of(tensors: Tensors) -> dict[str, str]:
-    """The published models of a file's architecture, each under a pattern for the words that name it."""
-
-    def has(start: str) -> bool:
-        return any(re.match(start, key) for key in tensors)
-
-    if has("cap_embedder"):
-        base = "Tongyi-MAI/Z-Image"
-        return {DE_DISTILLED: base, "turbo": f"{base}-Turbo", "z.?image|base": base}
-    if has("txtfusion|text_fusion"):
-        return {"turbo": "krea/Krea-2-Turbo", "raw|base": "krea/Krea-2-Raw"}
-    if has(r"transformer_blocks\.0\.img_mod"):
-        edit = "Qwen/Qwen-Image-Edit"
-        edits = {"2511": f"{edit}-2511", "2509|plus": f"{edit}-2509", "edit": edit}
-        return {"layered": "Qwen/Qwen-Image-Layered"} | edits | {"original|qwen.?image": "Qwen/Qwen-Image"}
-    if has("distilled_guidance_layer"):
-        return {"": "lodestones/Chroma1-HD"}
-    if has("double_stream_modulation_img"):
-        return flux2_models(tensors)
-    return flux_models(tensors) if has("double_blocks|single_transformer_blocks") else {}
-
-
-def pipeline_of_file(source: ModelSource, words: Sequence[str]) -> str | None:
-    """The Hub id with the file's configs. `words` are what the job's keys say, the most exact first."""
-    base = source.name
-    stored = source.file.tensors
-    if has_component(stored, "text_encoder"):
-        return None
-    tensors = denoiser_tensors(stored)
-    if any(key.startswith("joint_blocks.") for key in tensors):  # each SD 3 has a size of its own
-        return source.repository
-    models = models_of(tensors)
-    exact, *rough = words or [""]
-    for text in filter(None, [exact, " ".join([*rough, *model_names(base)])]):
-        for pattern, model in models.items():
-            if re.search(pattern, text, re.IGNORECASE):
-                return model
-    if models:
-        choices = " or ".join(dict.fromkeys(models.values()))
-        raise UserError(
-            f"Neither the job nor the name of {base} tells its model. Give --single_file_config {choices}."
-        )
-    return None

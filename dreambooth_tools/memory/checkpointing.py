@@ -27,7 +27,8 @@ def repeated_blocks(model: nn.Module, with_resnets: bool = False) -> list[nn.Mod
     class_names = patches.block_class_names(model)
     if with_resnets:
         class_names.add("ResnetBlock2D")
-    children = sorted(model.named_children(), key=lambda child: child[0] == "up_blocks")  # built before mid_block
+    out_of_order = {"txt_mode_blocks": -1, "up_blocks": 1}  # FLUX.3's and a UNet's do not run as they are built
+    children = sorted(model.named_children(), key=lambda child: out_of_order.get(child[0], 0))
     blocks = []
     for _, child in children:
         for module in child.modules():

@@ -44,9 +44,13 @@ class Placement:
                 self.swappers[name].release()
             move_model(getattr(self.pipe, name), "cpu")
 
+    def replace(self, components: dict[str, Any]) -> None:
+        register = getattr(self.pipe, "register_components", None) or self.pipe.register_modules  # modular, or not
+        register(**components)
+
     def drop(self, names: Sequence[str]) -> None:
         """Let go of components for good, wherever they are."""
-        self.pipe.register_modules(**dict.fromkeys(names))
+        self.replace(dict.fromkeys(names))
         for name in names:
             self.on_device.discard(name)
             self.swappers.pop(name, None)

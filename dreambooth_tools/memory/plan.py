@@ -21,7 +21,7 @@ from dreambooth_tools.memory.checkpointing import (
 )
 from dreambooth_tools.memory.placement import Placement
 from dreambooth_tools.memory.swapping import BlockSwapper, SwapPlan, swapped_bytes
-from dreambooth_tools.utils.basics import GIB
+from dreambooth_tools.utils.basics import GIB, TEXT_PARTS
 from dreambooth_tools.utils.devices import release_memory, shares_main_memory
 from dreambooth_tools.utils.flags import (
     BATCH_SIZE,
@@ -326,7 +326,7 @@ class MemoryPlan:
         encoders = {
             name: part
             for name, part in self.placement.pipe.components.items()
-            if name.startswith("text_encoder") and part is not None
+            if name.startswith(TEXT_PARTS) and part is not None
         }
         for name in self.placement.unloaded.union(self.live_encoders()):
             encoders.pop(name, None)

@@ -15,19 +15,24 @@ from dreambooth_tools.data.views import View
 from dreambooth_tools.memory.checkpointing import repeated_blocks
 from dreambooth_tools.memory.plan import MemoryLog
 from dreambooth_tools.memory.swapping import BlockSwapper
+from dreambooth_tools.models.families import BUILT_IN_FAMILIES
 from dreambooth_tools.models.families.base import Family
+from dreambooth_tools.models.families.modular import Modular
 from dreambooth_tools.models.machine import BaseFiles
+from dreambooth_tools.models.options import VAE_OPTION, ModelOptions
+from dreambooth_tools.models.part_files import convert_newer_vae
 from dreambooth_tools.models.quantization import check_quantization, quantization_config, quantizing_to_int8
+from dreambooth_tools.models.scaled_weights import decoded
 from dreambooth_tools.models.source import ModelSource
-from dreambooth_tools.models.weight_files import BASE_FLAG, denoiser_tensors, open_weights
+from dreambooth_tools.models.weight_files import BASE_FLAG, denoiser_tensors, open_weights, share_of
 from dreambooth_tools.utils import patches
-from dreambooth_tools.utils.basics import Tensors
+from dreambooth_tools.utils.basics import TEXT_PARTS, Tensors
 from dreambooth_tools.utils.console import format_first_few, note, say
 from dreambooth_tools.utils.errors import UserError, as_user_error, require
 from dreambooth_tools.utils.hub import names_a_file
 from dreambooth_tools.utils.parser import Args
 
-VAE_FLAG = "--pretrained_vae_model_name_or_path"
+VAE_FLAG = f"--{VAE_OPTION}"
 XFORMERS_FLAG = "--enable_xformers_memory_efficient_attention"
 
 
@@ -45,6 +50,8 @@ def check_loading(source: ModelSource, device: torch.device) -> None:
         source.encoder_tensors(name)
     if source.is_single_file:
         source.family.config_in_file(source.file.tensors)
+    if source.repository != source.origin:
+        BaseFiles(source, None).explain_failure()
     if options.enable_xformers_memory_efficient_attention:
         require("xformers", "xformers", XFORMERS_FLAG)
 
@@ -60,14 +67,10 @@ def convert_clip(model_class: Any, tensors: Tensors, config: str, **options: Any
     return create_diffusers_clip_model_from_ldm(model_class, tensors, config=config, **options)
 
 
-def convert_newer_vae(model_class: Any, tensors: Tensors, config: str, dtype: torch.dtype) -> nn.Module:
-    """For these VAEs, diffusers has a converter but calls none."""
-    from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
-
-    if "decoder.middle.0.residual.0.gamma" in tensors:
-        tensors = convert_wan_vae_to_diffusers(tensors)
+def convert_conditioner(model_class: Any, tensors: Tensors, config: str, dtype: torch.dtype) -> nn.Module:
+    """Anima's, whose names diffusers has kept."""
     model = model_class.from_config(model_class.load_config(config))
-    model.load_state_dict(tensors)
+    model.load_state_dict({key: value for key, value in tensors.items() if key in model.state_dict()})
     return nn.Module.to(model.eval(), dtype)
 
 
@@ -86,47 +89,40 @@ def check_weight_count(tensors: Tensors, model: nn.Module) -> None:
         raise ValueError(f"it has {in_file:,} weights, and the config asks for {needed:,}")
 
 
-def load_from_file(component: str, tensors: Tensors, file: str, source: ModelSource, **options: Any) -> nn.Module:
-    """One component, from the tensors of a file."""
+def load_from_file(component: str, file: str, flag: str, source: ModelSource, **options: Any) -> nn.Module:
+    """One component, from a file of its own or from the base's."""
     import diffusers
 
+    dtype = options["torch_dtype"]
+    tensors, header = open_weights(file, flag, source.options)
+    folder = source.options.cache_folder if source.options.decodes_to_disk else None
+    tensors = decoded(share_of(component, tensors) or tensors, header, file, dtype, folder)
     model_class, config = source.class_and_config_folder(component)
-    remedy = f"Check that the file is whole, and that {source.repository} is of the same family and size."
+    remedy = f"Check that the file is whole, and that {source.origin} is of the same family and size."
     with as_user_error(f"The {component} in {file} did not load whole", remedy):
         if component.startswith("text_encoder"):
             model = convert_clip(model_class, tensors, config, **options)
+        elif component == "text_conditioner":
+            model = convert_conditioner(model_class, tensors, config, dtype)
         elif component != "vae":
             tensors = denoiser_tensors(tensors)
             check_weight_count(tensors, source.blank_denoiser)
             model = convert_with_diffusers(model_class, tensors, config, **options)
         elif model_class is diffusers.AutoencoderKL:
             model = convert_with_diffusers(model_class, tensors, config, **options)
-        elif any(key.startswith("encoder.down.") for key in tensors):
-            problem = f"{file} has the original's names, unknown to {model_class.__name__}"
-            raise UserError(f"{problem}. Give a diffusers VAE.")
         else:
-            model = convert_newer_vae(model_class, tensors, config, options["torch_dtype"])
+            model = convert_newer_vae(model_class, tensors, config, dtype)
         missing = [name for name, weight in model.named_parameters() if weight.is_meta]
         if missing:
             raise ValueError(f"it lacks {format_first_few(missing)}")
     return model
 
 
-def load_encoder(component: str, source: ModelSource, dtype: torch.dtype) -> Any:
-    model_class, folder = source.class_and_config_folder(component)
-    tensors = source.encoder_tensors(component, needs_values=True)
-    flag = source.family.encoder_flags[component]
-    with as_user_error(f"Cannot load --{flag}", "Remove it, to take the base's own encoder."):
-        config = model_class.config_class.from_pretrained(folder)
-        return model_class.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
-
-
 def load_other_vae(name: str, source: ModelSource, dtype: torch.dtype) -> nn.Module:
     import diffusers
 
     if names_a_file(name):
-        tensors, _ = open_weights(name, VAE_FLAG, source.options)
-        return load_from_file("vae", tensors, name, source, torch_dtype=dtype)
+        return load_from_file("vae", name, VAE_FLAG, source, torch_dtype=dtype)
     hub = source.options.hub_keywords
     with (
         as_user_error(f"Cannot load {VAE_FLAG} {name}", "Check the path or Hub id."),
@@ -137,6 +133,33 @@ def load_other_vae(name: str, source: ModelSource, dtype: torch.dtype) -> nn.Mod
 
 
 # ---- The pipeline
+
+
+def load_modular(
+    source: ModelSource,
+    family: type[Modular],
+    ready: dict[str, Any],
+    dtypes: dict[str, torch.dtype],
+    quantization: Any,
+) -> Any:
+    """diffusers' own `load_components` would leave out, with a warning, each component that fails to load."""
+    import diffusers
+
+    pipe = family.pipeline_around(ready)
+    for name in source.component_names:
+        if name in ready or name not in pipe.components:
+            continue
+        options: dict[str, Any] = {}
+        if issubclass(source.class_of(name), nn.Module):
+            keyword = "torch_dtype" if issubclass(source.class_of(name), diffusers.ModelMixin) else "dtype"
+            options[keyword] = dtypes.get(name, dtypes["default"])
+            options["variant"] = None if source.is_single_file else source.options.variant or None
+        if quantization and name == family.denoiser_name:
+            options["quantization_config"] = quantization
+        pipe.register_components(**{name: source.load_component(name, **options)})
+    if pipe.null_component_names:
+        raise ValueError(f"its index lacks {', '.join(pipe.null_component_names)}")
+    return pipe
 
 
 def load_pipeline(source: ModelSource, dtype: torch.dtype, ready: dict[str, Any]) -> Any:
@@ -159,24 +182,27 @@ def load_pipeline(source: ModelSource, dtype: torch.dtype, ready: dict[str, Any]
     if options.pretrained_vae_model_name_or_path and "vae" not in ready:
         components["vae"] = load_other_vae(options.pretrained_vae_model_name_or_path, source, vae_dtype)
     for name in source.encoder_files.keys() - ready.keys():
-        components[name] = load_encoder(name, source, dtypes.get(name, dtype))
+        own_dtype = dtypes.get(name, dtype)
+        placeholder = source.placeholder(name, own_dtype)
+        components[name] = source.encoder_files[name].load(placeholder, source.deepest_layer_read, own_dtype, options)
 
     quantization = quantization_config(options, dtype)
     if quantization and quantization.load_in_4bit:
         quantization.llm_int8_enable_fp32_cpu_offload = True  # or diffusers refuses a model that rests in main memory
     keywords = source.hub_keywords
     if source.is_single_file:
-        tensors, _ = open_weights(source.name, BASE_FLAG, options)
         for name in source.components_in_file:
             settings: dict[str, Any] = {"torch_dtype": dtypes.get(name, dtype)}
             if quantization and name == family.denoiser_name:
                 settings["quantization_config"] = quantization
             if name == family.denoiser_name:
-                settings |= family.config_in_file(tensors)
+                settings |= family.config_in_file(source.file.tensors)
             if name not in components:
                 with patches.quantizing_in_main_memory():
-                    components[name] = load_from_file(name, tensors, source.name, source, **settings)
-        others = [name for name in source.index if name.startswith(("vae", "text_encoder")) and name not in components]
+                    components[name] = load_from_file(name, source.name, BASE_FLAG, source, **settings)
+        others = [
+            name for name in source.component_names if name.startswith(("vae", *TEXT_PARTS)) and name not in components
+        ]
         if others:
             say(f"  from {source.repository}: {', '.join(others)}")
     else:
@@ -188,17 +214,28 @@ def load_pipeline(source: ModelSource, dtype: torch.dtype, ready: dict[str, Any]
     keywords |= family.left_out | components | {patches.dtype_keyword(): dtypes}
     try:
         with source.loading(), patches.refusing_missing_tensors(), patches.quantizing_in_main_memory():
+            if issubclass(family, Modular):
+                return load_modular(source, family, components, dtypes, quantization)
             return getattr(diffusers, family.pipeline).from_pretrained(source.repository, **keywords)
     except UserError:
         BaseFiles(source, options.variant).explain_failure()
         raise
 
 
+def load_base(name: str, dtype: torch.dtype, **flags: Any) -> Any:
+    """diffusers' pipeline, from files that diffusers cannot read. The keywords are the trainer's flags."""
+    source = ModelSource(ModelOptions(pretrained_model_name_or_path=name, **flags), BUILT_IN_FAMILIES)
+    pipe = load_pipeline(source, dtype, {})
+    if getattr(pipe, "vae", None):
+        nn.Module.to(pipe.vae, dtype)
+    return pipe
+
+
 def load_on_demand(family: Family, names: set[str]) -> None:
     """Put components in the place of their placeholders, since the disk cache lacks some of their work."""
     ready = {name: part for name, part in family.pipe.components.items() if name not in names}
     loaded = load_pipeline(family.source, family.dtype, ready)
-    family.pipe.register_modules(**{name: getattr(loaded, name) for name in names})
+    family.placement.replace({name: getattr(loaded, name) for name in names})
     family.placement.unloaded -= names
     for name in names:
         family.prepare_component(name)

@@ -10,25 +10,25 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import huggingface_hub
 import psutil
 import torch
 
+from dreambooth_tools.models.options import INT8, VAE_OPTION
 from dreambooth_tools.models.quantization import int8_bytes, quantization_of
-from dreambooth_tools.models.source import INT8, ModelSource
+from dreambooth_tools.models.scaled_weights import SCALED, count_scaled
+from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.models.weight_files import (
-    COMPONENT_PREFIXES,
     WeightFile,
     denoiser_tensors,
     inspect_local,
     inspect_remote,
+    share_of,
 )
 from dreambooth_tools.utils import patches
-from dreambooth_tools.utils.basics import DTYPES, GIB, Tensors
+from dreambooth_tools.utils.basics import DTYPES, GIB, TEXT_PARTS, Tensors
 from dreambooth_tools.utils.console import warn
 from dreambooth_tools.utils.devices import why_no_gpu
 from dreambooth_tools.utils.errors import ADD_SWAP, UserError, advisory
-from dreambooth_tools.utils.process import once_a_run
 
 # The main memory that a weight takes. NF4 has an fp32 scale for each 64, and int8 is mapped from a temporary file.
 QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1.0} | dict.fromkeys(INT8, 0.0)
@@ -37,35 +37,17 @@ CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-@once_a_run
-def files_on_the_hub(repo_id: str, commit: str, token: str | None, cache_dir: Path) -> list[str]:
-    with suppress(Exception):  # the Hub's client has many kinds for it
-        return huggingface_hub.list_repo_files(repo_id, revision=commit, token=token)
-    return []
-
-
-def pipeline_file_names(source: ModelSource) -> list[str]:
-    """The files in a pipeline's folders. Without a connection to the Hub, those that were downloaded."""
-    names = []
-    if source.commit:
-        names = files_on_the_hub(
-            source.repository, source.commit, source.options.hub_token, source.options.cache_folder
-        )
-    folder = source.pipeline_file("model_index.json").parent
-    return names or [path.relative_to(folder).as_posix() for path in folder.glob("*/*") if path.is_file()]
-
-
-def weight_file_names(names: list[str], component: str, variant: str | None) -> list[str]:
+def weight_file_names(names: list[str], variant: str | None) -> list[str]:
     """A component's files in one variant, or in none. As in diffusers, a pickle is taken only for want of others."""
     mark = re.escape(f".{variant}" if variant else "")
     shard = r"-\d+(-of-\d+)?"
-    stem = rf"{component}/(diffusion_pytorch_|pytorch_)?model({mark}({shard})?|{shard}{mark})"
+    stem = rf"(diffusion_pytorch_|pytorch_)?model({mark}({shard})?|{shard}{mark})"
     safe = [name for name in names if re.fullmatch(rf"{stem}\.safetensors", name)]
     return safe or [name for name in names if re.fullmatch(rf"{stem}\.bin", name)]
 
 
-def variants_of(names: list[str], component: str) -> list[str]:
-    matches = (re.fullmatch(rf"{component}/[^.]+\.(\w+)(-\d+-of-\d+)?\.(safetensors|bin)", name) for name in names)
+def variants_of(names: list[str]) -> list[str]:
+    matches = (re.fullmatch(r"[^.]+\.(\w+)(-\d+-of-\d+)?\.(safetensors|bin)", name) for name in names)
     return sorted({match[1] for match in matches if match})
 
 
@@ -81,8 +63,10 @@ class BaseFiles:
         self.has_variant = True  # whether every component has it
         self.variants: set[str] = set()  # that any has
         self.absent: dict[str, list[str]] = {}  # the components that have no weights, with the variants that they have
-        for name in source.encoder_files:
+        self.scaled = count_scaled(source.file.tensors) if source.is_single_file else 0  # the weights that are decoded
+        for name, file in source.encoder_files.items():
             self.components[name] = source.encoder_tensors(name)
+            self.scaled += 0 if file.is_the_base else count_scaled(file.tensors)
         if source.is_single_file:
             self.add_single_file(source.file)
         self.add_pipeline_files(None if source.is_single_file else variant)
@@ -94,34 +78,32 @@ class BaseFiles:
         with suppress(Exception):  # a file that cannot be converted is reported as it loads
             self.copied = patches.count_copied_weights(self.source.blank_denoiser, self.components[denoiser])
         for component in others:
-            prefixes = COMPONENT_PREFIXES[component]
-            self.components[component] = {
-                key: value for key, value in file.tensors.items() if key.startswith(prefixes)
-            }
+            self.components.setdefault(component, share_of(component, file.tensors))
 
     def add_pipeline_files(self, variant: str | None) -> None:
         source = self.source
         replaced = set(self.components)
         if source.options.pretrained_vae_model_name_or_path:
             replaced.add("vae")
-        with_weights = (self.family.denoiser_name, "text_encoder", "vae")
+        with_weights = (self.family.denoiser_name, *TEXT_PARTS, "vae")
         with source.loading():
-            names = pipeline_file_names(source)
             for component in source.component_names:
                 if component in replaced or not component.startswith(with_weights):
                     continue
-                own = weight_file_names(names, component, variant)
+                place = source.place_of(component)
+                names = place.file_names()
+                own = weight_file_names(names, variant)
                 if not own:
                     self.has_variant = False
-                    own = weight_file_names(names, component, None)
-                self.variants.update(variants_of(names, component))
+                    own = weight_file_names(names, None)
+                self.variants.update(variants_of(names))
                 if not own:
-                    self.absent[component] = variants_of(names, component)
+                    self.absent[component] = variants_of(names)
                 for name in own:
-                    if source.commit:
-                        file = inspect_remote(source.options, source.repository, name, source.commit)
+                    if place.is_local:
+                        file = inspect_local(place.small_file(name), source.options)
                     else:
-                        file = inspect_local(Path(source.repository, name), source.options)
+                        file = inspect_remote(source.options, place.repository, place.path_of(name), place.revision)
                     self.files.append(file)
                     self.components.setdefault(component, {}).update(file.tensors)
 
@@ -132,10 +114,15 @@ class BaseFiles:
         if variant and variant not in self.variants and not self.source.is_single_file:
             others = f", or give it {' or '.join(sorted(self.variants))}" if self.variants else ""
             raise UserError(f"{name} has no files of --variant {variant}. Remove that flag{others}.")
-        flags = self.family.encoder_flags | {"vae": "pretrained_vae_model_name_or_path"}
+        flags = self.family.encoder_flags | {"vae": VAE_OPTION}
         for component, variants in self.absent.items():
             if variants and not self.source.is_single_file:
                 raise UserError(f"{name} has its {component} only as a variant. Add --variant {variants[0]}.")
+            if component in flags and name != self.source.origin:
+                problem = f"No file gives the {component}, and the Hub does not hand out {self.source.origin}"
+                raise UserError(
+                    f"{problem}. Give its file to --{flags[component]}, or accept its terms and set HF_TOKEN."
+                )
             if component in flags:
                 raise UserError(f"{name} has no weights of its {component}. Give their file to --{flags[component]}.")
 
@@ -152,14 +139,17 @@ class BaseFiles:
         """The main memory of the weights that are cast or quantized. The others stay mapped from their files."""
         uncast = self.large_bf16_encoders() if dtype == torch.float16 and quantization in INT8 else []
         denoiser = self.components.get(self.family.denoiser_name, {})
-        is_cast = any(tensor.ndim == 2 and tensor.dtype != dtype for tensor in denoiser.values())
+        is_cast = any(tensor.ndim == 2 and tensor.dtype not in (dtype, SCALED) for tensor in denoiser.values())
         total = 0.0 if is_cast and not quantization else self.copied * dtype.itemsize  # or those count below
+        total += 0 if quantization else self.scaled * dtype.itemsize  # or they are decoded into a temporary file
         for component in self.components.keys() - uncast:
             for key, tensor in self.components[component].items():
                 keeps_fp32 = dtype == torch.float16 and (component == "vae" or ".wo." in key)  # T5 keeps that layer so
                 wanted = torch.float32 if keeps_fp32 else dtype
                 if quantization and component == self.family.denoiser_name and tensor.ndim == 2:
                     total += tensor.numel() * QUANTIZED_BYTES[quantization]
+                elif tensor.dtype == SCALED:
+                    total += tensor.numel() * wanted.itemsize if wanted != dtype else 0
                 elif tensor.is_floating_point() and tensor.dtype != wanted:
                     total += tensor.numel() * wanted.itemsize
         return total
@@ -298,10 +288,12 @@ def check_disk(files: BaseFiles) -> None:
     free = shutil.disk_usage(existing).free
     needed = files.bytes_to_download()
     quantized = local_processes() * int8_bytes(files.source) if options.stores_int8 else 0
+    if options.decodes_to_disk:
+        quantized += local_processes() * files.scaled * options.dtype.itemsize
     if needed + quantized > free:
         problem = f"{files.source.name} has {needed / GIB:.3g} GiB yet to download"
         if quantized:
-            problem += f", --quantize {options.quantize} needs a temporary file of {quantized / GIB:.3g} GiB"
+            problem += f", --quantize {quantization_of(options)} needs a temporary file of {quantized / GIB:.3g} GiB"
         remedy = "Make room, or give --cache_dir a folder on another disk."
         raise UserError(f"{problem}, and {folder} has {free / GIB:.3g} GiB free. {remedy}")
 

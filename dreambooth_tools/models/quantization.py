@@ -5,19 +5,19 @@ The int8 weights go into a temporary file, so main memory never has to hold eith
 
 import inspect
 import json
-import mmap
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dreambooth_tools.memory.checkpointing import repeated_blocks
 from dreambooth_tools.memory.int8 import WIDTH_MULTIPLE, multiplies_in_int8, quantize_layer
-from dreambooth_tools.models.source import ModelOptions, ModelSource
+from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.scaled_weights import temporary_weights
+from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.utils import patches
 from dreambooth_tools.utils.errors import UserError, as_user_error, require
 from dreambooth_tools.utils.files import read_text
@@ -78,18 +78,6 @@ def int8_bytes(source: ModelSource) -> int:
     return sum(layer.weight.numel() for layer in layers.values())
 
 
-def temporary_weights(sizes: list[int], folder: Path) -> tuple[Tensor, ...]:
-    """Tensors in a file that vanishes with them. It is in the Hub's cache, since /tmp may be main memory."""
-    with as_user_error(
-        f"--quantize cannot keep its weights in {folder}", "Give --cache_dir a folder on a local disk."
-    ):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.truncate(sum(sizes))
-            pages = mmap.mmap(file.fileno(), 0)
-    return torch.frombuffer(pages, dtype=torch.int8).split(sizes)
-
-
 @contextmanager
 def quantizing_to_int8(source: ModelSource) -> Iterator[None]:
     """Each layer of a denoiser that loads within this block visits the GPU to be quantized."""
@@ -97,7 +85,7 @@ def quantizing_to_int8(source: ModelSource) -> Iterator[None]:
     options = source.options
     placeholder = source.blank_denoiser
     sizes = {f"{name}.weight": layer.weight.numel() for name, layer in layers_to_quantize(placeholder).items()}
-    places = dict(zip(sizes, temporary_weights(list(sizes.values()), options.cache_folder), strict=True))
+    places = dict(zip(sizes, temporary_weights(list(sizes.values()), torch.int8, options.cache_folder), strict=True))
 
     def quantize(model: nn.Module, name: str) -> None:
         if type(model) is not type(placeholder) or name not in places:

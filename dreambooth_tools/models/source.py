@@ -6,8 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +15,13 @@ import huggingface_hub
 import torch
 from packaging.version import Version
 
+from dreambooth_tools.models.gated import GATED, stand_in
+from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.part_files import EncoderFile, own_share
+from dreambooth_tools.models.published import DISTILLED_FLUX3, models_of, published_model
 from dreambooth_tools.models.weight_files import (
     BASE_FLAG,
-    COMFYUI_PREFIX,
     COMPONENT_PREFIXES,
-    SCALED_FP8,
-    USE_UNQUANTIZED,
     WeightFile,
     check_is_a_base,
     fingerprint_of_weights,
@@ -29,22 +29,23 @@ from dreambooth_tools.models.weight_files import (
     header_says_velocity,
     inspect_file,
     open_weights,
-    own_share,
+    share_of,
     yaml_says_velocity,
 )
-from dreambooth_tools.utils.basics import DTYPES, Tensors, hash_of
+from dreambooth_tools.utils.basics import Tensors, hash_of
 from dreambooth_tools.utils.console import format_first_few
 from dreambooth_tools.utils.errors import UserError, as_user_error, require
 from dreambooth_tools.utils.files import read_start
-from dreambooth_tools.utils.flags import Conditions, lower_case, path_text, section, unless
+from dreambooth_tools.utils.flags import lower_case
 from dreambooth_tools.utils.hub import (
-    HubOptions,
+    Place,
     downloaded,
     hub_file,
     hub_id,
     local_file,
     model_names,
     names_a_file,
+    snapshot_in,
     still_published,
 )
 from dreambooth_tools.utils.parser import MAX_CONFIG_BYTES
@@ -54,87 +55,11 @@ if TYPE_CHECKING:
     from dreambooth_tools.models.families.common import Distillation
 
 
+INDEX = "model_index.json"
+MODULAR_INDEX = "modular_model_index.json"
 SCHEDULER_CONFIG = "scheduler/scheduler_config.json"
 
 USUAL_STEPS = 25
-INT8 = ("int8_weight_only", "int8")  # the choices of --quantize that need no bitsandbytes
-
-LOCAL_MODEL: Conditions = {"on a local model": lambda args: Path(args.pretrained_model_name_or_path).exists()}
-SINGLE_FILE: Conditions = {"on a .safetensors base": lambda args: names_a_file(args.pretrained_model_name_or_path)}
-NO_SINGLE_FILE: Conditions = {
-    "unless the base is a .safetensors file": lambda args: not names_a_file(args.pretrained_model_name_or_path)
-}
-
-model_flag = section("Model")
-quantizing_flag = section("Speed and memory", resume="tolerate")
-
-
-@dataclass(frozen=True)
-class ModelOptions(HubOptions):
-    single_file_config: str | None = model_flag(
-        path_text,
-        None,
-        "The folder or Hub id with the configs and the parts that a base model in one file lacks.",
-        idle=NO_SINGLE_FILE,
-        resume="tolerate",
-    )
-    pretrained_vae_model_name_or_path: str | None = model_flag(path_text, None, "Another VAE: Hub id, folder or file.")
-    clip_l: str | None = model_flag(path_text, None, "A .safetensors file in place of the base model's CLIP-L.")
-    clip_g: str | None = model_flag(path_text, None, "A .safetensors file in place of the base model's CLIP-G.")
-    t5xxl: str | None = model_flag(path_text, None, "A .safetensors file in place of the base model's T5.")
-    prediction_type: str | None = model_flag(
-        ["epsilon", "v_prediction"], None, "What the base model predicts. Default: as its files or its output tell."
-    )
-    zero_terminal_snr: bool = model_flag(bool, False, "The base model ends in pure noise, whatever its files say.")
-    distilled: bool | None = model_flag(bool, None, "Whether a Z-Image model is Turbo. Default: as its files tell.")
-    quantize: str | None = quantizing_flag(
-        ["int8_weight_only", "int8", "4bit", "8bit"],
-        None,
-        "Quantize the frozen denoiser to save VRAM. int8 multiplies in 8 bits too, for speed under --compile.",
-        excludes=["full_finetune", "bnb_quantization_config_path"],
-    )
-    int8_rotation: bool = quantizing_flag(
-        bool,
-        True,
-        "Rotate each layer's inputs before --quantize int8 rounds them, so that a few large ones spoil no others.",
-        idle=unless("quantize", "int8"),
-    )
-    bnb_quantization_config_path: str | None = quantizing_flag(
-        path_text,
-        None,
-        "A JSON file of BitsAndBytesConfig's arguments, in place of --quantize.",
-        excludes=["full_finetune"],
-    )
-    pretrained_model_name_or_path: str = ""
-    revision: str | None = None
-    variant: str | None = None
-    tokenizer_name: str | None = None
-    mixed_precision: str | None = None
-    prior_generation_precision: str | None = None
-    enable_xformers_memory_efficient_attention: bool = False
-    full_finetune: bool = False
-    use_dora: bool = False
-    blocks_to_swap: int = 0
-
-    @property
-    def stores_int8(self) -> bool:
-        """Whether the denoiser is quantized as it loads, and not by bitsandbytes."""
-        return self.quantize in INT8
-
-    @property
-    def compute_dtype(self) -> torch.dtype:
-        return DTYPES.get(self.mixed_precision or "no", torch.float32)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The precision that the base is loaded in."""
-        return torch.float32 if self.full_finetune else self.compute_dtype
-
-    @property
-    def class_image_dtype(self) -> torch.dtype:
-        if self.prior_generation_precision:
-            return DTYPES.get(self.prior_generation_precision, torch.float32)
-        return self.dtype
 
 
 class ModelSource:
@@ -143,7 +68,7 @@ class ModelSource:
     def __init__(self, options: ModelOptions, families: Sequence[type[Family]]) -> None:
         self.options = options
         self.families = families
-        self.name = options.pretrained_model_name_or_path
+        self.name = snapshot_in(options.pretrained_model_name_or_path)
         self.is_single_file = names_a_file(self.name)
 
     def with_options(self, options: ModelOptions) -> ModelSource:
@@ -159,8 +84,7 @@ class ModelSource:
             remedy = (
                 "Give --single_file_config a folder or Hub id of the same family, with the parts that the file lacks."
             )
-            if self.options.single_file_config:
-                remedy += f" If {source} {if_gated}"
+            remedy += f" If {self.options.single_file_config or 'its repository'} {if_gated}"
         else:
             remedy = f"Check the path or Hub id, --revision and --variant. If it {if_gated}"
         return as_user_error(f"Cannot load {BASE_FLAG} {self.name}", remedy)
@@ -173,80 +97,141 @@ class ModelSource:
         return inspect_file(self.name, self.options)
 
     @cached_property
-    def repository(self) -> str:
-        """The folder or Hub id with the configs, and with whatever no file replaces."""
+    def is_a_whole_unet_model(self) -> bool:
+        """Whether it is one file of SD or SDXL, with its text encoders."""
+        return (
+            self.is_single_file
+            and has_component(self.file.tensors, "text_encoder")
+            and not models_of(self.file.tensors)
+        )
+
+    @cached_property
+    def origin(self) -> str:
+        """The folder or Hub id of its pipeline, as the user has named it or as a single file tells."""
         if not self.is_single_file:
             return local_file(self.name, BASE_FLAG, self.options)
         if self.options.single_file_config:
-            return self.options.single_file_config
-        from diffusers.loaders.single_file_utils import fetch_diffusers_config
+            return snapshot_in(self.options.single_file_config)
+        if self.is_a_whole_unet_model:
+            from diffusers.loaders.single_file_utils import fetch_diffusers_config
 
-        return still_published(fetch_diffusers_config(self.file.tensors)["pretrained_model_name_or_path"])
+            return still_published(fetch_diffusers_config(self.file.tensors)["pretrained_model_name_or_path"])
+        check_is_a_base(self.name, self.file.tensors)
+        model = published_model(self.name, self.file.tensors)
+        if not model:
+            remedy = "Give --single_file_config the folder or Hub id of its family, for the other parts."
+            raise UserError(
+                f"{self.name} is no whole SD or SDXL model, and no transformer that is known here. {remedy}"
+            )
+        return model
+
+    @cached_property
+    def repository(self) -> str:
+        """The folder or Hub id with the configs, and with whatever no file replaces."""
+        if self.is_single_file and self.origin in GATED and not Path(self.origin).is_dir():
+            try:
+                self.find_index(self.origin)
+            except UserError:
+                with suppress(OSError):  # then the refusal itself is reported
+                    return str(stand_in(self.origin, self.options))
+        return self.origin
 
     @property
     def revision(self) -> str | None:
         return None if self.is_single_file else self.options.revision
 
+    def find_index(self, repository: str) -> Path:
+        """A local copy of an ordinary pipeline's index, or else of a modular one's."""
+        options = self.options
+        if Path(repository).is_dir():
+            paths = [Path(repository, name) for name in (INDEX, MODULAR_INDEX)]
+            return next((path for path in paths if path.exists()), paths[0])
+        fetch = partial(downloaded, repository, revision=self.revision, token=options.hub_token)
+        with self.loading():
+            try:
+                return fetch(filename=INDEX, cache_dir=options.cache_folder)
+            except huggingface_hub.errors.EntryNotFoundError:
+                with suppress(huggingface_hub.errors.EntryNotFoundError):
+                    return fetch(filename=MODULAR_INDEX, cache_dir=options.cache_folder)
+                raise
+
     @cached_property
+    def index_file(self) -> Path:
+        return self.find_index(self.repository)
+
+    @property
     def commit(self) -> str | None:
         """The repository's present one. Given that, the Hub's client asks for no file that it already has."""
-        if Path(self.repository).is_dir():
-            return None
-        options = self.options
-        with self.loading():
-            index = downloaded(
-                self.repository, "model_index.json", self.revision, options.hub_token, options.cache_folder
-            )
-        return index.parent.name
+        return None if Path(self.repository).is_dir() else self.index_file.parent.name
 
     @property
     def hub_keywords(self) -> dict[str, Any]:
         """The arguments that fetch from the repository."""
         return self.options.hub_keywords | {"revision": self.commit}
 
-    def pipeline_file(self, name: str) -> Path:
-        """A local copy of one of the pipeline's small files."""
-        if Path(self.repository).is_dir():
-            return Path(self.repository, name)
-        return Path(huggingface_hub.hf_hub_download(self.repository, name, **self.hub_keywords))
+    def place(self, folder: str = "") -> Place:
+        return Place(self.repository, folder, self.commit, self.options)
 
     # ---- Its components
 
     def read_json(self, name: str) -> dict[str, Any]:
         with self.loading():
-            return dict(json.loads(read_start(self.pipeline_file(name), MAX_CONFIG_BYTES)))
+            return dict(json.loads(read_start(self.place().small_file(name), MAX_CONFIG_BYTES)))
 
     @cached_property
     def index(self) -> dict[str, Any]:
-        """The pipeline's model_index.json."""
+        """The pipeline's. A modular one's entries have a third value, which says where the component lies."""
         require("diffusers.pipelines.pipeline_utils", "diffusers", "Loading a base")  # a broken package is named first
         files = sorted(Path(self.repository).glob("*.safetensors"))
-        if files and not Path(self.repository, "model_index.json").exists():
+        if files and not self.index_file.exists():
             remedy = f"If its model is one file, name that: {format_first_few(files)}."
-            raise UserError(f"{self.repository} has no model_index.json. {remedy}")
-        return self.read_json("model_index.json")
+            raise UserError(f"{self.repository} has no {INDEX}. {remedy}")
+        index = self.read_json(self.index_file.name)
+        known = [family.pipeline for family in self.families]
+        if index.get("_class_name") not in known:
+            with suppress(UserError):  # it may have both
+                modular = self.read_json(MODULAR_INDEX)
+                index = modular if modular.get("_class_name") in known else index
+        for entry in index.values():
+            if isinstance(entry, list) and entry and isinstance(entry[-1], dict) and not entry[0]:
+                has_place = entry[-1].get("pretrained_model_name_or_path") or entry[-1].get("repo")
+                entry[:2] = (has_place and entry[-1].get("type_hint")) or (None, None)
+        return index
 
     @property
     def component_names(self) -> list[str]:
-        """The components that the index lists and does not leave empty."""
-        return [name for name, entry in self.index.items() if isinstance(entry, list) and entry[0]]
+        """The components that the index lists and does not leave empty, and that the family has a use for."""
+        entries = {name: entry for name, entry in self.index.items() if isinstance(entry, list) and entry}
+        names = [name for name, entry in entries.items() if isinstance(entry[0], str)]
+        return [name for name in names if not name.startswith(self.family.unused_parts)]
 
-    def class_and_config_folder(self, component: str) -> tuple[Any, str]:
-        """A component's class, and a local folder with its config."""
+    def place_of(self, component: str) -> Place:
+        """A modular index may name another repository. A copy of it that has the folder itself goes by that."""
+        entry = self.index[component]
+        if len(entry) < 3:
+            return self.place(component)
+        own = self.place(entry[2].get("subfolder") or "")
+        other = entry[2].get("pretrained_model_name_or_path") or entry[2].get("repo") or self.repository
+        if other.casefold() == self.repository.casefold() or (own.folder and own.file_names()):
+            return own
+        return Place(other, own.folder, entry[2].get("revision"), self.options)
+
+    def class_of(self, component: str) -> Any:
         import diffusers
         import transformers
 
-        with self.loading():
-            library, class_name = self.index[component]
-            folder = self.pipeline_file(f"{component}/config.json").parent
-            return getattr(transformers if library == "transformers" else diffusers, class_name), str(folder)
+        library, class_name = self.index[component][:2]
+        return getattr(transformers if library == "transformers" else diffusers, class_name)
 
-    def load_tokenizer(self, component: str) -> Any:
-        import transformers
-
+    def class_and_config_folder(self, component: str) -> tuple[Any, str]:
+        """A component's class, and a local folder with its config."""
         with self.loading():
-            kind = getattr(transformers, self.index[component][1])
-            return kind.from_pretrained(self.repository, subfolder=component, **self.hub_keywords)
+            return self.class_of(component), str(self.place_of(component).small_file("config.json").parent)
+
+    def load_component(self, component: str, **options: Any) -> Any:
+        with self.loading():
+            place = self.place_of(component)
+            return self.class_of(component).from_pretrained(place.repository, **place.keywords, **options)
 
     def component_config(self, component: str) -> dict[str, Any]:
         """The config of one of diffusers' components."""
@@ -280,70 +265,47 @@ class ModelSource:
     @property
     def components_in_file(self) -> list[str]:
         """Those that a base in one file gives, the denoiser first. A transformer's encoders are in `encoder_files`."""
-        family = self.family
-        if family.denoiser_name == "unet":
-            return ["unet", *(name for name in COMPONENT_PREFIXES if has_component(self.file.tensors, name))]
-        has_vae = family.encoder_flags and has_component(self.file.tensors, "vae")  # diffusers converts no later one's
-        return [family.denoiser_name, "vae"] if has_vae else [family.denoiser_name]
+        denoiser = self.family.denoiser_name
+        others = COMPONENT_PREFIXES if denoiser == "unet" else ("vae", "text_conditioner")
+        return [denoiser, *(name for name in others if share_of(name, self.file.tensors))]
 
     @cached_property
-    def encoder_files(self) -> dict[str, str]:
-        """By their components: the files that are given, or else the base's own if it holds one unquantized."""
+    def encoder_files(self) -> dict[str, EncoderFile]:
+        """By their components: the files that are given, or else the base's own if it holds one."""
         files = {}
         for name, flag in self.family.encoder_flags.items():
-            own = own_share(self.file.tensors, flag) if self.is_single_file else {}
-            is_in_base = len(own) > 2 and not any(re.search(SCALED_FP8, key) for key in own)  # a stub has one or two
-            files[name] = getattr(self.options, flag) or (self.name if is_in_base else None)
-        return {name: file for name, file in files.items() if file}
+            own = own_share(self.file.tensors, flag) if self.is_single_file and not self.is_a_whole_unet_model else {}
+            path = getattr(self.options, flag)
+            if path:
+                files[name] = EncoderFile.open(path, flag, name, self.options)
+            elif len(own) > 2:  # a stub has one or two
+                files[name] = EncoderFile(self.name, flag, name, own, is_the_base=True)
+        return files
 
-    def encoder_tensors(self, component: str, needs_values: bool = False) -> Tensors:
-        """An encoder file's tensors under the encoder's own names, once they are known to make all of it."""
-        flag = self.family.encoder_flags[component]
+    @property
+    def deepest_layer_read(self) -> int | None:
+        """Of a language model whose layers the options choose."""
+        layers = self.options.text_encoder_out_layers or self.family.defaults.get("text_encoder_out_layers")
+        return max(layers) if layers and "text_encoder_out_layers" in self.family.flags else None
+
+    def encoder_tensors(self, component: str) -> Tensors:
+        """The shapes and types in an encoder's file, once they are known to make all of it."""
         file = self.encoder_files[component]
-        is_the_base = file == self.name
-        if is_the_base and not needs_values:
-            stored = self.file.tensors
-        else:
-            stored, _ = open_weights(file, f"--{flag}", self.options)
-        stored = own_share(stored, flag) or stored
-        if any(re.search(SCALED_FP8, key) for key in stored):
-            raise UserError(f"--{flag} {file} is scaled FP8 or the like. {USE_UNQUANTIZED}.")
-        stored = {re.sub(COMFYUI_PREFIX, "", key).removeprefix("text_model."): stored[key] for key in stored}
-
-        tensors = {}
-        missing = []
-        for name, weight in self.placeholder(component).state_dict().items():
-            own_name = "shared.weight" if name == "encoder.embed_tokens.weight" else name.removeprefix("text_model.")
-            found = stored.get(own_name)
-            if found is None and (flag, name) == ("clip_l", "text_projection.weight"):  # SD 3 has none there
-                found = torch.eye(*weight.shape)
-            if found is not None and found.shape == weight.shape:
-                tensors[name] = found
-            else:
-                missing.append(own_name)
-        names = format_first_few(missing)
-        if missing and is_the_base:
-            raise UserError(f"The {component} in {file} lacks {names}. Give its own file to --{flag}.")
-        if missing:
-            problem = f"--{flag} {file} is not this base's {component}: it lacks, at their sizes, {names}"
-            raise UserError(f"{problem}. Give that encoder's file, or remove the flag to take the base's own.")
-        return tensors
+        placeholder = self.placeholder(component, self.options.dtype)
+        return file.for_model(placeholder, file.tensors, self.deepest_layer_read)
 
     # ---- What it is
 
     def pipeline_name(self) -> str:
         """That of a whole SD or SDXL model in one file, or else the one in the index."""
         if self.is_single_file:
-            tensors = self.file.tensors
-            check_is_a_base(self.name, tensors)
-            if has_component(tensors, "text_encoder"):
-                is_xl = has_component(tensors, "text_encoder_2")
-                return "StableDiffusionXLPipeline" if is_xl else "StableDiffusionPipeline"
-            if not self.options.single_file_config:
-                remedy = "Give --single_file_config the folder or Hub id of its family, for the other parts."
-                raise UserError(
-                    f"{self.name} is not a whole SD or SDXL model; it may be a transformer alone. {remedy}"
-                )
+            check_is_a_base(self.name, self.file.tensors)
+        if self.is_a_whole_unet_model:
+            is_xl = has_component(self.file.tensors, "text_encoder_2")
+            return "StableDiffusionXLPipeline" if is_xl else "StableDiffusionPipeline"
+        if self.origin == DISTILLED_FLUX3 or self.index.get("_class_name") == "Flux3DistilledModularPipeline":
+            remedy = f"Train on {DISTILLED_FLUX3}-base, whose LoRAs load there too."
+            raise UserError(f"{self.name} is FLUX.3's distilled model, which is not supported. {remedy}")
         if "EDM" in str(self.index.get("scheduler")):
             raise UserError(f"{self.repository} is an EDM model, which is not supported. Choose another base.")
         return str(self.index.get("_class_name"))
@@ -358,6 +320,7 @@ class ModelSource:
             raise UnknownFamily(
                 f"{self.repository} is {kind}, which is not supported. Choose a base among {', '.join(by_pipeline)}."
             )
+        by_pipeline[name].check_diffusers()
         return by_pipeline[name]
 
     @property
@@ -393,8 +356,8 @@ class ModelSource:
     def is_called(self, pattern: str) -> bool:
         """Whether its name matches, or that of the pipeline which a single file is given."""
         names = model_names(self.name)
-        if self.is_single_file and self.options.single_file_config:
-            names += model_names(self.options.single_file_config)
+        if self.is_single_file and not self.is_a_whole_unet_model:
+            names += model_names(self.origin)
         return any(re.search(pattern, name, re.IGNORECASE) for name in names)
 
     @cached_property

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 import yaml
 
+from dreambooth_tools.models.scaled_weights import USE_8_BITS, described
 from dreambooth_tools.utils.basics import MIB, T, Tensors, hash_of
 from dreambooth_tools.utils.errors import UserError, as_user_error, error_chain
 from dreambooth_tools.utils.files import read_start, read_text
@@ -29,12 +30,11 @@ COMPONENT_PREFIXES = {
     "text_encoder_2": ("conditioner.embedders.1.",),
 }
 MARK_OF_2511 = "__index_timestep_zero__"  # an empty tensor, by which ComfyUI tells that Qwen-Image-Edit from the last
-SCALED_FP8 = r"(scaled_fp8|\.scale_weight|\.weight_scale|\.comfy_quant)$"
-USE_UNQUANTIZED = "Give the model's bf16 or fp16 file, with --quantize if memory is short"
-FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+CONDITIONER_PREFIX = "llm_adapter."  # Anima's text conditioner lies within its denoiser
+STORED_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
+STORED_TYPES |= {"F8_E5M2": torch.float8_e5m2, "I8": torch.int8}
 MISREAD_FILES = {  # a tensor's name that gives away a kind of file, and what to say of that
-    SCALED_FP8: f"is scaled FP8 or the like. {USE_UNQUANTIZED}",
-    r"\.(absmax|qweight)$|\.quant_state\.": f"is quantized already (NF4 or SVDQuant). {USE_UNQUANTIZED}",
+    r"\.(absmax|qweight)$|\.quant_state\.": f"is quantized already (NF4 or SVDQuant). {USE_8_BITS}",
     r"^edm_": "is an EDM model, which is not supported. Choose another base",
     r"^conditioner\.embedders\.0\.model\.": "is an SDXL refiner. Train on the SDXL base",
 }
@@ -44,14 +44,12 @@ NO_BASES = {  # the same, for a file without a text encoder
     r"^decoder\.(conv_in|conv1)\.": "is a VAE. Give it to --pretrained_vae_model_name_or_path",
 }
 
-COMFYUI_PREFIX = r"^(text_encoders\.\w+\.)?(transformer\.)?"
-
 
 def check_format(name: str, flag: str) -> None:
     if re.search(r"(?i)\.(ckpt|pth?|bin)(\?.*)?$", name):
         raise UserError(f"{flag} {name} is a pickle, which could run code. Give the model as a .safetensors file.")
     if re.search(r"(?i)\.gguf(\?.*)?$", name):
-        raise UserError(f"{flag} {name} is GGUF, which does not train here. {USE_UNQUANTIZED}.")
+        raise UserError(f"{flag} {name} is GGUF, which does not train here. {USE_8_BITS}.")
 
 
 def open_weights(name: str, flag: str, options: HubOptions) -> tuple[Tensors, dict[str, str]]:
@@ -104,7 +102,7 @@ def remote_file(repo_id: str, filename: str, revision: str | None, token: str | 
         header = with_patience(partial(huggingface_hub.parse_safetensors_file_metadata, **where))
     tensors = {}
     for name, entry in header.tensors.items() if header else ():
-        tensors[name] = torch.empty(entry.shape, dtype=FLOAT_TYPES.get(entry.dtype, torch.uint8), device="meta")
+        tensors[name] = torch.empty(entry.shape, dtype=STORED_TYPES.get(entry.dtype, torch.uint8), device="meta")
     return WeightFile(f"{repo_id}/{filename}", remote.file_size, tensors, remote.is_cached)
 
 
@@ -125,36 +123,45 @@ def has_component(keys: Iterable[str], component: str) -> bool:
     return any(key.startswith(COMPONENT_PREFIXES[component]) for key in keys)
 
 
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+def denoiser_prefix(tensors: Tensors) -> str:
+    return next((each for each in (DENOISER_PREFIX, "diffusion_model.", "net.") if under(each, tensors)), "")
+
+
 def denoiser_tensors(tensors: Tensors) -> Tensors:
     """The denoiser's share of a file, under the names that diffusers' converter for it expects."""
-    for prefix in (DENOISER_PREFIX, "diffusion_model.", ""):
-        own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-        if own:
-            break
-    own.pop(MARK_OF_2511, None)
+    others = (MARK_OF_2511, CONDITIONER_PREFIX, "repa_projectors.")  # the last served FLUX.3's pretraining alone
+    own = {key: value for key, value in under(denoiser_prefix(tensors), tensors).items() if not key.startswith(others)}
     is_original_unet = "input_blocks.0.0.weight" in own
     if is_original_unet:
         return {DENOISER_PREFIX + key: value for key, value in own.items()}
     return own
 
 
-def own_share(tensors: Tensors, flag: str) -> Tensors:
-    """Of a file that holds a whole model, one encoder's tensors."""
-    return {key: value for key, value in tensors.items() if key.startswith(f"text_encoders.{flag}.")}
+def share_of(component: str, tensors: Tensors) -> Tensors:
+    """Of a base in one file, the tensors of its denoiser, its VAE, its conditioner or one of a UNet's encoders."""
+    if component == "text_conditioner":
+        return under(denoiser_prefix(tensors) + CONDITIONER_PREFIX, tensors)
+    prefixes = COMPONENT_PREFIXES.get(component, denoiser_prefix(tensors))
+    return {key: value for key, value in tensors.items() if key.startswith(prefixes)}
 
 
 def inspect_file(name: str, options: HubOptions) -> WeightFile:
     """A base that is one file, here or on the Hub. What is returned keeps no file open."""
     check_format(name, BASE_FLAG)
     address = hub_file(name)
+    header: dict[str, str] = {}
     if address:
         with fetching(name, BASE_FLAG):
             file = inspect_remote(options, **address)
         file = file if file.tensors else inspect_local(Path(local_file(name, BASE_FLAG, options)), options)
     else:
-        tensors, _ = open_weights(name, BASE_FLAG, options)
+        tensors, header = open_weights(name, BASE_FLAG, options)
         file = WeightFile(name, os.path.getsize(name), tensors)
-    return replace(file, tensors={key: value.to("meta") for key, value in file.tensors.items()})
+    return replace(file, tensors=described(file.tensors, header, name))
 
 
 def check_channels(wanted: float, given: int) -> None:

@@ -7,8 +7,11 @@ from collections.abc import Callable
 import torch
 
 from dreambooth_tools.models.families.base import Family
+from dreambooth_tools.models.families.modular import Modular
+from dreambooth_tools.models.options import VAE_OPTION
 from dreambooth_tools.models.quantization import quantization_config, quantization_of
-from dreambooth_tools.models.weight_files import COMFYUI_PREFIX, open_weights, own_share
+from dreambooth_tools.models.scaled_weights import count_scaled
+from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.sampling.samples import parse_samples, reference_settings
 from dreambooth_tools.training.run import Run
 from dreambooth_tools.utils import patches
@@ -16,7 +19,8 @@ from dreambooth_tools.utils.basics import GIB
 from dreambooth_tools.utils.hub import hub_file, names_a_file
 
 SpellPath = Callable[[str], str]  # how the path of an input is written: as it is, or for other people to read
-FURTHER_MODULES = ("huggingface_hub", "re", "safetensors.torch", "transformers")  # imported if the program uses them
+# These are imported if the program uses them.
+FURTHER_MODULES = ("dreambooth_tools.models.loading", "huggingface_hub", "re", "safetensors.torch", "transformers")
 
 
 def diffusers_call(function: str, first: str, options: dict[str, object]) -> str:
@@ -32,34 +36,31 @@ def local_path(name: str, spell: SpellPath) -> str:
     return f"huggingface_hub.hf_hub_download(**{address})" if address else repr(spell(name))
 
 
-def loading_an_encoder(name: str, file: str, run: Run, dtype: torch.dtype, spell: SpellPath) -> list[str]:
-    """Python that loads a text encoder from a file of its own."""
-    source = run.family.source
-    encoder = source.placeholder(name)
-    flag = run.family.encoder_flags[name]
-    stored, _ = open_weights(file, f"--{flag}", source.options)
-    lines = [f"tensors = safetensors.torch.load_file({local_path(file, spell)})"]
-    if own_share(stored, flag):
-        stored = own_share(stored, flag)
-        lines.append(f"tensors = {{key: tensors[key] for key in tensors if key.startswith('text_encoders.{flag}.')}}")
-    if any(re.sub(COMFYUI_PREFIX, "", key) != key for key in stored):
-        lines.append(f'tensors = {{re.sub(r"{COMFYUI_PREFIX}", "", key): tensors[key] for key in tensors}}')
-    if hasattr(encoder, "text_projection") and not any("text_projection" in key for key in stored):
-        sides = (encoder.config.projection_dim, encoder.config.hidden_size)
-        lines.append(f"tensors['text_projection.weight'] = torch.eye{sides}")
-    revision = f", revision={source.revision!r}" if source.revision else ""
-    config = f"transformers.{type(encoder.config).__name__}"
-    lines.append(f"config = {config}.from_pretrained({spell(source.repository)!r}, subfolder={name!r}{revision})")
-    model = f"transformers.{type(encoder).__name__}"
-    lines.append(f"{name} = {model}.from_pretrained(None, config=config, state_dict=tensors, dtype={dtype})")
-    return lines
+def needs_our_loader(source: ModelSource) -> bool:
+    """Whether diffusers cannot read some of the base's files as the run did."""
+    has_vae_file = names_a_file(source.options.pretrained_vae_model_name_or_path or "")
+    if source.is_single_file:
+        if count_scaled(source.file.tensors) or issubclass(source.family, Modular):
+            return True
+        has_vae_file = has_vae_file or "vae" in source.components_in_file
+    return bool(source.encoder_files) or (has_vae_file and source.index["vae"][1] != "AutoencoderKL")
+
+
+def loading_with_our_loader(source: ModelSource, dtype: torch.dtype, spell: SpellPath) -> list[str]:
+    options = source.options
+    paths = ["single_file_config", *source.family.encoder_flags.values(), VAE_OPTION, "tokenizer_name"]
+    paths.append("bnb_quantization_config_path")
+    flags = {name: spell(getattr(options, name)) for name in paths if getattr(options, name)}
+    others = ["revision", "variant", "text_encoder_out_layers", *([] if options.stores_int8 else ["quantize"])]
+    flags |= {name: getattr(options, name) for name in others if getattr(options, name)}
+    arguments = [repr(spell(source.name)), str(dtype), *(f"{name}={value!r}" for name, value in flags.items())]
+    return [f"pipe = dreambooth_tools.models.loading.load_base({', '.join(arguments)})"]
 
 
 def loading_other_parts(run: Run, dtype: torch.dtype, spell: SpellPath) -> dict[str, list[str]]:
     """For each component that a flag has replaced, Python that loads it into a variable of its name."""
     source = run.family.source
-    files = source.encoder_files
-    parts = {name: loading_an_encoder(name, file, run, dtype, spell) for name, file in files.items()}
+    parts = {}
     if source.options.tokenizer_name:
         parts["tokenizer"] = [
             f"tokenizer = transformers.AutoTokenizer.from_pretrained({spell(source.options.tokenizer_name)!r})"
@@ -71,10 +72,22 @@ def loading_other_parts(run: Run, dtype: torch.dtype, spell: SpellPath) -> dict[
         parts["vae"] = [
             "vae = " + diffusers_call("AutoModel.from_pretrained", repr(spell(vae)), {"torch_dtype": dtype})
         ]
-    elif source.index["vae"][1] == "AutoencoderKL":  # diffusers reads no other kind from a file
+    else:
         options = {"config": repr(spell(source.repository)), "subfolder": repr("vae"), "torch_dtype": dtype}
         parts["vae"] = ["vae = " + diffusers_call("AutoencoderKL.from_single_file", local_path(vae, spell), options)]
     return parts
+
+
+def loading_a_modular_pipeline(family: Modular, base: str, parts: list[str], options: dict[str, object]) -> list[str]:
+    """`options` are those of its components."""
+    lines = [f"blocks = diffusers.{family.pipe.default_blocks_name}()"]
+    lines += [f"blocks.sub_blocks.pop({name!r})" for name in family.unused_parts]
+    revision = f", revision={options['revision']}" if "revision" in options else ""
+    lines.append(f"pipe = diffusers.{family.pipeline}(blocks, {base}{revision})")
+    lines += [f"pipe.update_components({name}={name})" for name in parts]
+    names = {"torch_dtype": patches.dtype_keyword()}
+    arguments = [f"{names.get(key, key)}={value}" for key, value in options.items()]
+    return [*lines, f"pipe.load_components({', '.join(arguments)})"]
 
 
 def loading_a_pipeline(run: Run, parts: list[str], dtype: torch.dtype, spell: SpellPath) -> list[str]:
@@ -84,12 +97,17 @@ def loading_a_pipeline(run: Run, parts: list[str], dtype: torch.dtype, spell: Sp
     options: dict[str, object] = {
         key: repr(getattr(source.options, key)) for key in ("revision", "variant") if getattr(source.options, key)
     }
-    options |= {name: name for name in parts}
     options["torch_dtype"] = dtype
     quantization = quantization_config(source.options, family.dtype)
+    settings = quantization.to_diff_dict() if quantization else {}
+    settings = {key: value for key, value in settings.items() if not key.startswith("_")}
+    if isinstance(family, Modular):
+        if quantization:
+            options["quantization_config"] = f"{{'transformer': diffusers.BitsAndBytesConfig(**{settings})}}"
+        return loading_a_modular_pipeline(family, repr(spell(source.name)), parts, options)
+    options |= {name: name for name in parts}
     if quantization:
         backend = f"bitsandbytes_{quantization_of(source.options)}"
-        settings = {key: value for key, value in quantization.to_diff_dict().items() if not key.startswith("_")}
         arguments = f"{backend!r}, {settings}, {family.denoiser_name!r}"
         lines.append(f"quantized = diffusers.PipelineQuantizationConfig({arguments})")
         options["quantization_config"] = "quantized"
@@ -141,19 +159,42 @@ def loading_the_model(run: Run, location: str, spell: SpellPath) -> list[str]:
     family = run.family
     source = family.source
     dtype = source.options.compute_dtype
+    if source.options.full_finetune and isinstance(family, Modular):
+        options = {"pretrained_model_name_or_path": repr(location), "torch_dtype": dtype}
+        return loading_a_modular_pipeline(family, repr(location), [], options)
     if source.options.full_finetune:
         return [
             "pipe = " + diffusers_call(f"{family.pipeline}.from_pretrained", repr(location), {"torch_dtype": dtype})
         ]
-    loading_the_base = loading_a_single_file if source.is_single_file else loading_a_pipeline
-    parts = loading_other_parts(run, dtype, spell)
-    lines = [line for part in parts.values() for line in part]
-    lines += loading_the_base(run, list(parts), dtype, spell)
+    if needs_our_loader(source):
+        lines = loading_with_our_loader(source, dtype, spell)
+    else:
+        loading_the_base = loading_a_single_file if source.is_single_file else loading_a_pipeline
+        parts = loading_other_parts(run, dtype, spell)
+        lines = [line for part in parts.values() for line in part]
+        lines += loading_the_base(run, list(parts), dtype, spell)
     if not family.flow_matching and (
         source.options.prediction_type or source.options.zero_terminal_snr or source.is_single_file
     ):
         lines.append(setting_the_scheduler(family))
     return lines + run.hooks.loading_the_result(run, location)
+
+
+def placing(family: Family) -> list[str]:
+    """Python that brings the pipeline to the GPU: all at once, or a large one a component at a time."""
+    device = family.device.type
+    if device == "cpu":
+        return []
+    if not (family.memory.chosen.offload or family.weight_bytes > 8 * GIB):
+        return [f"pipe.to({device!r})"]
+    if not isinstance(family, Modular):
+        return [f"pipe.enable_model_cpu_offload(device={device!r})"]
+    return [
+        "manager = diffusers.ComponentsManager()",
+        "for name, component in pipe.components.items():",
+        "    manager.add(name, component)",
+        f"manager.enable_auto_cpu_offload(device={device!r})",
+    ]
 
 
 def generating(run: Run, spell: SpellPath) -> list[str]:
@@ -167,11 +208,15 @@ def generating(run: Run, spell: SpellPath) -> list[str]:
         family.guidance_name: sample.guidance_scale,
         **family.call_options(sample),
     }
-    usual_length = inspect.signature(family.pipe.__call__).parameters.get("max_sequence_length")
-    if usual_length and "max_sequence_length" in family.flags:
-        length = family.options.max_sequence_length
-        options["max_sequence_length"] = None if length == usual_length.default else length
     lines = []
+    usual = {name: each.default for name, each in inspect.signature(family.pipe.__call__).parameters.items()}
+    if isinstance(family, Modular):
+        usual = family.pipe.default_call_parameters
+        guidance = options.pop(family.guidance_name)
+        lines.append(f"pipe.update_components(guider=pipe.guider.new(guidance_scale={guidance}))")
+    if "max_sequence_length" in usual and "max_sequence_length" in family.flags:
+        length = family.options.max_sequence_length
+        options["max_sequence_length"] = None if length == usual["max_sequence_length"] else length
     arguments = [f"prompt={run.model.prompts[0]!r}"]
     arguments += [f"{key}={value!r}".removesuffix(".0") for key, value in options.items() if value is not None]
     if family.enlarges:
@@ -193,8 +238,4 @@ def usage_snippet(run: Run, location: str, spell: SpellPath) -> str:
     loading = loading_the_model(run, location, spell)
     further = [name for name in FURTHER_MODULES if any(re.search(rf"[ ({{]{name}\.\w", line) for line in loading)]
     lines = [*(f"import {name}" for name in ("diffusers", "torch", *further)), "", *loading]
-    device = run.family.device.type
-    if device != "cpu":
-        is_large = run.family.memory.chosen.offload or run.family.weight_bytes > 8 * GIB
-        lines.append(f"pipe.enable_model_cpu_offload(device={device!r})" if is_large else f"pipe.to({device!r})")
-    return "\n".join(lines + generating(run, spell))
+    return "\n".join(lines + placing(run.family) + generating(run, spell))

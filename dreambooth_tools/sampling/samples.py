@@ -93,7 +93,7 @@ class SamplingOptions(SizeOptions):
         SAMPLING_STEPS,
         None,
         "Sampling steps of the samples during training. The commands that generate later keep the usual number.",
-        excludes=["validation_inference_steps"],
+        excludes=["validation_inference_steps", "validation_num_inference_steps"],
         resume="rescore",
     )
     validation_negative_prompt: str = sample_flag(str, "", "The negative prompt of the samples.")
@@ -103,6 +103,12 @@ class SamplingOptions(SizeOptions):
     )
     validation_inference_steps: int = sample_flag(
         SAMPLING_STEPS, None, "Sampling steps of a sample. Default: 25, or those of a distilled base model."
+    )
+    validation_num_inference_steps: int | None = sample_flag(
+        SAMPLING_STEPS,
+        None,
+        "The same, as diffusers' newer scripts spell it.",
+        excludes=["validation_inference_steps"],
     )
     validation_guidance_scale: float = sample_flag(AMOUNT, None, "The samples' guidance. Default: the base model's.")
     validation_height: int | None = sample_flag(IMAGE_SIDE, None, "The samples' height. Default: --resolution.")

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from dreambooth_tools.models.families.modular import Modular
+from dreambooth_tools.models.source import INDEX, MODULAR_INDEX
 from dreambooth_tools.training.checkpoints import write_last_state
 from dreambooth_tools.training.run import Run
 from dreambooth_tools.training.state import check_finite
@@ -86,6 +88,16 @@ def remove_local_paths(folder: Path) -> None:
         path.write_bytes(json.dumps(config, indent=2).encode())
 
 
+def add_ordinary_index(folder: Path) -> None:
+    """Give a modular pipeline the index that marks a folder as whole, and have its own index name no local path."""
+    modular = json.loads((folder / MODULAR_INDEX).read_bytes())
+    entries = {name: entry for name, entry in modular.items() if isinstance(entry, list)}
+    for *_, place in entries.values():
+        place["pretrained_model_name_or_path"] = "."
+    (folder / MODULAR_INDEX).write_text(json.dumps(modular, indent=2))
+    (folder / INDEX).write_text(json.dumps(modular | {name: entry[:2] for name, entry in entries.items()}))
+
+
 def export_pipeline(run: Run) -> None:
     """Write the fine-tuned pipeline. Its index comes last, so a folder that has one is whole."""
     pipe = run.family.pipe
@@ -100,7 +112,9 @@ def export_pipeline(run: Run) -> None:
         for component in pipe.components.values():
             if isinstance(component, nn.Module):
                 hooks.enter_context(component.register_state_dict_post_hook(cast))
-        pipe.save_pretrained(temporary)
+        pipe.save_pretrained(str(temporary))
+        if isinstance(run.family, Modular):
+            add_ordinary_index(temporary)
         remove_local_paths(temporary)
     for path in sorted(staging.iterdir(), key=lambda path: path.name == "model_index.json"):
         manifest.add(run.folder, path.name, path)

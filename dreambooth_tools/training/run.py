@@ -14,6 +14,8 @@ from dreambooth_tools.data.training_set import TrainingSet
 from dreambooth_tools.data.views import View
 from dreambooth_tools.memory.plan import Meter
 from dreambooth_tools.models.families.base import Family
+from dreambooth_tools.models.families.modular import Modular
+from dreambooth_tools.models.source import MODULAR_INDEX
 from dreambooth_tools.sampling.sampler import Sampler
 from dreambooth_tools.sampling.samples import SamplingOptions
 from dreambooth_tools.training.folder import RunFolder
@@ -111,7 +113,10 @@ class Run:
         """The names in the output folder that hold the trained model."""
         if not self.model.options.full_finetune:
             return self.model.exported_names
-        components = [name for name, part in self.family.pipe.components.items() if part is not None]
+        pipe = self.family.pipe
+        if isinstance(self.family, Modular):
+            return [*pipe.pretrained_component_names, MODULAR_INDEX, "model_index.json"]
+        components = [name for name, part in pipe.components.items() if part is not None]
         return [*components, "model_index.json"]
 
     def current_files(self) -> dict[str, bytes]:

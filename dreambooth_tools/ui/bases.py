@@ -69,5 +69,8 @@ BASES = [
     Base("FLUX.1 dev", "black-forest-labs/FLUX.1-dev", 8, 32),
     Base("FLUX.2 dev", "black-forest-labs/FLUX.2-dev", 16, 64),
     Base("Krea 2", "krea/Krea-2-Raw", 8, 32),
+    Base("Anima", "circlestone-labs/Anima-Base-v1.0-Diffusers", 8, 12),
+    Base("Qwen-Image 2.1", "Qwen/Qwen-Image-2.1", 8, 32),
+    Base("FLUX.3 klein", "black-forest-labs/flux-3-image-klein-base", 8, 32),
     Base("Stable Diffusion 3.5 Medium", "stabilityai/stable-diffusion-3.5-medium", 8, 32),
 ]

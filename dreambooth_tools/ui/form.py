@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from dreambooth_tools.models.source import ModelOptions, ModelSource
+from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.ui.bases import Base
 from dreambooth_tools.utils.console import without_notes
 from dreambooth_tools.utils.errors import UserError

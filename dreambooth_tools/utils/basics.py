@@ -20,6 +20,7 @@ U = TypeVar("U")
 KIB = 2**10
 MIB = 2**20
 GIB = 2**30
+TEXT_PARTS = ("text_encoder", "text_conditioner")  # how the names begin of the components that encode a prompt
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 

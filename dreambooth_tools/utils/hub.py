@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,65 @@ def local_file(name: str, flag: str, options: HubOptions) -> str:
     return name
 
 
+@once_a_run
+def files_on_the_hub(repo_id: str, revision: str | None, token: str | None, cache_dir: Path) -> list[str]:
+    """Without a connection to the Hub, those that were downloaded."""
+    with suppress(Exception):  # the Hub's client has many kinds for it
+        return huggingface_hub.list_repo_files(repo_id, revision=revision, token=token)
+    folder = Path(snapshot_in(str(cache_dir / f"models--{repo_id.replace('/', '--')}"), revision))
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A folder within a repository, which is on the Hub or is a local folder."""
+
+    repository: str
+    folder: str
+    revision: str | None
+    options: HubOptions
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.repository).is_dir()
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """For `from_pretrained`."""
+        return self.options.hub_keywords | {"revision": self.revision, "subfolder": self.folder}
+
+    def path_of(self, name: str) -> str:
+        """Of one of its files, within the repository."""
+        return Path(self.folder, name).as_posix()
+
+    def small_file(self, name: str) -> Path:
+        """A local copy of one of its files."""
+        if self.is_local:
+            return Path(self.repository, self.folder, name)
+        keywords = self.options.hub_keywords | {"revision": self.revision}
+        return Path(huggingface_hub.hf_hub_download(self.repository, self.path_of(name), **keywords))
+
+    def file_names(self) -> list[str]:
+        if self.is_local:
+            return sorted(path.name for path in Path(self.repository, self.folder).glob("*") if path.is_file())
+        paths = files_on_the_hub(self.repository, self.revision, self.options.hub_token, self.options.cache_folder)
+        return [Path(path).name for path in paths if Path(path).parent == Path(self.folder)]
+
+
+def snapshot_in(name: str, revision: str | None = None) -> str:
+    """For a repository's folder in the Hub's cache, the folder of its files. Any other name stays as it is."""
+    snapshots = sorted(Path(name).glob("snapshots/*/")) if os.path.isdir(name) else []
+    if not snapshots:
+        return name
+    commit = revision
+    with suppress(OSError):
+        commit = Path(name, "refs", revision or "main").read_text().strip()
+    named = [path for path in snapshots if path.name == commit] or snapshots
+    if len(named) > 1:
+        raise UserError(f"{name} holds several versions, and none is its main one. Give one, such as {named[0]}.")
+    return str(named[0])
+
+
 def hub_id(name: str) -> str | None:
     """The repository that a model's id or a file's address names. None for a local path."""
     file = hub_file(name)
@@ -101,4 +160,5 @@ def public_name(name: str) -> str:
     """A model or a file as others may be told of it: its place on the Hub, or else its name without the path."""
     if hub_id(name):
         return name.partition("?")[0]
-    return Path(os.path.abspath(name)).name
+    path = Path(os.path.abspath(name))
+    return path.parent.parent.name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name

@@ -7,7 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 from unittest import mock
 
@@ -106,6 +106,7 @@ def repeating_first_output(denoiser: Any) -> AbstractContextManager[Any]:
     forward = denoiser.forward
     outputs: list[Any] = []
 
+    @wraps(forward)  # FLUX.3's blocks read its signature
     def repeat(*args: Any, **kwargs: Any) -> Any:
         if not outputs:
             outputs.append(forward(*args, **kwargs))
@@ -206,7 +207,8 @@ def refusing_missing_tensors() -> Iterator[None]:
     import transformers
 
     def checked(load: Any, model_class: type, folder: str, *args: Any, **kwargs: Any) -> Any:
-        problem = f"The component {folder} did not load whole"
+        place = f"{folder}/{kwargs['subfolder']}" if kwargs.get("subfolder") else folder
+        problem = f"The component {place} did not load whole"
         remedy = "Download it again, or convert it anew."
         kwargs["output_loading_info"] = True
         with as_user_error(problem, f"{remedy} If its files have a variant's name, check --variant."):
@@ -291,6 +293,18 @@ def set_execution_device(pipe: Any, device: torch.device) -> None:
 def clip_prompt_embeds(pipe: Any, prompts: list[str], **options: Any) -> Any:
     """Run a CLIP encoder of SD3 or FLUX alone. The public `encode_prompt` runs T5 too, at every step."""
     return pipe._get_clip_prompt_embeds(prompts, **options)
+
+
+def flux3_prompt_embeds(pipe: Any, prompt: str, **options: Any) -> Any:
+    """Encode one prompt as FLUX.3's block does. The block itself encodes a negative prompt too, at every call."""
+    from diffusers.modular_pipelines.flux3.encoders import Flux3TextEncoderStep
+
+    return Flux3TextEncoderStep._get_qwen3_vl_prompt_embeds(pipe.text_encoder, pipe.tokenizer, prompt, **options)
+
+
+def with_encoded_prompts(pipe: Any, encoded: Sequence[tuple[Any, ...]]) -> AbstractContextManager[Any]:
+    """Qwen-Image 2.1's pipeline takes no encoded prompt beside a picture, having no argument for its slots."""
+    return mock.patch.object(pipe, "encode_prompt", side_effect=encoded)
 
 
 def clean_caption(pipe: Any, prompt: str) -> list[str]:

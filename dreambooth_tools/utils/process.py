@@ -91,6 +91,7 @@ def set_up_libraries() -> None:
     for message in IGNORED_WARNINGS:
         warnings.filterwarnings("ignore", message)
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # an 8-bit layer would log each of its casts
+    logging.getLogger("diffusers.modular_pipelines").setLevel(logging.CRITICAL)  # it logs each error that it raises
     wants_kernels = os.environ.setdefault("USE_HUB_KERNELS", "NO").upper() in ("1", "ON", "YES", "TRUE")
     transformers.logging.set_verbosity_error()
     diffusers.logging.set_verbosity_error()

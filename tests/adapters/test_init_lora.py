@@ -9,7 +9,7 @@ import peft
 import pytest
 import tiny
 import torch
-from runs import DATA, KOHYA, LORA, assert_same, each, lora, options, source_of, train, trainer
+from runs import DATA, KOHYA, LORA, assert_same, each, lora, options, source_of, stock, train, trainer
 from safetensors.torch import load_file, save_file
 
 from dreambooth_tools.adapters.adapter import AdapterOptions
@@ -24,7 +24,7 @@ TRAINED = "--train_text_encoder --rank 8 --lora_alpha 2 --learning_rate 1e-2"
 
 def changes(base, file):
     """What a file adds to each weight of the stock pipeline."""
-    pipe = diffusers.DiffusionPipeline.from_pretrained(base)
+    pipe = stock(base)
     pipe.load_lora_weights(file.parent, weight_name=file.name, adapter_name="x")
     parts = torch.nn.ModuleDict(
         {name: part for name, part in pipe.components.items() if isinstance(part, torch.nn.Module)}
@@ -56,11 +56,12 @@ def test_our_own_files_bring_their_rank_and_their_encoder(name, baseline, tmp_pa
 @pytest.mark.oldest
 @each(tiny.PIPELINES, quick=["sd", "flux", "z_image"])
 def test_a_headers_alpha_gives_the_strength_on_each_family(name, tiny_model, tmp_path):
-    pipe = diffusers.DiffusionPipeline.from_pretrained(tiny_model(name))
+    pipe = stock(tiny_model(name))
     part = "unet" if hasattr(pipe, "unet") else "transformer"
     tensors, config = random_lora(getattr(pipe, part), ["to_k", "to_v"], 16, 4)
-    pipe.save_lora_weights(
-        tmp_path / "theirs", **{f"{part}_lora_layers": tensors, f"{part}_lora_adapter_metadata": config}
+    saver = diffusers.FluxPipeline if name == "anima" else pipe  # its own class saves none
+    saver.save_lora_weights(
+        save_directory=tmp_path / "theirs", **{f"{part}_lora_layers": tensors, f"{part}_lora_adapter_metadata": config}
     )
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --init_lora {tmp_path / 'theirs'} --lora_alpha 4"
     run = train(tmp_path / "out", STILL + flags)
@@ -71,7 +72,7 @@ def test_a_headers_alpha_gives_the_strength_on_each_family(name, tiny_model, tmp
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", [LORA, "pytorch_lora_weights.bin"])
 def test_upstreams_names(name, tmp_path):
-    pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
+    pipe = stock(DATA / "base")
     tensors = diffusers.utils.convert_state_dict_to_diffusers(random_lora(pipe.unet, list(QKVO), 4, 4)[0])
     assert all(re.search(r"lora\.(down|up)", key) for key in tensors)
     pipe.save_lora_weights(tmp_path, tensors, weight_name=name, safe_serialization=name == LORA)

@@ -2,13 +2,12 @@
 
 import shlex
 
-import diffusers
 import numpy as np
 import peft
 import pytest
 import torch
 from PIL import Image
-from runs import KOHYA, LINEAR, LORA, PROMPT, SAMPLES, each, lora, names_of_the_card, train, trainer
+from runs import KOHYA, LINEAR, LORA, PROMPT, SAMPLES, each, lora, names_of_the_card, stock, train, trainer
 from safetensors.torch import load_file, save_file
 
 from dreambooth_tools import compare, generate
@@ -105,7 +104,7 @@ def test_what_a_lokr_cannot_have_is_refused(flags, tmp_path, no_model):
 def test_a_strangers_lokr_is_drawn_baked_merged_and_resized(name, tiny_model, tmp_path):
     torch.manual_seed(0)
     base = tiny_model("flux")
-    pipe = diffusers.DiffusionPipeline.from_pretrained(base)
+    pipe = stock(base)
     before = {key: value.clone() for key, value in pipe.transformer.state_dict().items()}
     file = tmp_path / "rex.safetensors"
     if name == "peft":  # whose alpha counts even where both factors are whole
@@ -137,7 +136,7 @@ def test_a_strangers_lokr_is_drawn_baked_merged_and_resized(name, tiny_model, tm
         command.main(
             command.parse_args(shlex.split(f"{line} {BASE} {base}" + f" --output {output}" * ("bake" not in line)))
         )
-        pipe = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "baked" if "bake" in line else base)
+        pipe = stock(tmp_path / "baked" if "bake" in line else base)
         if "bake" not in line:
             pipe.load_lora_weights(tmp_path, weight_name=output.name)
             pipe.fuse_lora()

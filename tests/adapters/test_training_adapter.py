@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import diffusers
 import pytest
 import real_shapes
 from PIL import Image
@@ -20,6 +19,7 @@ from runs import (
     metrics,
     options,
     source_of,
+    stock,
     train,
     trainer,
     words,
@@ -38,7 +38,7 @@ pytestmark = pytest.mark.usefixtures("no_plot")
 def test_it_trains_as_on_the_merged_base_and_samples_as_on_the_bare_one(name, layers, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 "
     train(tmp_path / "helper", flags + f"--lora_layers {layers} --rank 2 --lora_alpha 6 --learning_rate 0.05")
-    pipe = diffusers.DiffusionPipeline.from_pretrained(tiny_model(name))
+    pipe = stock(tiny_model(name))
     pipe.load_lora_weights(tmp_path / "helper", weight_name=LORA)
     pipe.fuse_lora()
     pipe.unload_lora_weights()

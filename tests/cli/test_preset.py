@@ -136,7 +136,8 @@ def test_it_follows_the_lora_that_it_starts_from(hub, baseline, tmp_path):
 @pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", tiny.PIPELINES)
 def test_each_family_adapts_all_attention_and_feed_forward_layers(name, hub, tiny_model, tmp_path, capsys):
-    args = settled(tmp_path, f"--pretrained_model_name_or_path {tiny_model(name)}")
+    bare = " --training_adapter none" * (name == "qwen21")
+    args = settled(tmp_path, f"--pretrained_model_name_or_path {tiny_model(name)}{bare}")
     assert not re.search("has no effect|Note:", capsys.readouterr().out)
     family = source_of(args).family
     denoiser = getattr(tiny.PIPELINES[name](), family.denoiser_name)
@@ -148,6 +149,7 @@ def test_each_family_adapts_all_attention_and_feed_forward_layers(name, hub, tin
         key
         for key in linear
         if re.search(inside, key) or name == "krea2"  # whose authors advise every layer
+        if "image_cond" not in key
     }
     assert args.max_sequence_length == (256 if name in ("flux", "sd3") else 512)
     assert args.guidance_scale == (1 if name in ("flux", "flux2") else 3.5)

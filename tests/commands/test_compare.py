@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 from PIL import Image
-from runs import DATA, PROMPT, SAMPLES, each, metrics, snapshot, train, trainer
+from runs import DATA, PROMPT, SAMPLES, each, metrics, snapshot, stock, train, trainer
 
 from dreambooth_tools import compare
 
@@ -48,7 +48,7 @@ def test_the_cells_are_the_runs_samples_and_scores_and_the_run_stays_as_it_is(ru
 def test_a_strength_is_that_of_the_stock_pipeline(run):
     flags = "--prompt '[trigger] at night --d 5' --steps 2 --strengths 0.4 1 --validation_sampler model"
     cells = sheet(run, flags + " --validation_inference_steps 3")
-    pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
+    pipe = stock(DATA / "base")
     pipe.load_lora_weights(run / "steps", weight_name="pytorch_lora_weights-000002.safetensors", adapter_name="mine")
     pipe.set_adapters("mine", 0.4)
     (expected,) = pipe("sks ball at night", 32, 32, 3, generator=torch.Generator().manual_seed(5)).images
@@ -80,7 +80,7 @@ def test_a_lora_is_drawn_on_the_other_krea_as_that_one_samples(trained, drawn, s
     flags = f"--pretrained_model_name_or_path {bases[trained]} --resolution 16 --learning_rate 0.05 " + SAMPLES
     train(tmp_path / "run", flags + "--validation_guidance_scale 1 --num_validation_images 1 --training_adapter none")
     cells = sheet(tmp_path / "run", f"--pretrained_model_name_or_path {bases[drawn]} --strengths 1")
-    pipe = diffusers.DiffusionPipeline.from_pretrained(bases[drawn])
+    pipe = stock(bases[drawn])
     pipe.load_lora_weights(tmp_path / "run", weight_name="pytorch_lora_weights.safetensors")
     (expected,) = pipe(PROMPT, None, 16, 16, steps, guidance_scale=guidance, generator=torch.manual_seed(0)).images
     assert distance(cells[2, 1, PROMPT].images[0], expected) <= 1 < distance(cells[0, 0, PROMPT].images[0], expected)
@@ -122,7 +122,7 @@ def test_several_runs_are_drawn_on_the_first_ones_seeds_and_settings(run, baseli
     other = shutil.copytree(baseline("--learning_rate 2e-2 --rank 2 --seed 5"), tmp_path / "other")
     cells = compare.main(compare.parse_args([str(run), str(other), "--strengths", "1", "--steps", "0", "2"]))
     assert [(cell.run, cell.step) for cell in cells] == [(str(run), 0), (str(run), 2), (str(other), 2)]
-    pipe = diffusers.DiffusionPipeline.from_pretrained(DATA / "base")
+    pipe = stock(DATA / "base")
     pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
     pipe.load_lora_weights(other, weight_name="pytorch_lora_weights.safetensors")
     (expected,) = pipe(PROMPT, 32, 32, 2, generator=torch.Generator().manual_seed(1)).images

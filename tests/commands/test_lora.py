@@ -10,7 +10,7 @@ import pytest
 import real_shapes
 import torch
 from original_layouts import comfy_z_image, flux_shapes, save_single_file
-from runs import DATA, KOHYA, LORA, SAMPLES, each, header, snapshot, step_of, train, trainer
+from runs import DATA, KOHYA, LORA, SAMPLES, each, header, snapshot, step_of, stock, train, trainer
 from safetensors.torch import load_file, save_file
 
 from dreambooth_tools import lora as command
@@ -37,7 +37,7 @@ def difference(after, before):
 
 
 def change_by(file, base=DATA / "base", strength=1.0):
-    pipe = diffusers.DiffusionPipeline.from_pretrained(base)
+    pipe = stock(base)
     before = weights_of(pipe)
     pipe.load_lora_weights(file.parent, weight_name=file.name)
     pipe.fuse_lora(lora_scale=strength)
@@ -178,9 +178,7 @@ def test_bake_writes_a_pipeline_for_a_pipeline(first, tmp_path):
     folder, _ = first
     before = snapshot(DATA / "base")
     run(f"bake {folder} --step 1 --strength 0.5 --output {tmp_path / 'baked'}")
-    baked, base = (
-        weights_of(diffusers.DiffusionPipeline.from_pretrained(each)) for each in (tmp_path / "baked", DATA / "base")
-    )
+    baked, base = (weights_of(stock(each)) for each in (tmp_path / "baked", DATA / "base"))
     expected = change_by(folder / "steps" / "pytorch_lora_weights-000001.safetensors", strength=0.5)
     stored = load_file(next(DATA.glob("base/unet/*.safetensors")))
     assert_close(difference(baked, base), expected, 2e-6 if next(iter(stored.values())).itemsize == 4 else 2e-3)
@@ -198,7 +196,7 @@ def test_bake_writes_one_file_for_one_file(flags, name, tiny_model, tmp_path):
     save_single_file(base, tmp_path / "base.safetensors")
     file = shutil.copy(folder / name, tmp_path)
     run(f"bake {file} {BASE} {tmp_path / 'base.safetensors'} --output {tmp_path / 'baked.safetensors'}")
-    pipe = diffusers.DiffusionPipeline.from_pretrained(base)
+    pipe = stock(base)
     pipe.load_lora_weights(folder, weight_name=LORA)
     pipe.fuse_lora()
     pipe.unload_lora_weights()
@@ -212,7 +210,7 @@ def test_bake_fills_a_transformers_fused_layers_and_refuses_what_would_lose_the_
     folder = train(
         tmp_path / "run", f"{BASE} {tiny_model('z_image')} --resolution 16 --lora_layers to_k,w2" + FAST
     ).folder
-    state = diffusers.DiffusionPipeline.from_pretrained(tiny_model("z_image")).transformer.state_dict()
+    state = stock(tiny_model("z_image")).transformer.state_dict()
     change = change_by(folder / LORA, tiny_model("z_image"))
     expected = comfy_z_image({key: value + change.get(f"transformer.{key}", 0) for key, value in state.items()})
     line = f"bake {folder} {BASE} {tmp_path / 'z.safetensors'} --output {tmp_path / 'baked.safetensors'} --overwrite"

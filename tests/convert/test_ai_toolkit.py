@@ -159,3 +159,9 @@ def test_a_lokr_job_trains_a_lokr_that_is_of_full_rank_unless_it_says_otherwise(
     tensors = load_file(run.folder / run.output.names.kohya)
     assert {key.partition(".lokr_")[2] for key in tensors if "to_q.lokr_" in key} == parts
     assert {value.shape for key, value in tensors.items() if key.endswith("to_q.lokr_w1")} == {(4, 4)}
+
+
+@pytest.mark.parametrize(("name", "count"), [("qwen21", 2 * 7), ("anima", 2 * 16), ("flux3", 6 * 6)])
+def test_the_newest_families_get_every_layer_of_their_blocks_and_no_adapter(name, count, job, tiny_model):
+    run = run_words(job(model={"name_or_path": str(tiny_model(name)), "arch": name}, sample={"prompts": []}))
+    assert len(run.model.adapter.layers) == count and run.args.training_adapter in (None, ["none"])

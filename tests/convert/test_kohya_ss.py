@@ -127,3 +127,14 @@ def test_onetrainers_json_is_refused_in_two_lines(tmp_path, monkeypatch):
 def test_a_lokr_keeps_its_factor(saved):
     args = trainer.parse_args(saved(LoRA_type="LyCORIS/LoKr", factor=6))
     assert (args.adapter, args.lokr_factor) == ("lokr", 6)
+
+
+def test_its_tab_for_anima_has_keys_of_its_own(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(DATA / "subject", "img/1_sks ball")
+    encoder = str(tiny_model("anima") / "text_encoder" / "model.safetensors")
+    own = {"LoRA_type": "Anima", "anima_checkbox": True, "pretrained_model_name_or_path": str(tiny_model("anima"))}
+    own |= {"anima_qwen3": encoder, "anima_timestep_sampling": "shift", "anima_discrete_flow_shift": 2.5}
+    (tmp_path / "anima.json").write_text(json.dumps(SAVED | own | {"timestep_sampling": "sigma"}))
+    args = trainer.parse_args(["--config", "anima.json"])
+    assert (args.text_encoder, args.weighting_scheme, args.timestep_shift) == (encoder, "logit_normal", 2.5)

@@ -362,3 +362,35 @@ def test_lycoris_adapts_sdxls_first_convolution_but_not_its_added_embedding(proj
     source = source_of(args)
     targets = trainer.find_targets(source.placeholder("unet"), args, source.family)
     assert {"conv_in", "time_embedding.linear_1"} <= set(targets) and "add_embedding.linear_1" not in targets
+
+
+def trained_layers(run):
+    return {name.partition(".lora_")[0].split(".", 3)[3] for name in run.weights.parameters}
+
+
+def test_a_job_for_anima_has_that_scripts_defaults_and_its_encoders_file(project, tiny_model):
+    encoder = tiny_model("anima") / "text_encoder" / "model.safetensors"
+    base = {"base": tiny_model("anima"), "module": "networks.lora_anima"}
+    keys = f"qwen3 = '{encoder}'\nattn_mode = 'torch'\nmlp_lr = 0.1\n"
+    with pytest.raises(trainer.UserError, match="text encoder would not be trained"):
+        parsed(project, keys, **base)
+    args = parsed(project, keys + "network_train_unet_only = true\nresolution = 32", **base)
+    assert (args.weighting_scheme, args.timestep_shift, args.text_encoder) == ("logit_normal", 1, str(encoder))
+    shutil.copytree("ball", "img/1_sks ball")
+    attention = {f"attn{number}.{layer}" for number in "12" for layer in ("to_q", "to_k", "to_v", "to_out.0")}
+    run = run_words(["--config", "y.toml", "--max_train_steps", 1])
+    assert trained_layers(run) == attention | {"ff.net.0.proj", "ff.net.2"}
+
+
+@pytest.mark.parametrize(("name", "module", "count"), [("qwen21", "qwen_image_21", 2 * 7), ("flux3", "flux_3", 6 * 6)])
+def test_a_job_of_musubi_for_the_newest_families_trains_their_blocks(name, module, count, project, tiny_model):
+    keys = "timestep_sampling = 'shift'\ndiscrete_flow_shift = 3.0\n"
+    args = parsed(
+        project,
+        keys + "resolution = 32\ncaption_extension = '.txt'\nvae_tiling = true",
+        base=tiny_model(name),
+        module=f"networks.lora_{module}",
+    )
+    assert (args.timestep_shift, args.training_adapter) == (3, ["none"] if name == "qwen21" else None)
+    shutil.copytree("ball", "img/1_sks ball")
+    assert len(run_words(["--config", "y.toml", "--max_train_steps", 1]).model.adapter.layers) == count

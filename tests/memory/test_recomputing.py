@@ -69,7 +69,10 @@ def test_the_gradients_are_the_same_and_exactly_the_unread_products_are_saved(en
     assert operations[0] - operations[1] == last * skips_last + 2 * WIDTH * WIDTH * (not time_trains)
 
 
-@each(["flux", "sd3", "qwen_image", "z_image", "klein", "flux2", "chroma", "krea2", "sdxl"], quick=["flux"])
+@each(
+    ["flux", "sd3", "qwen_image", "z_image", "klein", "flux2", "chroma", "krea2", "sdxl", "qwen21", "anima", "flux3"],
+    quick=["flux"],
+)
 def test_no_bit_of_a_familys_lora_changes(name, tiny_model, tmp_path):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --mixed_precision bf16 "
     flags += "--preset subject --num_validation_images 1 --validation_inference_steps 1 --subject_score_model none "

@@ -16,17 +16,20 @@ from runs import (
     LORA,
     PROMPT,
     SAMPLES,
+    as_opaque,
     assert_same,
     differ,
+    drawn_by,
     each,
     metrics,
     pairs,
     replace_everywhere,
+    stock,
     train,
     trainer,
 )
 from safetensors.torch import load_file
-from test_families import load, stock
+from test_families import FLATTENED, load
 
 from dreambooth_tools import compare, generate
 from dreambooth_tools.cache.encoded import Cache
@@ -60,8 +63,8 @@ def small_references(monkeypatch):
 
 
 def as_latents(tokens, name):
-    if name in ("klein", "flux2"):
-        return tokens.transpose(1, 2).reshape(1, -1, HEIGHT // 8, WIDTH // 8)
+    if name in FLATTENED:
+        return tokens.transpose(1, 2).reshape(1, -1, HEIGHT // FLATTENED[name], WIDTH // FLATTENED[name])
     return diffusers.FluxPipeline._unpack_latents(tokens, HEIGHT, WIDTH, 4)
 
 
@@ -69,7 +72,8 @@ def stock_edit(pipe, name, path, **more):
     settings = {"height": HEIGHT, "width": WIDTH, "num_inference_steps": 2, "generator": torch.manual_seed(0)}
     settings |= {"max_area": HEIGHT * WIDTH, "_auto_resize": False} if name == "kontext" else {}
     settings |= {"negative_prompt": ""} if "qwen" in name else {}
-    return np.asarray(pipe(prompt=PROMPT, **settings | {"image": Image.open(path)} | more).images[0], dtype=float)
+    settings |= {"output_resolution": round((HEIGHT * WIDTH) ** 0.5)} if name == "qwen21" else {}
+    return drawn_by(pipe, prompt=PROMPT, **settings | {"image": Image.open(path)} | more)
 
 
 @pytest.mark.quick_cases(2)
@@ -78,7 +82,7 @@ def test_predict_equals_the_stock_pipelines_with_a_reference(name, tiny_model, b
     pipe, family, seen = stock(tiny_model(name)), load(tiny_model(name)), []
     step = pipe.scheduler.step
     pipe.scheduler.step = lambda *given, **more: seen.append(given) or step(*given, **more)
-    unguided = {"true_cfg_scale": 1} if "qwen" in name else {"guidance_scale": 0 if name == "klein" else 3.5}
+    unguided = {"true_cfg_scale": 1} if "qwen" in name else {"guidance_scale": {"klein": 0, "flux3": 1}.get(name, 3.5)}
     stock_edit(pipe, name, before, **unguided)
     expected, time, noisy = seen[-1]
     expected, noisy = as_latents(expected, name), as_latents(noisy, name)
@@ -105,7 +109,7 @@ def test_references_of_their_own_shapes_enter_as_in_the_stock_pipeline(
     step = pipe.scheduler.step
     pipe.scheduler.step = lambda *given, **more: seen.append(given) or step(*given, **more)
     images = [Image.open(path) for path in paths]
-    unguided = {"true_cfg_scale": 1} if "qwen" in name else {"guidance_scale": 0 if name == "klein" else 3.5}
+    unguided = {"true_cfg_scale": 1} if "qwen" in name else {"guidance_scale": {"klein": 0, "flux3": 1}.get(name, 3.5)}
     picture = stock_edit(pipe, name, tall, image=images if paths[1:] else images[0], **unguided)
     expected, time, noisy = seen[-1]
     references = tuple(replace(photo, lines_up=False) for photo in measure([Photo(str(path)) for path in paths]))
@@ -142,7 +146,7 @@ def test_the_export_the_comparison_and_the_card_edit_as_the_live_model_did(
     torch.manual_seed(0)
     snippet = usage_snippet(run, "run", str).replace("pipe(prompt", "pipe(generator=torch.manual_seed(0), prompt")
     exec(snippet, names := {})
-    assert np.abs(np.asarray(names["picture"]) - live).max() <= 1
+    assert np.abs(as_opaque(names["picture"]) - live).max() <= 1
 
 
 @pytest.mark.quick_cases(1)

@@ -18,6 +18,7 @@ from runs import (
     PROMPT,
     SAMPLES,
     assert_same,
+    drawn_by,
     each,
     loaded_family,
     lora,
@@ -26,15 +27,19 @@ from runs import (
     prior,
     run_words,
     source_of,
+    stock,
     train,
     trainer,
 )
 from safetensors.torch import load_file
 
 from dreambooth_tools.data.images import Photo
+from dreambooth_tools.models.families.anima import Anima
 from dreambooth_tools.models.families.common import stack_text
 from dreambooth_tools.models.families.flux import Chroma, Flux, Flux2, Flux2Klein
+from dreambooth_tools.models.families.flux3 import Flux3
 from dreambooth_tools.models.families.qwen import Krea2, QwenImage
+from dreambooth_tools.models.families.qwen21 import QwenImage21
 from dreambooth_tools.models.families.sd3 import StableDiffusion3
 from dreambooth_tools.models.families.stable_diffusion import StableDiffusionXL
 from dreambooth_tools.models.families.z_image import ZImage
@@ -42,9 +47,10 @@ from dreambooth_tools.utils.basics import DTYPES
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 families = pytest.mark.parametrize("name", tiny.PIPELINES)
-HEIGHT, WIDTH = 32, 48
+HEIGHT, WIDTH = 32, 64
 VIEW = trainer.View(Photo("", size=(HEIGHT, WIDTH)), (HEIGHT, WIDTH), 0, 0, False)
 SMALL_PICTURE = DATA / "subject" / "0.png"
+FLATTENED = {"klein": 8, "flux2": 8, "flux3": 8, "qwen21": 16}  # the pixels of a token's side
 PACKED = ("flux", "qwen_image", "chroma", "krea2")
 
 
@@ -52,12 +58,6 @@ def flags_for(name, folder, text_encoder=True):
     flags = f" --pretrained_model_name_or_path {folder} "
     flags += " --train_text_encoder " * (text_encoder and name in tiny.WITH_CLIP)
     return flags + f" --validation_images {SMALL_PICTURE} " * (name == "deepfloyd2")
-
-
-def stock(folder):
-    pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
 
 
 def load(folder, flags=""):
@@ -70,7 +70,7 @@ def stock_picture(pipe, name, size=(32, 32), **more):
     extra = {"image": Image.open(SMALL_PICTURE)} if name == "deepfloyd2" else {}
     extra |= {"negative_prompt": ""} if name == "qwen_image" else {}
     settings = {"height": size[0], "width": size[1], "num_inference_steps": 2, "generator": torch.manual_seed(0)}
-    return np.asarray(pipe(prompt=PROMPT, **settings, **extra | more).images[0], dtype=float)
+    return drawn_by(pipe, prompt=PROMPT, **settings, **extra | more)
 
 
 @pytest.mark.oldest
@@ -81,7 +81,8 @@ def test_predict_equals_what_the_stock_pipeline_hands_its_scheduler(name, tiny_m
         pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config)
     step = pipe.scheduler.step
     pipe.scheduler.step = lambda *given, **more: seen.append(given) or step(*given, **more)
-    unguided = {"qwen_image": {"true_cfg_scale": 1}}.get(name, {"guidance_scale": 3.5 if "flux" in name else 0})
+    unguided = {"guidance_scale": {"flux": 3.5, "flux2": 3.5, "flux3": 1, "anima": 1}.get(name, 0)}
+    unguided = {"true_cfg_scale": 1} if "qwen" in name else unguided
     if name == "deepfloyd2":  # training shows it the noisy input twice, labelled with the timestep
         pipe.unet.register_forward_pre_hook(
             lambda _, x, more: ((x[0][:, :3].repeat(1, 2, 1, 1), x[1]), more | {"class_labels": x[1][None]}),
@@ -91,10 +92,15 @@ def test_predict_equals_what_the_stock_pipeline_hands_its_scheduler(name, tiny_m
     expected, time, noisy = seen[-1 if family.flow_matching else 0]
     if name in PACKED:
         expected, noisy = (diffusers.FluxPipeline._unpack_latents(x, HEIGHT, WIDTH, 4) for x in (expected, noisy))
-    elif name in ("klein", "flux2"):
-        expected, noisy = (x.transpose(1, 2).reshape(1, -1, HEIGHT // 8, WIDTH // 8) for x in (expected, noisy))
+    elif name in FLATTENED:
+        grid = HEIGHT // FLATTENED[name], WIDTH // FLATTENED[name]
+        expected, noisy = (x.transpose(1, 2).reshape(1, -1, *grid) for x in (expected, noisy))
+    elif name == "anima":
+        expected, noisy = expected.squeeze(2), noisy.squeeze(2)
     # A longer prompt in the same batch must not change the answer.
-    text = stack_text([family.encode_prompt(prompt) for prompt in (PROMPT, PROMPT + " on the grass")])
+    text = stack_text(
+        [family.encode_prompt(prompt) for prompt in (PROMPT, PROMPT + " on the grass, in the light of a low sun")]
+    )
     time = time.repeat(2) / 1000 if family.flow_matching else time.repeat(2)
     actual = family.predict(noisy.repeat(2, 1, 1, 1), time, text, [VIEW, VIEW])
     torch.testing.assert_close(actual[:1], expected[:, : noisy.shape[1]], atol=2e-4, rtol=1e-4)
@@ -107,21 +113,26 @@ def test_the_stock_pipeline_turns_our_latents_back_into_the_vaes(name, tiny_mode
     pipe, family, decoded = stock(tiny_model(name)), load(tiny_model(name)), []
     pixels = torch.rand(1, 3, HEIGHT, WIDTH, generator=torch.manual_seed(0)) * 2 - 1
     mean, std = family.encode_image(pixels)
-    posterior = pipe.vae.encode(pixels[:, :, None] if name in ("qwen_image", "krea2") else pixels).latent_dist
+    given = torch.cat([pixels, torch.ones(1, 1, HEIGHT, WIDTH)], dim=1) if name == "qwen21" else pixels
+    posterior = pipe.vae.encode(given[:, :, None] if "z_dim" in pipe.vae.config else given).latent_dist
     picture = family.decode(mean.requires_grad_())
-    torch.testing.assert_close(picture, pipe.vae.decode(posterior.mean).sample.view_as(pixels), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        picture, pipe.vae.decode(posterior.mean).sample[:, :3].reshape_as(pixels), atol=1e-4, rtol=0
+    )
     assert torch.autograd.grad(picture.sum(), mean)[0].any()
     mean = mean.detach()
     latents = mean + std
     if name in PACKED:
         latents = diffusers.FluxPipeline._pack_latents(latents, *latents.shape)
-    elif name in ("klein", "flux2"):
-        latents = pipe._pack_latents(latents)
+    elif name in FLATTENED:
+        latents = latents.flatten(2).transpose(1, 2)
+    elif name == "anima":
+        latents = latents.unsqueeze(2)
     decode = pipe.vae.decode
     pipe.vae.decode = lambda z, **more: decoded.append(z) or decode(z, **more)
     pipe.scheduler.step = lambda *_, **__: (latents,)
     stock_picture(pipe, name, (HEIGHT, WIDTH))
-    expected = posterior.mean if name in ("z_image", "klein", "flux2") else posterior.mean + posterior.std
+    expected = posterior.mean if name in ("z_image", *FLATTENED) else posterior.mean + posterior.std
     torch.testing.assert_close(decoded[0], expected, atol=1e-5, rtol=1e-4)
 
 
@@ -134,7 +145,8 @@ def test_the_loss_falls_and_each_exported_file_draws_what_the_live_model_drew(na
     before, after = (np.asarray(Image.open(path), dtype=float) for path in sorted(tmp_path.glob("samples/*")))
     assert np.abs(stock_picture(stock(tiny_model(name)), name) - before).max() <= 1
     assert np.abs(after - before).max() > 5
-    assert {key.split(".")[0] for key in lora(tmp_path)} == set(run.model.trained_names)
+    starts = {"diffusion_model"} if name in ("anima", "flux3") else set(run.model.trained_names)
+    assert {key.split(".")[0] for key in lora(tmp_path)} == starts
     # Several processes need a gradient for each default adapter of the denoiser.
     denoiser = run.optimizer.optimizers["denoiser"]
     assert len(denoiser.state) == len(denoiser.param_groups[0]["params"])
@@ -149,7 +161,7 @@ def test_the_loss_falls_and_each_exported_file_draws_what_the_live_model_drew(na
 @each(tiny.PIPELINES, quick=["sdxl", "flux", "deepfloyd"])
 def test_prior_captions_buckets_cache_and_resume_agree(name, tiny_model, tmp_path):
     classes = DATA / "held_out" if name == "deepfloyd2" else tmp_path / "class"
-    flags = flags_for(name, tiny_model(name)) + prior(classes) + "--aspect_ratio_buckets '32,48;48,32' --random_flip "
+    flags = flags_for(name, tiny_model(name)) + prior(classes) + "--aspect_ratio_buckets '32,64;64,32' --random_flip "
     flags += "--caption_dropout 0.3 --lora_dropout 0.1 --max_train_steps 3 --checkpointing_steps 2 "
     train(tmp_path / "a", flags)
     resumed = f"--resume_from_checkpoint {tmp_path / 'a' / 'checkpoint-2'} "
@@ -178,11 +190,10 @@ def test_t5_leaves_while_clip_trains(name, tiny_model, tmp_path):
 @families
 def test_the_stock_loader_takes_the_components_that_we_train(name, tiny_model):
     family = load(tiny_model(name))
-    loadable = set(family.pipe._lora_loadable_modules) - (
-        {"text_encoder"} if "deepfloyd" in name or name == "chroma" else set()
-    )
+    loadable = set(family.pipe._lora_loadable_modules) - {"text_conditioner"}
+    loadable -= {"text_encoder"} if "deepfloyd" in name or name == "chroma" else set()
     assert {family.denoiser_name, *family.clip_names} == loadable
-    assert family.spare_tokens(PROMPT) > 0 > family.spare_tokens("xq " * 300)
+    assert family.spare_tokens(PROMPT) > 0 > family.spare_tokens("xq " * (90_000 if name == "qwen21" else 300))
 
 
 def test_sdxl_is_told_the_size_and_the_crop(tiny_model):
@@ -212,6 +223,9 @@ def test_clip_skip_equals_an_encoder_cut_short(tiny_model):
         ("flux", "--guidance_scale 1.5 --max_sequence_length 20", {"guidance_scale": 1.5, "max_sequence_length": 20}),
         ("klein", "--text_encoder_out_layers 1 2 3", {"text_encoder_out_layers": (1, 2, 3)}),
         ("flux2", "--text_encoder_out_layers 1 2 3 --guidance_scale 1", {"text_encoder_out_layers": (1, 2, 3)}),
+        ("flux3", "--max_sequence_length 30", {"max_sequence_length": 30}),
+        ("flux3", "--text_encoder_out_layers 1 2 3 4 5 6 7 8", {"text_encoder_out_layers": range(1, 9)}),
+        ("anima", "--max_sequence_length 5", {"max_sequence_length": 5}),
         ("chroma", "--max_sequence_length 20", {"max_sequence_length": 20}),
         ("qwen_image", "--max_sequence_length 5", {"max_sequence_length": 5, "true_cfg_scale": 1}),
     ],
@@ -272,8 +286,7 @@ def test_kreas_norms_stay_in_fp32_when_it_comes_from_one_file(tiny_model, tmp_pa
 def test_the_later_forks_own_flags_are_answered_by_name(capsys):
     with pytest.raises(trainer.UserError, match="--validation_model_path is not supported.* dreambooth-compare"):
         options("--validation_model_path turbo")
-    with pytest.raises(trainer.UserError, match="--validation_num_inference_steps .* --validation_inference_steps"):
-        options("--validation_num_inference_steps 8")
+    assert options("--validation_num_inference_steps 8").validation_inference_steps == 8
     options("--remote_text_encoder").warn_of_idle_flags({"remote_text_encoder"})
     assert "--remote_text_encoder has no effect here" in capsys.readouterr().out
 
@@ -295,6 +308,9 @@ KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24,
         (Flux2, "Flux2Transformer2DModel", {}, 8 * 4 + 48 * 2),
         (Chroma, "ChromaTransformer2DModel", {}, 19 * 12 + 38 * 4),
         (Krea2, "Krea2Transformer2DModel", {}, (28 + 4) * 7 + 8),
+        (QwenImage21, "QwenImage21Transformer2DModel", {}, 32 * 4),
+        (Anima, "CosmosTransformer3DModel", {"num_attention_heads": 16}, 28 * 2 * 4),
+        (Flux3, "Flux3Transformer2DModel", {}, (5 + 5 + 28) * 6),  # none for the references, without pairs
     ],
 )
 def test_default_targets_at_real_size(family, model, shape, layers):

@@ -102,7 +102,9 @@ def test_a_clip_l_in_fp8_and_without_a_projection_is_taken_as_it_is_published(ti
     run = train(tmp_path, on(tiny_model("sd3")) + f"--clip_l {tmp_path / 'l.safetensors'} --no_cache_latents")
     encoder = run.family.pipe.text_encoder
     assert torch.equal(encoder.text_projection.weight.cpu(), torch.eye(16)) and encoder.dtype == torch.float32
-    assert torch.equal(names_of_the_card(tmp_path, monkeypatch)["text_encoder"].text_projection.weight, torch.eye(16))
+    assert torch.equal(
+        names_of_the_card(tmp_path, monkeypatch)["pipe"].text_encoder.text_projection.weight, torch.eye(16)
+    )
 
 
 def test_in_another_trainers_job_a_transformers_file_names_its_pipeline(tmp_path):
@@ -135,7 +137,7 @@ def test_a_checkpoint_with_its_encoders_and_vae_inside_trains_on_those(name, vae
     train(tmp_path / "a", on(tmp_path / "tuned"))
     train(tmp_path / "b", on(file) + f"--single_file_config {tiny_model(name)}")
     assert_same(tmp_path / "a", tmp_path / "b", 1e-7)
-    loading_the_parts = program_of_the_card(tmp_path / "b").partition("\ntransformer = ")[0]
+    loading_the_parts = program_of_the_card(tmp_path / "b").partition("\npipe.load_lora")[0]
     exec(loading_the_parts, printed := {})
     for part in ("vae", *flags):
-        torch.testing.assert_close(printed[part].state_dict(), getattr(pipe, part).state_dict())
+        torch.testing.assert_close(getattr(printed["pipe"], part).state_dict(), getattr(pipe, part).state_dict())

@@ -3,11 +3,10 @@
 from collections import Counter
 from unittest import mock
 
-import diffusers
 import pytest
 import torch
 from PIL import Image
-from runs import DATA, SAMPLES, assert_same, batches_of, each, run_words, train, trainer, words
+from runs import DATA, SAMPLES, assert_same, batches_of, each, run_words, stock, train, trainer, words
 
 from dreambooth_tools import generate
 
@@ -65,7 +64,7 @@ def test_resolutions_that_cannot_work_are_refused(flags, message, tmp_path, no_m
         at_several(tmp_path, flags)
 
 
-@each(["flux", "qwen_image", "klein", "z_image", "sd3", "flux2", "chroma", "krea2"], quick=["flux", "klein"])
+@each(["flux", "qwen_image", "klein", "z_image", "sd3", "flux2", "chroma", "krea2", "qwen21"], quick=["flux", "klein"])
 def test_the_auto_shift_is_the_one_that_the_pipeline_samples_with(name, tiny_model, tmp_path, monkeypatch):
     times, collate = {}, trainer.collate_fn
 
@@ -77,12 +76,13 @@ def test_the_auto_shift_is_the_one_that_the_pipeline_samples_with(name, tiny_mod
     monkeypatch.setattr(trainer, "collate_fn", look)
     monkeypatch.setattr(trainer, "uniform", lambda *_: 0.5)  # in place of a random time, the pipeline's middle one
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --weighting_scheme none --timestep_shift auto"
-    at_several(tmp_path, flags + " --resolutions 16,32 --max_train_steps 10 --train_batch_size 1")
-    pipe = diffusers.DiffusionPipeline.from_pretrained(tiny_model(name))
-    assert set(times) == {16, 32}
+    sides = (32, 64) if name == "qwen21" else (16, 32)
+    at_several(tmp_path, flags + f" --resolutions {sides[0]},{sides[1]} --max_train_steps 10 --train_batch_size 1")
+    pipe = stock(tiny_model(name))
+    assert set(times) == set(sides)
     for side, time in times.items():
         with mock.patch.object(pipe.scheduler, "step", side_effect=StopIteration), pytest.raises(StopIteration):
-            layers = {"max_sequence_length": 8} if name != "sd3" else {}
+            layers = {"max_sequence_length": 8} if name not in ("sd3", "qwen21") else {}
             pipe(prompt="a", height=side, width=side, num_inference_steps=50, **layers)
         if name == "sd3":  # its steps are spaced in another way, and it has one shift for all sizes
             assert time == pytest.approx(3 / 4)

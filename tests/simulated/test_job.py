@@ -64,7 +64,10 @@ def test_the_device_refuses_the_int8_products_that_cuda_refuses(left, right, mes
     assert torch._int_mm(ones(17, 8), ones(8, 8).T).cpu().unique().tolist() == [8]
 
 
-@each(["flux", "z_image", "qwen_image", "sd3", "klein", "flux2", "chroma", "krea2", "sdxl"], quick=["flux"])
+@each(
+    ["flux", "z_image", "qwen_image", "sd3", "klein", "flux2", "chroma", "krea2", "sdxl", "qwen21", "anima", "flux3"],
+    quick=["flux"],
+)
 def test_int8_swaps_offloads_and_samples_without_changing_a_bit(name, tiny_model, tmp_path, capsys):
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --train_batch_size 1 " + SAMPLES
     flags += "--quantize int8 --mixed_precision bf16 --num_validation_images 1 "

@@ -15,6 +15,8 @@ from hub_layouts import REPOSITORIES
 from PIL import Image
 from runs import DATA, LORA, ROOT, checked_job, each, metrics, run_words, train, with_last_folders
 
+from dreambooth_tools.reports.snippet import usage_snippet
+
 pytestmark = [
     pytest.mark.skipif("not config.getoption('--simulated')", reason="needs pytest --simulated"),
     pytest.mark.usefixtures("no_plot", "empty_device"),
@@ -34,8 +36,9 @@ def weights_downloaded(hub, repository):
 
 @pytest.mark.oldest
 @each(REPOSITORIES, quick=["sd15"])
-def test_the_readmes_command(name, hub, per_step, tmp_path, monkeypatch, capsys, recwarn):
+def test_the_readmes_command(name, hub, tiny_model, per_step, tmp_path, monkeypatch, capsys, recwarn):
     repository = REPOSITORIES[name]
+    tiny_model(repository.tiny)  # which skips a family that this diffusers lacks
     hub.repos[repository.id] = hub_layouts.save(name, tmp_path / "repository")
     shutil.copytree(DATA / "subject", tmp_path / "photos", ignore=shutil.ignore_patterns("*.txt"))
     monkeypatch.chdir(tmp_path)
@@ -48,14 +51,18 @@ def test_the_readmes_command(name, hub, per_step, tmp_path, monkeypatch, capsys,
         train(tmp_path / "adapter", f"--pretrained_model_name_or_path {repository.id} --training_adapter none")
         (tmp_path / "adapter" / LORA).rename(tmp_path / "adapter" / "zimage_turbo_training_adapter_v2.safetensors")
         hub.repos["ostris/zimage_turbo_training_adapter"] = tmp_path / "adapter"
+    if name == "qwen21":
+        train(tmp_path / "adapter", f"--pretrained_model_name_or_path {repository.id} --training_adapter none")
+        hub.repos["SimpleTuner/Qwen-Image-2.1-training-assistant-v3"] = tmp_path / "adapter"
     run = run_words([*readmes_flags(), *shlex.split(more)])
+    assert bool(run.args.training_adapter) == (name in ("z_image", "qwen21"))
 
     output = capsys.readouterr().out
     assert "fitted into" in output and not re.search("has no effect|failed|left out: the scores", output)
     assert run.family.denoiser.dtype == torch.bfloat16
     if repository.tiny in tiny.PIPELINES:
         assert len(run.progress.best["samples"]) == 4 and metrics("dog")[-1]["preservation_loss"] > 0
-        assert per_step("reads")[-1] == 1 or repository.tiny == "flux"
+        assert per_step("reads")[-1] == 1 or repository.tiny in ("flux", "qwen21")  # whose own forward reads
     assert not [str(warning.message) for warning in recwarn if "symlinks" in str(warning.message)]
     before, after = (np.asarray(Image.open(f"dog/samples/step-00000{step}-prompt-0-0.png")) for step in (0, 2))
     assert before.std() > 1 and after.std() > 1 and not np.array_equal(before, after)
@@ -67,8 +74,13 @@ def test_the_readmes_command(name, hub, per_step, tmp_path, monkeypatch, capsys,
         assert {".fp16" in file for file in weights} == {is_half}
 
     # The stock pipeline, from the same repository, takes the LoRA, and needs no other file.
-    stock = diffusers.DiffusionPipeline.from_pretrained(repository.id, variant=run.args.variant, **run.family.left_out)
-    stock.load_lora_weights("dog", weight_name=LORA)
+    if name in ("anima", "flux3"):
+        exec(usage_snippet(run, "dog", str).partition("pipe.to(")[0], printed := {})
+        stock = printed["pipe"]
+    else:
+        left_out = run.family.left_out
+        stock = diffusers.DiffusionPipeline.from_pretrained(repository.id, variant=run.args.variant, **left_out)
+        stock.load_lora_weights("dog", weight_name=LORA)
     trained = [run.family.denoiser_name, *(() if run.family.flow_matching else run.family.clip_names)]
     assert stock.get_list_adapters() == dict.fromkeys(trained, ["default_0"])
     assert weights_downloaded(hub, repository) == weights

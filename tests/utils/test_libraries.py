@@ -5,9 +5,11 @@ import os
 import subprocess
 
 import pytest
-from runs import PYTHON, ROOT, checked_job, launch, noted, options, source_of, step_of, train, trainer, words
+from runs import PYTHON, ROOT, checked_job, launch, noted, step_of, train, trainer, words
 
 from dreambooth_tools.models.families.flux import Flux
+from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.utils.errors import as_user_error
 from dreambooth_tools.utils.process import OLDEST_VERSIONS
 
@@ -39,10 +41,12 @@ def test_an_old_library_is_named(tmp_path, monkeypatch, no_model):
         train(tmp_path)
 
 
-def test_a_diffusers_without_the_family_is_named():
+def test_a_diffusers_without_the_family_is_named(tmp_path):
+    (tmp_path / "modular_model_index.json").write_text('{"_class_name": "FuturePipeline"}')
     family = type("Future", (Flux,), {"pipeline": "FuturePipeline"})
     with pytest.raises(trainer.UserError, match="diffusers .* is too old for a FuturePipeline.*upgrade diffusers"):
-        family.check_options(options(), source_of(options()))
+        source = ModelSource(ModelOptions(pretrained_model_name_or_path=str(tmp_path)), [family])
+        source.family  # noqa: B018
 
 
 @pytest.mark.slow

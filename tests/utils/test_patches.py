@@ -129,7 +129,7 @@ def test_an_unknown_lora_setting_is_ignored_only_if_it_is_off():
 
 @pytest.mark.parametrize("name", [name for name in tiny.PIPELINES if "deepfloyd" not in name])  # IF has only resnets
 def test_each_denoiser_names_blocks_that_it_has(name, tiny_model):
-    index = json.loads((tiny_model(name) / "model_index.json").read_text())
+    index = json.loads(next(tiny_model(name).glob("*model_index.json")).read_text())
     component = "unet" if "unet" in index else "transformer"
     denoiser = getattr(diffusers, index[component][1]).from_pretrained(tiny_model(name) / component)
     assert patches.block_class_names(denoiser) & {type(module).__name__ for module in denoiser.modules()}

@@ -1,6 +1,7 @@
 """What a model family is."""
 
 import importlib
+import inspect
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +38,7 @@ from dreambooth_tools.models.families.common import (
 from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.models.weight_files import check_channels
 from dreambooth_tools.utils import patches
-from dreambooth_tools.utils.basics import Tensors
+from dreambooth_tools.utils.basics import TEXT_PARTS, Tensors
 from dreambooth_tools.utils.console import format_first_few, say, warn
 from dreambooth_tools.utils.errors import UserError, require
 from dreambooth_tools.utils.parser import Args
@@ -60,10 +61,12 @@ class Family:
     multiple: ClassVar[int] = 16  # of each side of a picture
     works_in_fp16: ClassVar[bool] = True
     left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
+    unused_parts: ClassVar[tuple[str, ...]] = ()  # how the names begin of components that are never even downloaded
     references: ClassVar[Literal["none", "optional", "required"]] = "none"  # pictures that it edits
     takes_several_references: ClassVar[bool] = False
     enlarges: ClassVar[bool] = False  # whether it samples by enlarging a given picture
-    has_processor: ClassVar[bool] = False  # for pictures; transformers loads none without torchvision
+    has_processor: ClassVar[bool] = False  # for pictures, or anything else that needs torchvision
+    takes_tokenizer: ClassVar[bool] = True  # whether --tokenizer_name can replace its own
     encoder_flags: ClassVar[dict[str, str]] = {}  # the flag that names each text encoder's own file
     sequence_tokenizer: ClassVar[str] = "tokenizer"  # the one whose tokens --max_sequence_length counts
     text_width_key: ClassVar[str | None] = None  # the key of the denoiser's config for the width of the text
@@ -76,8 +79,11 @@ class Family:
     targets: ClassVar[tuple[str, ...]] = QKVO
     preset_targets: ClassVar[tuple[str, ...]] = ()  # the rest of the attention and feed-forward layers
     blocks: ClassVar[str] = "transformer_blocks"  # what a number in --lora_blocks counts
+    reference_stream: ClassVar[str] = ""  # in the names of the layers that only references pass through
     clip_names: ClassVar[tuple[str, ...]] = ()  # the encoders that the stock loader takes a LoRA for
     original_names: ClassVar[Rules] = ()
+    shared_layers: ClassVar[str] = ""  # where ComfyUI needs the original names: the layers that diffusers reads so too
+    training_adapter: ClassVar[tuple[str, ...]] = ()  # as the flag takes it, for a base that plain training degrades
     kohya_prefixes: ClassVar[dict[str, str]] = {}
 
     # Options
@@ -111,7 +117,7 @@ class Family:
         self.as_loaded: dict[str, tuple[int, int]] = {}  # under --disk_cache_dir, digests of the parts that encode
 
         models = {name: part for name, part in pipe.components.items() if isinstance(part, nn.Module)}
-        self.encoder_names = [name for name in models if name.startswith("text_encoder")]
+        self.encoder_names = [name for name in models if name.startswith(TEXT_PARTS)]
         self.vae_names = [name for name in models if name == "vae"]
         self.weight_bytes = sum(weight.nbytes for model in models.values() for weight in model.parameters())
         for name, model in models.items():
@@ -134,17 +140,20 @@ class Family:
     # ---- Checks
 
     @classmethod
-    def check_options(cls, args: Args, source: ModelSource) -> None:
-        """Refuse what this family cannot do, before anything is loaded. `args` is as the user gave it."""
+    def check_diffusers(cls) -> None:
         import diffusers
 
-        changed = args.changed_flags()
         if cls.pipeline not in dir(diffusers):
             problem = f"diffusers {diffusers.__version__} is too old for a {cls.pipeline}"
             raise UserError(f"{problem}. Run: pip install --upgrade diffusers")
+
+    @classmethod
+    def check_options(cls, args: Args, source: ModelSource) -> None:
+        """Refuse what this family cannot do, before anything is loaded. `args` is as the user gave it."""
+        changed = args.changed_flags()
         if cls.references == "none" and changed & EDITING_FLAGS:
             flag = min(changed & EDITING_FLAGS)
-            remedy = "Remove it, or train on FLUX.1 Kontext, FLUX.2 or Qwen-Image-Edit."
+            remedy = "Remove it, or train on FLUX.1 Kontext, FLUX.2, FLUX.3, Qwen-Image-Edit or Qwen-Image 2.1."
             raise UserError(f"--{flag} is for editing, which a {cls.pipeline} cannot do. {remedy}")
         if cls.references == "required" and not DataOptions.of(args).has_pairs:
             raise UserError(f"A {cls.pipeline} only edits. Give it pairs, by --reference_dir or --cond_image_column.")
@@ -155,6 +164,8 @@ class Family:
                 raise UserError(f"--{flag} must be a multiple of {cls.multiple} for a {cls.pipeline}. Round it.")
         if args.resolutions and any(side % cls.multiple for side in DataOptions.of(args).training_resolutions):
             raise UserError(f"--resolutions must be multiples of {cls.multiple} for a {cls.pipeline}. Round them.")
+        if args.tokenizer_name and not cls.takes_tokenizer:
+            raise UserError(f"A {cls.pipeline} has a processor in the place of a tokenizer. Remove --tokenizer_name.")
         if args.train_text_encoder and not cls.clip_names:
             raise UserError(f"A {cls.pipeline} cannot load a text encoder's LoRA. Remove --train_text_encoder.")
 
@@ -192,7 +203,7 @@ class Family:
         """Refuse what only the loaded base can rule out."""
         for name, part in self.pipe.components.items():
             tokenizer = getattr(part, "tokenizer", part)  # a processor holds one
-            is_tokenizer = name.startswith("tokenizer") and tokenizer is not None
+            is_tokenizer = ("tokenizer" in name or name == "processor") and tokenizer is not None
             if is_tokenizer and len(tokenizer) <= len(tokenizer.all_special_tokens):
                 remedy = "Restore its files in the base, or check --tokenizer_name."
                 raise UserError(f"The {name} has no vocabulary. {remedy}")
@@ -345,11 +356,15 @@ class Family:
         negatives = {f"negative_{name}": value for name, value in negative.items()}
         return {**text, **negatives, self.guidance_name: sample.guidance_scale}
 
+    def call_pipeline(self, settings: dict[str, Any]) -> np.ndarray:
+        """Pixels from 0 to 1, as (batch, height, width, 3)."""
+        return self.pipe(**settings, output_type="np").images
+
     def draw(self, settings: dict[str, Any], sample: Sample) -> list[Image.Image]:
         """Call the pipeline for a batch of pictures. Every sample, score and class image comes through here."""
         from diffusers.utils import numpy_to_pil
 
-        pixels = self.pipe(**settings, output_type="np").images
+        pixels = self.call_pipeline(settings)
         if not np.isfinite(pixels).all():  # a pipeline would turn NaN into black, and that into a picture
             raise self.not_finite(sample)
         return numpy_to_pil(pixels)
@@ -373,7 +388,23 @@ class Family:
         with patches.with_reference_latents(self.pipe, latents):
             yield {"image": [blank] * len(latents) if self.takes_several_references else blank}
 
-    # ---- The file for ComfyUI and A1111
+    # ---- The LoRA's layers, and the file for ComfyUI and A1111
+
+    @classmethod
+    def is_idle(cls, layer: str, args: Args) -> bool:
+        """Whether nothing in this run passes through a layer. An earlier LoRA keeps such layers, as they are."""
+        is_for_references = cls.reference_stream and cls.reference_stream in layer
+        return bool(is_for_references and not (DataOptions.of(args).has_pairs or getattr(args, "init_lora", None)))
+
+    @classmethod
+    def pipeline_around(cls, components: dict[str, Any]) -> Any:
+        """A pipeline that has only these components, which is enough to load a LoRA."""
+        import diffusers
+
+        pipeline_class = getattr(diffusers, cls.pipeline)
+        parameters = inspect.signature(pipeline_class).parameters.values()
+        absent = {parameter.name: None for parameter in parameters if parameter.default is parameter.empty}
+        return pipeline_class(**absent | cls.left_out | components)
 
     @classmethod
     def original_name(cls, layer: str, denoiser: Any) -> str:
@@ -386,6 +417,8 @@ class Family:
     def kohya_name(cls, path: str, denoiser: Any) -> str:
         """`path` is a component's name, and that of a layer within it."""
         component, layer = path.split(".", 1)
+        if cls.shared_layers:
+            return f"diffusion_model.{cls.original_name(layer, denoiser)}"
         if not cls.kohya_prefixes:  # ComfyUI knows these layers as diffusers names them
             return path
         return f"{cls.kohya_prefixes[component]}_{layer.replace('.', '_')}"

@@ -18,8 +18,6 @@ JOINT_ATTENTION = tuple(f"attn.{name}" for name in (*QKVO, *TEXT_STREAM))
 FEED_FORWARD = ("net.0.proj", "net.2")
 JOINT_FEED_FORWARD = ("ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2")
 
-DE_DISTILLED = r"(?<![a-z])(de|un)[-_ .]?(turbo|distil)"  # in the name of a model whose distillation was undone
-
 # Flags that only some families read.
 DDPM_FLAGS = {"snr_gamma", "prediction_type", "zero_terminal_snr", "conv_rank", "conv_rank_3x3", "conv_alpha"}
 FLOW_FLAGS = {
@@ -33,6 +31,7 @@ FLOW_FLAGS = {
     "max_sequence_length",
     "pretrained_vae_model_name_or_path",
 }
+LANGUAGE_MODEL = {"text_encoder": "text_encoder"}  # the `encoder_flags` of a family that has one
 CFG_FLAGS = {"validation_negative_prompt"}
 SD_FLAGS = {"clip_skip", "pretrained_vae_model_name_or_path", "output_kohya_format", "validation_sampler"}
 PAIR_FLAGS = {"reference_dir", "cond_image_column", "pair_endings", "paired_concepts"}
@@ -59,7 +58,7 @@ class FamilyOptions(Options):
         up_to(8192), None, "A prompt's length in tokens, for SD 3 and later models. Default: the pipeline's."
     )
     text_encoder_out_layers: list[int] = family_flag(
-        list, None, "The text encoder's layers that FLUX.2 reads. Default: 10 20 30, or 9 18 27 for klein.", type=WHOLE
+        list, None, "The text encoder's layers that FLUX.2 and FLUX.3 read. Default: the pipeline's.", type=WHOLE
     )
     guidance_scale: float = family_flag(AMOUNT, 3.5, "The guidance that FLUX dev is told of while it trains.")
     vae_encode_mode: str = family_flag(

@@ -11,11 +11,11 @@ from dreambooth_tools.data.views import View
 from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.families.common import (
     CFG_FLAGS,
-    DE_DISTILLED,
     FINAL_LAYER,
     FLOW_FLAGS,
     JOINT_ATTENTION,
     JOINT_FEED_FORWARD,
+    LANGUAGE_MODEL,
     QKVO,
     TEXT_STREAM,
     Distillation,
@@ -31,6 +31,7 @@ from dreambooth_tools.models.families.common import (
     pictures_of,
     unpack,
 )
+from dreambooth_tools.models.published import DE_DISTILLED
 from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.utils import patches
 from dreambooth_tools.utils.basics import Tensors
@@ -189,8 +190,9 @@ class Flux2Klein(Family):
 
     pipeline = "Flux2KleinPipeline"
     targets = (*QKVO, "to_qkv_mlp_proj", "attn.to_out")
-    preset_targets = (*TEXT_STREAM, "linear_in", "linear_out")
-    flags = Family.flags | {"guidance_scale", "text_encoder_out_layers"}
+    preset_targets: ClassVar[tuple[str, ...]] = (*TEXT_STREAM, "linear_in", "linear_out")
+    flags = Family.flags | {"guidance_scale", "text_encoder_out_layers", "text_encoder"}
+    encoder_flags = LANGUAGE_MODEL
     defaults = {"text_encoder_out_layers": [9, 18, 27]}
     preset = {"timestep_shift": 2.3}
     references = "optional"

@@ -7,15 +7,17 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from dreambooth_tools.data.views import Instruction, PromptKey, View
 from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.families.common import (
     FEED_FORWARD,
+    LANGUAGE_MODEL,
     QKVO,
     TEXT_STREAM,
     Distillation,
+    FamilyOptions,
     Rules,
     Sample,
     count_tokens,
@@ -55,14 +57,65 @@ def with_full_mask(embeds: Tensor) -> Tensors:
     return {"prompt_embeds": embeds, "prompt_embeds_mask": torch.ones_like(embeds[..., 0], dtype=torch.long)}
 
 
-class QwenImage(Family):
-    """Qwen-Image, whose VAE is one for video and whose prompts vary in length."""
+def as_picture(reference: View, options: FamilyOptions) -> Image.Image:
+    """For an encoder that looks at it."""
+    pixels, _ = reference.load(options.image_interpolation_mode)
+    pixels = ((pixels + 1) * 127.5).round().byte()
+    return Image.fromarray(pixels.permute(1, 2, 0).numpy())
+
+
+@contextmanager
+def cached_references(family: Family, latents: list[Tensor], sample: Sample) -> Iterator[list[Image.Image]]:
+    """Blank pictures, for which the pipeline takes the references' latents at their own sizes."""
+    blanks = [Image.new("RGB", view.size[::-1]) for view in sample.references]
+    with (
+        patches.with_reference_sizes(family.pipeline_module(), [blank.size for blank in blanks]),
+        patches.with_reference_latents(family.pipe, [each.unsqueeze(2) for each in latents]),
+    ):
+        yield blanks
+
+
+class Forgetful(list[Any]):
+    def __setitem__(self, *_: Any) -> None:
+        pass
+
+
+class OneFrame(Family):
+    """A family whose VAE is one for video, to which a picture is one frame."""
+
+    def prepare_component(self, name: str) -> None:
+        super().prepare_component(name)
+        if name in self.vae_names and self.memory.given.tuned_layers:
+            for half in (self.pipe.vae.encoder, self.pipe.vae.decoder):
+                half.register_forward_pre_hook(self.keep_nothing, with_kwargs=True)
+
+    def keep_nothing(self, _: nn.Module, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The VAE would keep each convolution's input for the next frame, which is half of its memory."""
+        return inputs, options | {"feat_cache": Forgetful(options["feat_cache"])}
+
+    def shift_and_spread(self) -> Tensor:
+        config = self.pipe.vae.config
+        return torch.tensor([config.latents_mean, config.latents_std], device=self.device)[..., None, None]
+
+    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        posterior = self.pipe.vae.encode(pixels.unsqueeze(2)).latent_dist
+        shift, spread = self.shift_and_spread()
+        return (posterior.mean.squeeze(2) - shift) / spread, posterior.std.squeeze(2) / spread
+
+    def decode(self, latents: Tensor) -> Tensor:
+        shift, spread = self.shift_and_spread()
+        return self.pipe.vae.decode((latents * spread + shift).unsqueeze(2)).sample.squeeze(2).float()
+
+
+class QwenImage(OneFrame):
+    """Qwen-Image, whose prompts vary in length."""
 
     pipeline = "QwenImagePipeline"
     guidance_name = "true_cfg_scale"
     works_in_fp16 = False  # its activations outgrow fp16 (ComfyUI's issue 10751); what derives from it is untried
     preset_targets: ClassVar[tuple[str, ...]] = (*TEXT_STREAM, *FEED_FORWARD)
-    flags = Family.flags | {"swap_modulation"}
+    flags = Family.flags | {"swap_modulation", "text_encoder"}
+    encoder_flags = LANGUAGE_MODEL
     modulation: ClassVar[tuple[str, ...]] = ("img_mod.1", "txt_mod.1")
     text_width_key = "joint_attention_dim"
     latents_per_patch = 4
@@ -87,19 +140,6 @@ class QwenImage(Family):
         if len(lengths) == 1:
             batch.pop("prompt_embeds_mask", None)  # even a mask of all ones keeps attention off its fastest kernel
         return batch
-
-    def shift_and_spread(self) -> Tensor:
-        config = self.pipe.vae.config
-        return torch.tensor([config.latents_mean, config.latents_std], device=self.device)[..., None, None]
-
-    def encode_image(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        posterior = self.pipe.vae.encode(pixels.unsqueeze(2)).latent_dist
-        shift, spread = self.shift_and_spread()
-        return (posterior.mean.squeeze(2) - shift) / spread, posterior.std.squeeze(2) / spread
-
-    def decode(self, latents: Tensor) -> Tensor:
-        shift, spread = self.shift_and_spread()
-        return self.pipe.vae.decode((latents * spread + shift).unsqueeze(2)).sample.squeeze(2).float()
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
         rows, columns = patch_grid(noisy)
@@ -146,12 +186,7 @@ class QwenImageEdit(QwenImage):
         return Instruction(references, prompt) if references else prompt
 
     def encode_key(self, key: Instruction) -> Tensors:
-        images = []
-        for reference in key.references:
-            pixels, _ = reference.load(self.options.image_interpolation_mode)
-            pixels = ((pixels + 1) * 127.5).round().byte()
-            images.append(Image.fromarray(pixels.permute(1, 2, 0).numpy()))
-        return self.encode_prompt(key.prompt, *images)
+        return self.encode_prompt(key.prompt, *(as_picture(view, self.options) for view in key.references))
 
     def encode_prompt(self, prompt: str, *references: Image.Image) -> Tensors:
         images = []
@@ -168,11 +203,7 @@ class QwenImageEdit(QwenImage):
 
     @contextmanager
     def editing(self, latents: list[Tensor], sample: Sample) -> Iterator[dict[str, Any]]:
-        blanks = [Image.new("RGB", view.size[::-1]) for view in sample.references]
-        with (
-            patches.with_reference_sizes(self.pipeline_module(), [blank.size for blank in blanks]),
-            patches.with_reference_latents(self.pipe, [each.unsqueeze(2) for each in latents]),
-        ):
+        with cached_references(self, latents, sample) as blanks:
             yield {"image": blanks if self.takes_several_references else blanks[0]}
 
     def spare_tokens(self, prompt: str) -> int:
@@ -201,7 +232,7 @@ class Krea2(QwenImage):
     outside_blocks = ("img_in", "projector", "linear_1", "linear_2", "time_mod_proj", "final_layer.linear")
     targets = (*QKVO, "to_gate", "ff.up", "ff.down", *outside_blocks)
     preset_targets = ("ff.gate",)
-    flags = Family.flags
+    flags = Family.flags | {"text_encoder"}
     modulation = ()
     original_names = KREA2_NAMES
     text_width_key = "text_hidden_dim"

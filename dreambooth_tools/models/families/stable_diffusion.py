@@ -115,7 +115,8 @@ class StableDiffusion(ClipUNetFamily):
     clip_layer = 1
     guidance = 7.5
     clip_names = ("text_encoder",)
-    flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS | {"tokenizer_max_length", "text_encoder_use_attention_mask"}
+    flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS | {"tokenizer_max_length", "text_encoder_use_attention_mask", "clip_l"}
+    encoder_flags = {"text_encoder": "clip_l"}
     defaults = {"validation_sampler": "dpmpp_2m", "output_kohya_format": True}
     adamw = {"lr": 5e-4, "weight_decay": 1e-2}
     adamw_for_text = {}
@@ -174,7 +175,8 @@ class StableDiffusionXL(ClipUNetFamily):
     pipeline = "StableDiffusionXLPipeline"
     guidance = 5.0
     clip_names = ("text_encoder", "text_encoder_2")
-    flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS | {"tokenizer_max_length"}
+    flags = DDPM_FLAGS | CFG_FLAGS | SD_FLAGS | {"tokenizer_max_length", "clip_l", "clip_g"}
+    encoder_flags = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
     defaults = StableDiffusion.defaults | {"resolution": 1024}
     kohya_prefixes = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encoder_2": "lora_te2"}
     left_out = {"add_watermarker": False}

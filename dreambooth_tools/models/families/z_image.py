@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dreambooth_tools.data.views import View
 from dreambooth_tools.models.families.base import Family
-from dreambooth_tools.models.families.common import DE_DISTILLED, Distillation, Rules, Sample, count_chat_tokens
+from dreambooth_tools.models.families.common import LANGUAGE_MODEL, Distillation, Rules, Sample, count_chat_tokens
+from dreambooth_tools.models.published import DE_DISTILLED
 from dreambooth_tools.models.source import SCHEDULER_CONFIG, ModelSource
 from dreambooth_tools.utils.basics import Tensors
 from dreambooth_tools.utils.errors import UserError
@@ -38,7 +39,8 @@ class ZImage(Family):
     preset = {"timestep_shift": 2.0}
     text_width_key = "cap_feat_dim"
     latents_per_patch = 1
-    flags = Family.flags | {"distilled"}
+    flags = Family.flags | {"distilled", "text_encoder"}
+    encoder_flags = LANGUAGE_MODEL
 
     @classmethod
     def check_options(cls, args: Args, source: ModelSource) -> None:
