@@ -797,7 +797,8 @@ def collate_fn(examples: list[Example], images: LoadedImages, cache: Cache, obje
 
     latents = encoded["mean"] + encoded["std"] * normal(channels, *sides)
     noise = normal(channels, *sides) + options.noise_offsets(latents) * normal(channels, *[1] * len(sides))
-    times = [objective.time_for(uniform(example.seed, "time"), *sides[-2:]) for example in examples]
+    quantiles = [uniform(example.seed, "time") for example in examples]
+    times = [family.time_in_step(lambda at: objective.time_for(at, *sides[-2:]), each) for each in quantiles]
     return Batch(
         examples=examples,
         latents=latents,
@@ -908,7 +909,9 @@ class FlowMatching:
         config = family.scheduler.config
         self.shift = args.timestep_shift
         if self.shift in (None, "auto"):
-            self.shift = 1.0 if config.get("use_dynamic_shifting") else config.get("shift", 1.0)
+            self.shift = (
+                1.0 if config.get("use_dynamic_shifting") else config.get("shift", config.get("flow_shift", 1))
+            )
 
     def time_at(self, quantile: float) -> float:
         """The share of noise that a uniform number in [0, 1) stands for."""
@@ -1006,10 +1009,10 @@ def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, 
     header = adapters.common_header(model, step)
     lora, extra = model.adapter.split(weights, args.adapter == "lokr")  # `extra` is what a hook has added
 
-    files = {
-        names.lora: serialize(adapters.main_tensors(lora, model), header | adapters.diffusers_header(model), args),
-        names.config: json.dumps(model.lora_configs(), indent=2).encode(),
-    }
+    files = {}
+    for name, tensors, own_header in adapters.main_files(lora, model):  # one, or one for each of Wan 2.2's experts
+        files[name] = serialize(tensors, header | own_header, args)
+    files[names.config] = json.dumps(model.lora_configs(), indent=2).encode()
     if adapters.has_kohya_file(model):
         tensors = adapters.kohya_tensors(lora, model)
         files[names.kohya] = serialize(tensors, header | adapters.kohya_header(model, options), args)
@@ -1021,8 +1024,8 @@ def export_files(model: TrainedModel, weights: Tensors, step: int) -> dict[str, 
 def loading_the_result(run: Run, location: str) -> list[str]:
     """Python that adds what `export_files` wrote to `pipe`, for the model card and the closing lines."""
     if run.args.adapter == "lokr":
-        return adapters.loading_a_lokr(location, run.output.names.lora, run.folder, type(run.family))
-    return [f"pipe.load_lora_weights({location!r}, weight_name={run.output.names.lora!r})"]
+        return adapters.loading_a_lokr(location, run.output.options, is_local=location == str(run.folder))
+    return adapters.loading_a_lora(location, run.output.options)
 
 
 # =====================================================================================================================

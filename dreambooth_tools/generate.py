@@ -1,4 +1,4 @@
-"""Generate pictures with a run's best step, or with any LoRA file and its base model.
+"""Generate pictures, or clips on Wan, with a run's best step, or with any LoRA file and its base model.
 
     dreambooth-generate dog "a photo of sks dog on the moon" --count 4
     dreambooth-generate rex.safetensors "sks dog" --pretrained_model_name_or_path black-forest-labs/FLUX.1-dev
@@ -32,9 +32,12 @@ from dreambooth_tools.cli.finished import (
 )
 from dreambooth_tools.data.listing import find_subjects
 from dreambooth_tools.data.views import View
+from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.families.common import Sample
+from dreambooth_tools.sampling.clips import save_clip
 from dreambooth_tools.sampling.sampler import UsedLora, a1111_parameters, save_png
 from dreambooth_tools.sampling.samples import (
+    FRAMES,
     SAMPLERS,
     WHOLE_PROMPT,
     check_sides,
@@ -63,6 +66,7 @@ AS_TRAINER_FLAGS = {
     "steps": "validation_inference_steps",
     "guidance": "validation_guidance_scale",
     "sampler": "validation_sampler",
+    "frames": "validation_frames",
 }
 
 
@@ -84,6 +88,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--steps", type=SAMPLING_STEPS, help="Sampling steps. Default: the run's, or the base model's.")
     add("--guidance", type=AMOUNT, help="The guidance scale. Default: the run's, or the base model's.")
     add("--sampler", choices=["model", *SAMPLERS], help="Default: the sampler of the run's samples.")
+    add("--frames", type=FRAMES, help="The frames of a clip of Wan's, or 1 for a picture. Default: the run's, or 33.")
     add("--output_dir", type=path_text, default="generated", help="The folder for the pictures. Default: generated.")
     options = parse_with_overrides(parser, argv, LOADING_FLAGS, "generating")
     if not all(is_valid_text(text) for text in (options.prompt, options.negative_prompt or "")):
@@ -135,7 +140,7 @@ def choose_sample(options: argparse.Namespace, job: SamplingJob) -> Sample:
     text = texts[0] + reference_settings(job.options.validation_image or [])
     (sample,) = parse_samples([text], job.options, job.family, View)
     check_sides([sample], job.family)
-    return sample
+    return replace(sample, frames=job.options.validation_frames or 1)
 
 
 def hash_for_a1111(file: Path) -> str:
@@ -148,13 +153,16 @@ def hash_for_a1111(file: Path) -> str:
     return data_hash(file.read_bytes())[:12]
 
 
-def save_picture(folder: Path, image: Image.Image, sample: Sample, seed: int, parameters: str) -> Path:
+def save_picture(folder: Path, image: Image.Image, sample: Sample, seed: int, parameters: str, family: Family) -> Path:
     """Under the first number that is free, and its seed."""
     taken = {path.name.partition("-")[0] for path in folder.iterdir()}
     number = next(f"{index:05d}" for index in itertools.count() if f"{index:05d}" not in taken)
-    path = folder / f"{number}-{seed}.png"
+    path = folder / f"{number}-{seed}.{'png' if sample.frames == 1 else 'webp'}"
     with atomic_write(path) as temporary:
-        save_png(temporary, image, sample, seed, parameters=parameters)
+        if sample.frames == 1:
+            save_png(temporary, image, sample, seed, parameters=parameters)
+        else:
+            save_clip(temporary, image, sample, family, parameters)
     return path
 
 
@@ -192,7 +200,7 @@ def main(options: argparse.Namespace) -> list[Path]:
     with progress_bar("Pictures", seeds) as bar:
         for seed, image in zip(bar, sampler.generate(sample, seeds), strict=True):
             parameters = a1111_parameters(sample, seed, used, model, sampler.family)
-            paths.append(save_picture(folder, image, sample, seed, parameters))
+            paths.append(save_picture(folder, image, sample, seed, parameters, sampler.family))
             say(str(paths[-1]))
     return paths
 

@@ -27,10 +27,17 @@ from dreambooth_tools.adapters.changes import Change, shares_kept
 from dreambooth_tools.adapters.export import ExportOptions, serialize
 from dreambooth_tools.adapters.files import LAYOUTS, LoraFile, in_layout
 from dreambooth_tools.adapters.layouts import parts_by_layer
-from dreambooth_tools.adapters.reading import EXTRA_PARAMETERS, leave_out_weights, merge_loras
+from dreambooth_tools.adapters.reading import (
+    EXPERT_KEY,
+    EXTRA_PARAMETERS,
+    leave_out_weights,
+    merge_loras,
+    read_whole_lora,
+)
 from dreambooth_tools.cli.finished import FAMILY_HELP, families_from, find_lora, read_run_options, run_around
 from dreambooth_tools.models.families.modular import Modular
 from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.published import other_experts_file
 from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.models.weight_files import BASE_FLAG, check_format, open_weights, original_config_path
 from dreambooth_tools.reports.card import SETTINGS
@@ -42,6 +49,7 @@ from dreambooth_tools.utils.errors import UserError
 from dreambooth_tools.utils.files import write_file
 from dreambooth_tools.utils.flags import COUNT, REAL, number, path_text, up_to
 from dreambooth_tools.utils.hub import local_file, names_a_file
+from dreambooth_tools.utils.manifest import read_header
 from dreambooth_tools.utils.parser import Parser
 from dreambooth_tools.utils.process import run_command, set_up_libraries
 
@@ -123,6 +131,9 @@ def open_lora(name: str, args: argparse.Namespace) -> LoraFile:
         leave_out_weights(
             keys, f"Only the run's own hook can place the weights in {extra}", "Use that program", options
         )
+    other = Path(other_experts_file(str(path)))
+    if args.verb != "bake" and Path(name).is_dir() and EXPERT_KEY in read_header(path) and other.is_file():
+        raise UserError(f"{name} has a file for each of Wan 2.2's experts. Give {path}, and then {other}.")
     return LoraFile(path, bases(), families, options)
 
 
@@ -289,7 +300,10 @@ def bake(args: argparse.Namespace) -> None:
     if output.resolve().is_relative_to(Path(base.name).resolve()):
         raise UserError(f"--output {output} would change the base itself. Choose another.")
     names = lora.source if base.is_single_file else base
-    baker = Baker(lora.read_for(names), names, args.strength, lora.options)
+    tensors = (
+        lora.read_for(names) if base.is_single_file else read_whole_lora(lora.path, "the LoRA", base, lora.options)
+    )
+    baker = Baker(tensors, names, args.strength, lora.options)
     if base.is_single_file:
         baker.bake_file(Path(local_file(base.name, BASE_FLAG, options)), output)
         config = original_config_path(base.name, options)  # which may say what the model predicts

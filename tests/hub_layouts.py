@@ -8,7 +8,7 @@ VAEs' widths and depths are cut.
 - Chroma: configs/chroma in vladmandic/sdnext (af05b657).
 - The schedulers of DeepFloyd IF and FLUX.2, of which no copy was found: diffusers' scripts/convert_if.py and
   scripts/convert_flux2_to_diffusers.py, which made those repositories.
-- Qwen-Image 2.1, Anima and FLUX.3, of which no copy was found either: the defaults of diffusers' classes and blocks.
+- Qwen-Image 2.1, Anima, FLUX.3 and Wan, of which no copy was read: the defaults of diffusers' classes and blocks.
   Qwen-Image 2.1's scheduler is Qwen-Image's, which gives the shift of 2 at 1024 px that SimpleTuner reports.
 
 The editors take the values of the models that they derive from. No copy holds the files of weights, so their types and
@@ -24,7 +24,7 @@ import tiny
 import torch
 import transformers
 from original_layouts import renamed
-from real_shapes import BETAS, save_index, stored_components
+from real_shapes import BETAS, WAN22_VAE, save_index, stored_components
 from safetensors.torch import load_file, save_file
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -55,6 +55,7 @@ QWEN_VAE = {
     "latents_mean": [float(word) for word in QWEN_MEANS.split()],
     "latents_std": [float(word) for word in QWEN_STDS.split()],
 }
+WAN_VAE = QWEN_VAE | {"_class_name": "AutoencoderKLWan"}
 OLD_BETAS = BETAS | {"clip_sample": False, "set_alpha_to_one": False, "skip_prk_steps": True, "trained_betas": None}
 IF_STEPS = {
     "_class_name": "DDPMScheduler",
@@ -111,6 +112,13 @@ def qwen_like(id, name, **more):
 def flux2_like(id, name, **more):
     shape = {"vae": FLUX2_VAE, "denoiser": {"in_channels": 128}, "other_dtypes": {"vae": FP32}}
     return flux_like(id, name, sharded=("transformer", "text_encoder"), **shape, **more)
+
+
+def wan_like(id, name, **more):
+    steps = {"_class_name": "UniPCMultistepScheduler", "prediction_type": "flow_prediction", "use_flow_sigmas": True}
+    usual = {"vae": WAN_VAE, "denoiser": {"in_channels": 16, "out_channels": 16}, "index": {"tokenizer": FAST_T5}}
+    usual |= {"other_dtypes": dict.fromkeys(["vae", "transformer", "transformer_2"], FP32)}
+    return Repository(id, name, steps | {"flow_shift": 3.0}, sharded=("transformer", "text_encoder"), **usual | more)
 
 
 def if_like(id, name, largest):
@@ -239,6 +247,15 @@ REPOSITORIES = {
         sharded=("transformer", "text_encoder"),
         spare=("model.safetensors", "variants/fp8r.safetensors", "prompt_upsampler/model.safetensors"),
     ),
+    "wan": wan_like("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "wan"),
+    "wan22": wan_like("Wan-AI/Wan2.2-T2V-A14B-Diffusers", "wan22"),
+    "wan_5b": wan_like(
+        "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+        "wan",
+        vae=WAN_VAE | WAN22_VAE | {"z_dim": 48, "latents_mean": [0.1] * 48, "latents_std": [0.5] * 48},
+        denoiser={"in_channels": 48, "out_channels": 48},
+        index={"expand_timesteps": True},
+    ),
     "deepfloyd": if_like("DeepFloyd/IF-I-XL-v1.0", "deepfloyd", 1.5),
     "deepfloyd2": if_like("DeepFloyd/IF-II-L-v1.0", "deepfloyd2", 1.0),
 }
@@ -288,10 +305,10 @@ def save(name, folder):
     """Write the repository of this name."""
     torch.manual_seed(0)
     repository = REPOSITORIES[name]
-    pipe = (tiny.PIPELINES | tiny.EDITORS)[repository.tiny]()
+    pipe = (tiny.PIPELINES | tiny.EDITORS | tiny.WITH_EXPERTS)[repository.tiny]()
     save_index(pipe, folder, repository.id)
     for title, part in stored_components(pipe).items():
-        if title in ("unet", "transformer"):
+        if title in ("unet", "transformer", "transformer_2") and part is not None:
             shape = {key: value for key, value in part.config.items() if not key.startswith("_")}
             part = type(part)(**shape | repository.denoiser)
             for token in (weight for key, weight in part.named_parameters() if key.endswith("pad_token")):

@@ -233,8 +233,28 @@ def original_flux3(pipe):
     return renamed(state, "", rules)
 
 
+def original_wan(transformer):
+    rules = [
+        ("attn1", "self_attn"),
+        ("attn2", "cross_attn"),
+        ("to_out.0", "o"),
+        ("to_([qkv])", r"\1"),
+        ("net.0.proj", "0"),
+        ("net.2", "2"),
+        ("norm2", "norm3"),
+        (r"condition_embedder.(\w+)_embedder.linear_(\d)", lambda m: f"{m[1]}_embedding.{2 * int(m[2]) - 2}"),
+        ("condition_embedder.time_proj", "time_projection.1"),
+        ("^scale_shift_table", "head.modulation"),
+        ("scale_shift_table", "modulation"),
+        ("proj_out", "head.head"),
+    ]
+    return renamed(transformer.state_dict(), "", rules)
+
+
 def comfy_encoder(encoder):
-    """A language model with its layers under `model.`, its eyes beside them, and no head."""
+    """A language model with its layers under `model.`, its eyes beside them, and no head. A T5 keeps its names."""
+    if hasattr(encoder, "shared"):
+        return {key: value for key, value in encoder.state_dict().items() if "embed_tokens" not in key}
     rules = [(r"^(model\.)?(language_model\.)?", "model."), (r"^model\.(?=visual|vision_tower|multi_modal)", "")]
     return renamed({key: value for key, value in encoder.state_dict().items() if "lm_head" not in key}, "", rules)
 
@@ -242,8 +262,9 @@ def comfy_encoder(encoder):
 def comfy_files(name, pipe):
     """The tensors of a family's files, by their folders in ComfyUI."""
     denoisers = {"qwen21": comfy_qwen21, "anima": original_anima, "flux3": original_flux3}
+    denoisers["wan"] = lambda pipe: original_wan(pipe.transformer)
     denoiser = denoisers[name](pipe) if name in denoisers else pipe.transformer.state_dict()
-    vaes = {"QwenImage": wan_vae, "QwenImage21": wan22_vae, "Flux2": flux2_vae, "": original_vae}
+    vaes = {"QwenImage": wan_vae, "Wan": wan_vae, "QwenImage21": wan22_vae, "Flux2": flux2_vae, "": original_vae}
     vae = vaes[type(pipe.vae).__name__.removeprefix("AutoencoderKL")](pipe.vae)
     return {
         "diffusion_models": comfy_z_image(denoiser) if name == "z_image" else denoiser,

@@ -66,6 +66,8 @@ def words(output, flags="", *more):
     if re.search(r"models\d*/qwen21", flags):  # it takes nothing smaller, and its own adapter is on the Hub
         flags = flags.replace("--resolution 16", "--resolution 32").replace("buckets 16,32", "buckets 32,64")
         usual += [] if "--training_adapter" in flags else ["--training_adapter", "none"]
+    if re.search(r"models\d*/wan", flags) and "--validation_prompt" in flags:  # a clip is for the tests that ask
+        usual += ["--validation_frames", "1"]
     return with_last_folders([*base, *photos, *steps, *usual, *shlex.split(flags), *more])
 
 
@@ -132,6 +134,8 @@ def drawn_by(pipe, **settings):
     """A stock pipeline's first picture, as numbers. A transparent one is laid over white."""
     if isinstance(pipe, diffusers.ModularPipeline) and "guidance_scale" in settings:
         pipe.update_components(guider=pipe.guider.new(guidance_scale=settings.pop("guidance_scale")))
+    if isinstance(pipe, diffusers.WanPipeline):
+        return as_opaque(pipe(**settings, num_frames=1, output_type="pil").frames[0][0])
     return as_opaque(pipe(**settings).images[0])
 
 
@@ -204,6 +208,10 @@ def wait_for(condition, process):
 
 
 def lora(output):
+    """Of Wan 2.2's two files, the keys begin with their names."""
+    experts = sorted(Path(output).glob("*_noise.safetensors"))
+    if experts:
+        return {f"{path.stem}.{key}": value for path in experts for key, value in load_file(path).items()}
     return load_file(Path(output) / LORA)
 
 
@@ -277,7 +285,7 @@ def names_of_the_card(run, monkeypatch):
     program = re.sub(r"num_inference_steps=\d+", "num_inference_steps=2, generator=torch.manual_seed(0)", program)
     monkeypatch.chdir(run)
     exec(program, names := {})
-    assert (run / "subject.png").exists()
+    assert [*run.glob("subject.png"), *run.glob("subject.webp")]
     return names
 
 

@@ -13,7 +13,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -33,6 +33,7 @@ from simulated_device import METER  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import train_dreambooth_lora as trainer  # noqa: E402
+from dreambooth_tools.sampling.clips import as_short_clip
 from dreambooth_tools.training.passes import kind_of  # noqa: E402
 from dreambooth_tools.training.state import Progress  # noqa: E402
 from dreambooth_tools.training.steps import SaveOnSignal  # noqa: E402
@@ -72,7 +73,7 @@ class Arithmetic(TorchDispatchMode):
 
 
 def weights_on_device(run: trainer.Run) -> set[torch.Tensor]:
-    return {weight for weight in run.family.denoiser.parameters() if not weight.is_cpu}
+    return {weight for denoiser in run.family.denoisers for weight in denoiser.parameters() if not weight.is_cpu}
 
 
 def size_of(weights: set[torch.Tensor]) -> int:
@@ -127,11 +128,9 @@ class StepCounts:
 @torch.no_grad()
 def count_pictures(run: trainer.Run, sample: trainer.Sample, count: int) -> Counter[str]:
     """The denoiser runs once for a batch, and counts as often as the pipeline calls it."""
-    denoiser = run.family.denoiser
     calls = []
-    with counting() as counts, patches.repeating_first_output(denoiser):
-        forward = denoiser.forward
 
+    def counting_calls(forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
         def counted(*args: Any, **kwargs: Any) -> Any:
             before = counts()
@@ -139,9 +138,15 @@ def count_pictures(run: trainer.Run, sample: trainer.Sample, count: int) -> Coun
             calls.append(counts() - before)
             return output
 
-        with mock.patch.object(denoiser, "forward", counted):
-            pictures = run.sampler.draw_batch(sample, seeds=range(count), first=0)
-    return times(counts() + times(calls[0], len(calls) - 1), math.ceil(count / len(pictures)))
+        return counted
+
+    with counting() as counts, ExitStack() as stack:
+        for denoiser in run.family.denoisers:
+            stack.enter_context(patches.repeating_first_output(denoiser))
+            stack.enter_context(mock.patch.object(denoiser, "forward", counting_calls(denoiser.forward)))
+        pictures = run.sampler.draw_batch(sample, seeds=range(count), first=0)
+    repeats = sum(not call["operations"] for call in calls)
+    return times(counts() + times(calls[0], repeats), math.ceil(count / len(pictures)))
 
 
 @torch.no_grad()
@@ -194,8 +199,11 @@ def count_job(run: trainer.Run, validation: trainer.Validation, signals: SaveOnS
     sample = validation.samples[0]
     one_validation = times(count_pictures(run, sample, run.args.num_validation_images), len(validation.samples))
 
+    frames = run.sampling.validation_frames or 1
+    clip = count_pictures(run, as_short_clip(sample, frames, run.family), 1) if frames > 1 else Counter()
+
     def whole_job() -> dict[str, int]:
-        samples = times(one_validation, sum(validation.is_due(step) for step in range(run.plan.steps + 1)))
+        samples = times(one_validation, sum(validation.is_due(step) for step in range(run.plan.steps + 1))) + clip
         return steps.of_all_steps(run) + samples + Counter(operations_of_samples=samples["operations"])
 
     figures: dict[str, Any] = {"in full": whole_job()}

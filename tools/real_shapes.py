@@ -29,6 +29,7 @@ QWEN3_CHAT = (
     "<|im_end|>\n{% endfor %}"
 )
 QWEN_MARKS = {"vision_start_token_id": 257, "vision_end_token_id": 258, "image_token_id": 259, "video_token_id": 260}
+WAN22_VAE = {"is_residual": True, "in_channels": 12, "out_channels": 12, "patch_size": 2, "scale_factor_spatial": 16}
 SDXL_UNET = {
     "sample_size": 128,
     "block_out_channels": (320, 640, 1280),
@@ -282,6 +283,38 @@ def flux3(make: Make) -> Any:
     )
 
 
+def unipc(shift: float = 3.0) -> Any:
+    return diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
+
+
+def wan_around(make: Make, autoencoder: Any, *denoisers: Any, **options: Any) -> Any:
+    shape = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "vocab_size": 256384}
+    encoder = make(transformers.UMT5EncoderModel, transformers.UMT5Config(**shape))
+    return diffusers.WanPipeline(t5_tokenizer(), encoder, autoencoder, unipc(), *denoisers, **options)
+
+
+def wan_small(make: Make) -> Any:
+    """Wan 2.1 of 1.3 billion parameters."""
+    transformer = make(diffusers.WanTransformer3DModel, num_attention_heads=12, num_layers=30, ffn_dim=8960)
+    return wan_around(make, make(diffusers.AutoencoderKLWan), transformer)
+
+
+def wan(make: Make) -> Any:
+    return wan_around(make, make(diffusers.AutoencoderKLWan), make(diffusers.WanTransformer3DModel))
+
+
+def wan_5b(make: Make) -> Any:
+    widths = {"base_dim": 160, "decoder_base_dim": 256, "z_dim": 48, "latents_mean": [0] * 48, "latents_std": [1] * 48}
+    shape = {"num_attention_heads": 24, "num_layers": 30, "ffn_dim": 14336, "in_channels": 48, "out_channels": 48}
+    autoencoder = make(diffusers.AutoencoderKLWan, **WAN22_VAE, **widths)
+    return wan_around(make, autoencoder, make(diffusers.WanTransformer3DModel, **shape), expand_timesteps=True)
+
+
+def wan22(make: Make) -> Any:
+    experts = (make(diffusers.WanTransformer3DModel) for _ in range(2))
+    return wan_around(make, make(diffusers.AutoencoderKLWan), *experts, boundary_ratio=0.875)
+
+
 def kontext(make: Make) -> Any:
     return diffusers.FluxKontextPipeline(**flux(make).components)
 
@@ -311,7 +344,7 @@ BUILDERS: tuple[Callable[..., Any], ...] = (
     qwen_edit,
     deepfloyd,
 )
-BUILDERS += (qwen21, anima, flux3)
+BUILDERS += (qwen21, anima, flux3, wan_small, wan, wan_5b, wan22)
 PIPELINES: dict[str, Callable[..., Any]] = {build.__name__: build for build in BUILDERS} | {"z_image_turbo": z_image}
 # The parts that are not published in bf16. Of SD 1.5 and SDXL these are the fp16 variants, which the preset takes.
 STORED_AS = {
@@ -322,6 +355,9 @@ STORED_AS = {
     "flux2": {"vae": torch.float32},
     "flux3": {"vae": torch.float32},
 }
+# Wan's transformers are published in fp32. Those of 14B are in bf16 here, as in ComfyUI: a cast takes 27 GiB for each.
+STORED_AS |= dict.fromkeys(["wan_small", "wan_5b"], dict.fromkeys(["vae", "transformer"], torch.float32))
+STORED_AS |= {name: {"vae": torch.float32} for name in ("wan", "wan22")}
 
 
 def random_pipeline(name: str, device: torch.device | str, dtype: torch.dtype, **options: Any) -> Any:

@@ -36,6 +36,7 @@ LAYERS = {  # attention and feed-forward
     "anima": f"{ATTENTION},net.0.proj,net.2",
     "flux3": f"{ATTENTION},linear_in,linear_out",
 }
+LAYERS |= dict.fromkeys(["wan_small", "wan", "wan_5b", "wan22"], f"{ATTENTION},net.0.proj,net.2")
 EDITORS = {"kontext": "flux", "qwen_edit": "qwen_image"}  # these train on pairs, in the other's layers
 LAYERS |= {name: LAYERS[other] for name, other in EDITORS.items()}
 
@@ -124,6 +125,7 @@ def print_memory(models: list[str], photos: Path, budgets: list[float], variants
                 row(f"{name} {more}".strip(), f"{budget:g}", figures["error"])
                 continue
             (options,) = re.findall(r"fitted into .* with: (.*)", figures["printed"])
+            options += "; no room for the clip" if "Generating the clip" in figures["printed"] else ""
             swapped = re.search(r"(\S+) GiB of weights wait in main memory", figures["printed"])
             waiting = float(swapped[1]) if swapped else 0
             sizes = figures["peak GiB"], figures["copied GiB"], waiting, figures["private GiB"]

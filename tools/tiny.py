@@ -18,6 +18,7 @@ from real_shapes import (
     qwen_processor,
     qwen_tokenizer,
     t5_tokenizer,
+    unipc,
 )
 
 LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -286,6 +287,30 @@ def flux3() -> Any:
     )
 
 
+def wan_transformer() -> Any:
+    shape = {
+        "in_channels": 4,
+        "out_channels": 4,
+        "text_dim": 16,
+        "freq_dim": 16,
+        "ffn_dim": 48,
+        "rope_max_seq_len": 64,
+    }
+    return d.WanTransformer3DModel(**FLUX_SHAPE | shape)
+
+
+def wan(**options: Any) -> Any:
+    keys = ("base_dim", "z_dim", "dim_mult", "num_res_blocks", "latents_mean", "latents_std")
+    shape = {key: video_vae().config[key] for key in keys}
+    autoencoder = d.AutoencoderKLWan(**shape | {"temperal_downsample": [True, True], "scale_factor_spatial": 4})
+    encoder = t.UMT5EncoderModel(t.UMT5Config(vocab_size=64, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2))
+    return d.WanPipeline(t5_tokenizer(), encoder, autoencoder, unipc(), wan_transformer(), **options)
+
+
+def wan22() -> Any:
+    return wan(transformer_2=wan_transformer(), boundary_ratio=0.875)
+
+
 def kontext() -> Any:
     return d.FluxKontextPipeline(**flux().components)
 
@@ -321,7 +346,7 @@ def sana() -> Any:
     )
 
 
-NEWEST = (qwen21, anima, flux3)
+NEWEST = (qwen21, anima, flux3, wan)
 PIPELINES: dict[str, Callable[[], Any]] = {
     build.__name__: build
     for build in (
@@ -343,6 +368,7 @@ PIPELINES: dict[str, Callable[[], Any]] = {
 EDITORS: dict[str, Callable[[], Any]] = {
     build.__name__: build for build in (kontext, klein, flux2, qwen_edit, qwen_edit_plus, qwen21, flux3)
 }
+WITH_EXPERTS = {"wan22": wan22}  # which writes two files
 WITH_CLIP = ("sd", "sdxl", "sd3", "flux")
 
 
@@ -378,7 +404,7 @@ def sam() -> t.Sam2Model:
 def save(name: str, folder: Path) -> None:
     """Write the pipeline, the scorer or the masker of this name."""
     torch.manual_seed(0)
-    if build := (PIPELINES | EDITORS).get(name):
+    if build := (PIPELINES | EDITORS | WITH_EXPERTS).get(name):
         build().save_pretrained(str(folder))
     elif name == "sam":
         sam().save_pretrained(folder)

@@ -15,8 +15,10 @@ from dreambooth_tools.adapters.export import (
     has_kohya_file,
     kohya_header,
     kohya_tensors,
-    main_tensors,
+    loading_a_lokr,
+    loading_a_lora,
+    main_files,
     serialize,
 )
-from dreambooth_tools.adapters.lokr import add_lokr, loading_a_lokr
+from dreambooth_tools.adapters.lokr import add_lokr
 from dreambooth_tools.adapters.model import TrainedModel

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +16,10 @@ from dreambooth_tools.adapters.adapter import AdapterOptions
 from dreambooth_tools.adapters.changes import is_lokr
 from dreambooth_tools.adapters.layouts import SETTINGS_KEY, group_layers, magnitude_for_comfyui, parts_by_layer
 from dreambooth_tools.adapters.model import TrainedModel
-from dreambooth_tools.adapters.reading import EXTRA_PARAMETERS
+from dreambooth_tools.adapters.reading import EXPERT_KEY, EXTRA_PARAMETERS
 from dreambooth_tools.models.families.base import Family
+from dreambooth_tools.models.options import EXPERTS
+from dreambooth_tools.models.weight_files import under
 from dreambooth_tools.utils.basics import DTYPES, Tensors
 from dreambooth_tools.utils.errors import UserError
 from dreambooth_tools.utils.flags import NO_LORA, Conditions, section
@@ -42,6 +44,7 @@ class FileNames(NamedTuple):
     kohya: str
     extra: str
     config: str
+    second: str  # where both of Wan 2.2's experts train, `lora` is that of low noise, and this the other
 
 
 @dataclass(frozen=True)
@@ -61,11 +64,20 @@ class ExportOptions(HubOptions):
     )
     output_dir: str = "lora-dreambooth-model"
     resolution: int = 512
+    experts: str | None = None
+
+    @property
+    def main_names(self) -> dict[str | None, str]:
+        """The files for diffusers: the only one under None, or one for each of Wan 2.2's experts that trains."""
+        experts = [each for each in ("low", "high") if self.experts in ("both", each)]
+        names: dict[str | None, str] = {each: f"{self.output_name}_{each}_noise.safetensors" for each in experts}
+        return names or {None: f"{self.output_name}.safetensors"}
 
     @property
     def file_names(self) -> FileNames:
-        stem = self.output_name
-        return FileNames(f"{stem}.safetensors", f"{stem}_kohya.safetensors", EXTRA_PARAMETERS, "lora_config.json")
+        lora, *others = self.main_names.values()
+        kohya = f"{Path(lora).stem}_kohya.safetensors"
+        return FileNames(lora, kohya, EXTRA_PARAMETERS, "lora_config.json", others[0] if others else lora)
 
 
 def common_header(model: TrainedModel, step: int) -> dict[str, str]:
@@ -93,8 +105,12 @@ def can_share_a_file(layers: Iterable[str], family: type[Family]) -> bool:
 def has_kohya_file(model: TrainedModel) -> bool:
     """Whether ComfyUI gets a file of its own."""
     family = type(model.family)
-    needs_one = family.shared_layers and not can_share_a_file(model.adapter.layers, family)
-    return bool(model.args.output_kohya_format or needs_one)
+    can_share = model.adapter.is_lora and can_share_a_file(model.adapter.layers, family)
+    has_one = bool(model.args.output_kohya_format or (family.shared_layers and not can_share))
+    if has_one and ExportOptions.of(model.args).experts == "both":
+        problem = "A DoRA, a LoKr or layers outside the blocks train on one of Wan 2.2's experts at a time"
+        raise UserError(f"{problem}. Add --experts low or --experts high.")
+    return has_one
 
 
 def with_original_names(lora: Tensors, family: type[Family], denoiser: Any) -> Tensors:
@@ -106,12 +122,21 @@ def with_original_names(lora: Tensors, family: type[Family], denoiser: Any) -> T
     }
 
 
-def main_tensors(lora: Tensors, model: TrainedModel) -> Tensors:
-    """Those of the file for diffusers, with their strengths multiplied in, and named for ComfyUI too if need be."""
-    tensors = model.adapter.scaled(lora)
-    if model.family.shared_layers and not has_kohya_file(model):
-        return with_original_names(tensors, type(model.family), model.family.denoiser)
-    return tensors
+def of_one_expert(lora: Tensors, expert: str | None) -> Tensors:
+    """Each of Wan 2.2's has a file of its own, with the keys of the only transformer."""
+    if not expert:
+        return lora
+    return {f"transformer.{key}": value for key, value in under(f"{EXPERTS[expert]}.", lora).items()}
+
+
+def main_files(lora: Tensors, model: TrainedModel) -> Iterator[tuple[str, Tensors, dict[str, str]]]:
+    """The name, tensors and header of each file for diffusers. Its layers are named for ComfyUI too, if need be."""
+    scaled = model.adapter.scaled(lora)
+    for expert, name in ExportOptions.of(model.args).main_names.items():
+        tensors = of_one_expert(scaled, expert)
+        if model.family.shared_layers and not has_kohya_file(model):
+            tensors = with_original_names(tensors, type(model.family), model.family.denoiser)
+        yield name, tensors, diffusers_header(model) | ({EXPERT_KEY: expert} if expert else {})
 
 
 def diffusers_header(model: TrainedModel) -> dict[str, str]:
@@ -126,7 +151,7 @@ def diffusers_header(model: TrainedModel) -> dict[str, str]:
     for component, config in configs.items():
         at_strength_1 = {"lora_alpha": config["r"], "alpha_pattern": config["rank_pattern"], "use_rslora": False}
         for key, value in (config | at_strength_1 | {"lora_dropout": 0.0}).items():  # it would stay switched on
-            metadata[f"{component}.{key}"] = value
+            metadata[f"{component.replace('transformer_2', 'transformer')}.{key}"] = value
     return {SETTINGS_KEY: json.dumps(metadata)}
 
 
@@ -226,3 +251,31 @@ def try_export(model: TrainedModel, export_files: Callable[..., dict[str, bytes]
     if not files:
         raise UserError("The export writes no file. Change `export_files` to save what trains.")
     return sorted({Path(name).parts[0] for name in files})
+
+
+# ---- Python that loads the result
+
+
+def loading_a_lora(location: str, options: ExportOptions) -> list[str]:
+    lines = []
+    for expert, name in options.main_names.items():
+        more = f", adapter_name={expert!r}, load_into_transformer_2={expert == 'low'}" if expert else ""
+        lines.append(f"pipe.load_lora_weights({location!r}, weight_name={name!r}{more})")
+    return lines
+
+
+def loading_a_lokr(location: str, options: ExportOptions, is_local: bool) -> list[str]:
+    """Python that adds a LoKr into the weights of `pipe`, since diffusers loads one for only a few families."""
+    name = options.file_names.lora
+    file = repr(str(Path(location, name))) if is_local else f"huggingface_hub.hf_hub_download({location!r}, {name!r})"
+    return [
+        f"lokr = safetensors.torch.load_file({file})",
+        "for layer in {key.rpartition('.')[0] for key in lokr}:",
+        "    component, name = layer.split('.', 1)",
+        "    model = pipe.transformer_2" if options.experts == "low" else "    model = getattr(pipe, component)",
+        "    name = name if hasattr(model, 'text_model') else name.removeprefix('text_model.')",
+        "    weight = model.get_submodule(name).weight",
+        "    w1, w2, w2_a, w2_b = (lokr.get(f'{layer}.lokr_{part}') for part in ('w1', 'w2', 'w2_a', 'w2_b'))",
+        "    w2 = w2_a.float() @ w2_b.float() if w2 is None else w2.float().flatten(1)",
+        "    weight.data = (weight + torch.kron(w1.float(), w2).view_as(weight)).to(weight.dtype)",
+    ]

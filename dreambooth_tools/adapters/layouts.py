@@ -40,6 +40,7 @@ ENDING = re.compile(
 WRAPPERS = "(?:base_model_model_|model_|pipe_|net_)?"
 PREFIXES = {  # of each component, with _ for .
     "denoiser": "(?:lora_unet_|lora_transformer_|unet_|transformer_|diffusion_model_|dit_|lycoris_)",
+    "transformer_2": "transformer_2_",
     "text_encoder": "(?:lora_te1?_|text_encoder_|(?:text_encoders_)?clip_l_(?:transformer_)?)(?:text_model_)?",
     "text_encoder_2": "(?:lora_te2_|text_encoder_2_|(?:text_encoders_)?clip_g_(?:transformer_)?)(?:text_model_)?",
 }
@@ -70,7 +71,7 @@ def index_of(name: str, model: Any, family: type[Family]) -> dict[str, list[Targ
     for layer in sorted(adaptable_layers(model), key=fused_order):
         target = Target(f"{name}.{layer}", model.get_submodule(layer).weight.shape)
         own[layer.removeprefix("text_model.").replace(".", "_")] = [target]
-        if name == family.denoiser_name:
+        if name in family.denoiser_names():
             swaps = isinstance(model.get_submodule(layer.rpartition(".")[0]), AdaLayerNormContinuous)
             path = family.original_name(layer, model).replace(".", "_")
             original[path].append(Target(target.key, target.shape, swaps))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 
 from dreambooth_tools.adapters.adapter import AdapterOptions, peft_layers
 from dreambooth_tools.adapters.changes import Rows
-from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.utils.basics import Tensors
 
 NAME = "default"  # of peft's adapter
@@ -77,21 +75,3 @@ def options_of_lokr(layers: dict[str, Tensors]) -> dict[str, Any]:
     ranks = [len(parts["w2_b"]) for parts in layers.values() if "w2_b" in parts]
     values: dict[str, Any] = {"adapter": "lokr", "lokr_factor": None if is_balanced else max(splits)[0]}
     return values | ({"rank": max(ranks)} if ranks else {"lokr_full_rank": True})
-
-
-def loading_a_lokr(location: str, name: str, folder: Path, family: type[Family]) -> list[str]:
-    """Python that adds a LoKr into the weights of `pipe`, since diffusers loads one for only a few families."""
-    is_local = location == str(folder)
-    file = repr(str(Path(location, name))) if is_local else f"huggingface_hub.hf_hub_download({location!r}, {name!r})"
-    return [
-        f"lokr = safetensors.torch.load_file({file})",
-        *(["lokr = pipe.lora_state_dict(lokr)  # under diffusers' names"] if family.shared_layers else []),
-        "for layer in {key.rpartition('.')[0] for key in lokr}:",
-        "    component, name = layer.split('.', 1)",
-        "    model = getattr(pipe, component)",
-        "    name = name if hasattr(model, 'text_model') else name.removeprefix('text_model.')",
-        "    weight = model.get_submodule(name).weight",
-        "    w1, w2, w2_a, w2_b = (lokr.get(f'{layer}.lokr_{part}') for part in ('w1', 'w2', 'w2_a', 'w2_b'))",
-        "    w2 = w2_a.float() @ w2_b.float() if w2 is None else w2.float().flatten(1)",
-        "    weight.data = (weight + torch.kron(w1.float(), w2).view_as(weight)).to(weight.dtype)",
-    ]

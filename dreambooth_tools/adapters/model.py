@@ -39,10 +39,10 @@ class TrainedModel(nn.Module):
         self.options = AdapterOptions.of(family.args)
         self.prompts = prompts  # the triggers, for the files' headers
         self.encoder_names = list(family.clip_names) if self.options.train_text_encoder else []  # these run each step
-        denoiser = [family.denoiser_name] if self.options.train_unet else []
+        denoiser = family.trained_denoisers(family.args) if self.options.train_unet else []
         self.trained_names = denoiser + self.encoder_names  # these get an adapter
         self.adapter = Adapter(self)  # an empty one, until `collect_trainable`
-        for name in (family.denoiser_name, *self.encoder_names):
+        for name in (*family.denoiser_names(), *self.encoder_names):
             self.add_module(name, getattr(family.pipe, name))
         self.optimised_apart: dict[str, tuple[set[Tensor], dict[str, Any]]] = {}
         self.header: dict[str, str] = {}  # what the files say of the base and the training
@@ -101,7 +101,7 @@ class TrainedModel(nn.Module):
 
     def place_on_device(self) -> None:
         """Bring the model to the device, with whatever a hook has attached to it."""
-        self.family.placement.to_device([self.family.denoiser_name, *self.encoder_names])
+        self.family.placement.to_device([self.family.placement.denoiser_name, *self.encoder_names])
         move_model(self, self.family.device, trained_too=True)
 
     def lora_configs(self) -> dict[str, dict[str, Any]]:

@@ -32,16 +32,19 @@ from dreambooth_tools.adapters.layouts import (
 )
 from dreambooth_tools.adapters.lokr import options_of_lokr
 from dreambooth_tools.models.families.base import Family
+from dreambooth_tools.models.options import EXPERTS
+from dreambooth_tools.models.published import expert_named, other_experts_file
 from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.utils import patches
-from dreambooth_tools.utils.basics import GIB, Tensors
+from dreambooth_tools.utils.basics import GIB, Tensors, unique
 from dreambooth_tools.utils.console import counted, format_first_few, note
 from dreambooth_tools.utils.errors import UserError, as_user_error
 from dreambooth_tools.utils.hub import local_file, names_a_file
-from dreambooth_tools.utils.manifest import CONFIG_NAMES, has_signature, read_run_config
+from dreambooth_tools.utils.manifest import CONFIG_NAMES, has_signature, read_header, read_run_config
 
 EXTRA_PARAMETERS = "extra_parameters.safetensors"
 
+EXPERT_KEY = "expert"  # in the header of a LoRA for one of Wan 2.2's
 PARTIAL_FLAG = "--allow_partial_lora"
 DOWN_ENDINGS = ("lora_down.weight", "lora_A.weight", "lora.down.weight")
 
@@ -51,7 +54,7 @@ LARGEST_EXACT_LOKR = 4 * GIB
 
 def placeholder_components(source: ModelSource) -> nn.ModuleDict:
     """Those that take a LoRA, without their weights."""
-    names = (source.family.denoiser_name, *source.family.clip_names)
+    names = (*source.family.denoiser_names(), *source.family.clip_names)
     return nn.ModuleDict({name: source.placeholder(name) for name in names})
 
 
@@ -170,6 +173,25 @@ def read_lora(
     return tensors
 
 
+def read_whole_lora(file: Path, flag: str, source: ModelSource, options: AdapterOptions) -> Tensors:
+    """`read_lora`, but that a file for one of Wan 2.2's experts brings the other's, if that lies beside it."""
+    if not source.family.other_denoisers:
+        return read_lora(file, flag, source, options)
+    other = Path(other_experts_file(str(file)))
+    tensors = {}
+    for path in unique([file, *([other] if other.is_file() else [])]):
+        own = read_lora(path, flag, source, options)
+        expert = read_header(path).get(EXPERT_KEY) or expert_named(path.name)
+        if expert not in EXPERTS:
+            problem = f"Nothing tells for which of Wan 2.2's experts {flag} {path} is"
+            raise UserError(f"{problem}. Put high_noise or low_noise into its name.")
+        if source.options.experts in (None, "both", expert):
+            tensors |= {f"{EXPERTS[expert]}.{key.partition('.')[2]}": value for key, value in own.items()}
+    if not tensors:
+        raise UserError(f"{flag} {file} is for the other expert. Change --experts, or give this one's file.")
+    return tensors
+
+
 def highest_rank(lora: Tensors) -> int:
     return max(len(value) for key, value in lora.items() if ".lora_A." in key)
 
@@ -226,7 +248,8 @@ def lora_file(name: str, flag: str, options: AdapterOptions) -> Path:
     files = sorted(file for file in path.glob("*.safetensors") if file.name != EXTRA_PARAMETERS)
     files = files or sorted(path.glob("adapter_model.bin"))  # as PEFT once saved it
     configs = [read_run_config(folder / name) for folder in (path, path.parent) for name in CONFIG_NAMES]
-    for stem in [*(config.get("output_name") for config in configs), "pytorch_lora_weights", options.output_name]:
+    stems = [*(config.get("output_name") for config in configs), "pytorch_lora_weights", options.output_name]
+    for stem in (f"{stem}{expert}" for stem in stems for expert in ("", "_low_noise", "_high_noise")):
         for file in (path / "best" / f"{stem}.safetensors", path / f"{stem}.safetensors"):
             if file.is_file():
                 return file
@@ -242,7 +265,7 @@ def read_init_lora(source: ModelSource, options: AdapterOptions) -> Tensors:
     file = lora_file(options.init_lora or "", "--init_lora", options)
     with as_user_error(f"Cannot read --init_lora {file}", "Give a LoRA's file, or the folder of an earlier run."):
         file.stat()
-    tensors = read_lora(file, "--init_lora", source, options)
+    tensors = read_whole_lora(file, "--init_lora", source, options)
     extra = file.with_name(EXTRA_PARAMETERS)
     if extra.is_file() and has_signature(file):
         with as_user_error(f"Cannot read {extra}", "Restore it, or remove it."):

@@ -52,6 +52,12 @@ def klein(layers: int, single_layers: int, heads: int, text_width: int) -> Shape
     return transformer("Flux2", "Flux2Klein", joint_attention_dim=text_width, guidance_embeds=False, **config)
 
 
+def wan(heads: int, layers: int, inner: int, channels: int = 16) -> Shapes:
+    config = {"num_attention_heads": heads, "num_layers": layers, "ffn_dim": inner}
+    config |= {"in_channels": channels, "out_channels": channels}
+    return {"pipeline": "WanPipeline", "transformer": ("WanTransformer3DModel", config)}
+
+
 PUBLISHED: dict[str, Shapes] = {  # where they depart from their classes' defaults
     "Stable Diffusion 1": {
         "pipeline": "StableDiffusionPipeline",
@@ -83,6 +89,9 @@ PUBLISHED: dict[str, Shapes] = {  # where they depart from their classes' defaul
         "pipeline": "AnimaModularPipeline",
         "transformer": ("CosmosTransformer3DModel", {"num_attention_heads": 16, "extra_pos_embed_type": None}),
     },
+    "Wan 2.1 1.3B": wan(12, 30, 8960),
+    "Wan 2.2 5B": wan(24, 30, 14336, channels=48),
+    "Wan 2.1 14B, or an expert of Wan 2.2": wan(40, 40, 13824),
     "SD 3 or 3.5 Medium": sd3(24, dual_attention_layers=list(range(13))),
     "SD 3.5 Large": sd3(38),
 }

@@ -156,10 +156,11 @@ def finish_model(model: TrainedModel, job: Job) -> None:
         mark_modulation_layers(family.denoiser, family.modulation)
     plan.set_swapping()
     plan.set_checkpointing(options)
-    if options.compile:
-        compile_blocks(family.denoiser, options.compile_mode)
-    elif options.tuned_layers:
-        fuse_lora_layers(family.denoiser, family.dtype)
+    for denoiser in family.denoisers:
+        if options.compile:
+            compile_blocks(denoiser, options.compile_mode)
+        elif options.tuned_layers:
+            fuse_lora_layers(denoiser, family.dtype)
     if options.uses_cuda_graphs:
         for parameter in model.trainable().values():
             parameter.register_hook(torch.clone)  # a graph's next replay overwrites the gradient that it has given
@@ -329,6 +330,9 @@ def describe_job(job: Job) -> None:
         settings = ", ".join(f"{key}={value}" for key, value in spec.settings.items())
         warmup = f", {spec.schedule.warmup:g} steps of warm-up" if spec.schedule.warmup else ""
         say(f"  {part}: {spec.name}({settings}), {spec.schedule.name} schedule{warmup}")
+    if args.experts:
+        turns = f"both, in turns of {args.expert_steps} steps" if args.experts == "both" else f"{args.experts} noise"
+        say(f"  experts: {turns}")
     describe_samples(job.validation)
     if args.clip_skip:
         in_a1111 = job.family.clip_layer + args.clip_skip

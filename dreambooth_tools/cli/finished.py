@@ -20,7 +20,7 @@ from dreambooth_tools.adapters.reading import (
     as_lora,
     leave_out_weights,
     lora_file,
-    read_lora,
+    read_whole_lora,
 )
 from dreambooth_tools.cli.defaults import in_working_precision, warn_of_foreign_flags, with_family_defaults
 from dreambooth_tools.cli.flags import LIBRARY_OPTIONS, add_library_flags
@@ -63,6 +63,7 @@ LOADING_FLAGS = (
     "t5xxl",
     "text_encoder",
     "find_parts",
+    "high_noise_model",
     "prediction_type",
     "zero_terminal_snr",
     "clip_skip",
@@ -250,7 +251,7 @@ class SamplingJob:
         self.device = usual_device()
         args = self.with_picture_checked(args)
         warn_of_foreign_flags(overrides, source)
-        self.args = with_family_defaults(args, source).as_frozen()
+        self.args = with_family_defaults(args.with_values({"experts": None}), source).as_frozen()  # both draw
         self.overrides = overrides
         self.source = source.with_options(ModelOptions.of(self.args))
         self.options = SamplingOptions.of(self.args)
@@ -336,7 +337,7 @@ class SamplingJob:
 
     def read_lora(self, file: Path, flag: str) -> Tensors:
         """A file that mixes the two kinds is drawn as a LoRA."""
-        lora = read_lora(file, flag, self.source, self.adapter)
+        lora = read_whole_lora(file, flag, self.source, self.adapter)
         return as_lora(lora, self.source) if any(".lora_A." in key for key in lora) else lora
 
     def load(self, lora: Tensors, samples: list[Sample]) -> tuple[TrainedModel, Sampler]:

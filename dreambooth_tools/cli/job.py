@@ -234,6 +234,8 @@ class Settling:
         )
         if family.default_rank and not (given.init_lora or given.full_finetune or "rank" in given.given_flags()):
             given = given.with_values({"rank": family.default_rank})
+        if family.other_denoisers and not given.experts:  # config.yaml records it, since it names the files
+            given = given.with_values({"experts": "both"})
         self.given = given
 
     def apply_hook(self, random_seed: int) -> None:
@@ -310,6 +312,7 @@ class Settling:
         generator = hash_of(self.source.fingerprint, self.given.prediction_type, vae and public_name(vae))
         declines = "with_prior_preservation" in args.given_flags()
         options = DataOptions.of(args, generator_key=f"{generator:016x}", declines_class_images=declines)
+        options = replace(options, leaves_out_clips=bool(self.source.family.frames_per_second))
 
         if checkpoint and is_old(checkpoint):
             flags = migrate_photos(options, checkpoint)

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -254,7 +255,9 @@ class Preset:
             share = max(self.source.native_resolutions) / 1024
             values["timestep_shift"] = max(1.0, values["timestep_shift"] * share)
         values |= self.validation_values()
-        if self.args.output_name == DEFAULT_NAME:
+        if self.args.output_name == DEFAULT_NAME and self.family.other_denoisers:
+            values["output_name"] = Path(self.args.output_dir).resolve().name
+        elif self.args.output_name == DEFAULT_NAME:
             values["output_named_copy"] = True
             values["output_named_steps"] = True
         own = dict(self.own)

@@ -444,6 +444,25 @@ def samples(job: Translation) -> None:
 
 
 @TABLE.rule(
+    "model.model_kwargs.train_high_noise model.model_kwargs.train_low_noise train.switch_boundary_every "
+    "sample.num_frames",
+    "For Wan: `--experts`, `--expert_steps`: 1, and `--validation_frames`: 1",
+)
+def video(job: Translation) -> None:
+    if job.family.frames_per_second and job.chosen("validation_prompt"):
+        frames = int(job.number("sample.num_frames", 1))
+        job.set("validation_frames", (frames - 1) // 4 * 4 + 1, "sample.num_frames")
+        if frames > 1:
+            job.differ("sample.num_frames", "the samples are single frames, and the run ends with one clip")
+    if job.family.other_denoisers:
+        trained = [each for each in ("high", "low") if job.is_on(f"model.model_kwargs.train_{each}_noise", True)]
+        if not trained:
+            job.refuse_job("model.model_kwargs.train_low_noise", "Switch one of the two experts on", False)
+        job.set("experts", trained[0] if len(trained) == 1 else "both", "model.model_kwargs.train_high_noise")
+        job.take("train.switch_boundary_every", "expert_steps", 1)
+
+
+@TABLE.rule(
     "save.dtype save.save_every save.max_step_saves_to_keep",
     "`--save_dtype`: fp16; `--checkpointing_steps`: 1,000; `--checkpoints_total_limit`: 5",
 )

@@ -38,12 +38,12 @@ NEEDLESS = ["device", "sqlite_db_path", "performance_log_every", "log_dir"] + wi
         auto_frame_count do_audio audio_normalize audio_preserve_pitch cache_latents_num_workers debug
         load_image_when_caching_latents""",
     train="""noise_scheduler xformers sdp attention_backend skip_first_sample
-        force_first_sample switch_boundary_every train_refiner blank_prompt_preservation_multiplier
+        force_first_sample train_refiner blank_prompt_preservation_multiplier
         differential_guidance_scale guidance_loss_target inverted_mask_prior_multiplier audio_loss_multiplier
         paramiter_swapping_factor refiner_lr embedding_lr adapter_lr single_item_batching cfg_scale max_cfg_scale
         guidance_loss_schedule unconditional_prompt next_sample_timesteps max_loss_debug""",
     save="save_format",
-    sample="sampler sample_start_step format fps num_frames",
+    sample="sampler sample_start_step format fps",
     logging="verbose use_ui_logger project_name run_name",
 )
 DIFFERENT = {
@@ -82,6 +82,7 @@ AT_ONE = within(
 NEUTRAL = {"train.content_or_style": "balanced", "train.loss_target": "noise", "train.num_train_timesteps": 1000}
 LITERAL = ["name", "trigger_word", "training_seed"] + within(
     train="train_unet max_grad_norm start_step diff_output_preservation_class",
+    model="model_kwargs.train_high_noise model_kwargs.train_low_noise",
     network="transformer_only lokr_full_rank",
     datasets="buckets",
     sample="seed guidance_scale sample_every",

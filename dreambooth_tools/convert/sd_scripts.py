@@ -17,7 +17,7 @@ SAMPLERS |= {name: name for name in ("ddim", "euler", "euler_a")}
 
 
 def is_musubis(job: Translation) -> bool:
-    has_its_module = re.search("lora_(zimage|qwen_image|flux_[23]|krea2)", job.word("network_module"))
+    has_its_module = re.search("lora_(zimage|qwen_image|flux_[23]|krea2|wan)", job.word("network_module"))
     has_its_folders = any(subset.keys() & MUSUBIS_FOLDERS for subset in job.get("datasets") or [])
     return bool("dit" in job.keys or has_its_module or has_its_folders)
 
@@ -40,7 +40,7 @@ def model_words(job: Translation) -> list[str]:
     edits = [word for key, word in (("edit", "edit"), ("edit_plus", "2509")) if job.is_on(key)]
     is_kontext = job.trainer == MUSUBI and job.word("network_module").endswith("lora_flux")
     is_qwen = job.word("network_module").endswith("qwen_image")
-    version = job.word("model_version") or " ".join(edits) or ("original" if is_qwen else "")
+    version = job.word("model_version") or job.word("task") or " ".join(edits) or ("original" if is_qwen else "")
     return [version, job.word("model_type"), "kontext" if is_kontext else ""]
 
 
@@ -66,7 +66,7 @@ def translate(job: Translation, keys: Keys) -> None:
 
 
 @TABLE.rule(
-    "model_type model_version edit edit_plus",
+    "model_type model_version task edit edit_plus",
     "With the file's name, `--single_file_config`. A whole job also gets `--gpu_memory_gb auto`",
 )
 def base(job: Translation) -> None:

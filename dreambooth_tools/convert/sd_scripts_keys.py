@@ -16,6 +16,7 @@ RENAMED = {
     "text_encoder1": "t5xxl",
     "text_encoder2": "clip_l",
     "qwen3": "text_encoder",
+    "dit_high_noise": "high_noise_model",
     "network_args.dora_wd": "use_dora",
     "scale_weight_norms": "max_lora_norm",
     "lr_scheduler_num_cycles": "lr_num_cycles",
@@ -53,7 +54,7 @@ NEEDLESS = """
     metadata_reso metadata_arch vae_dtype use_32bit_attention fp8_t5 fp8_text_encoder turbo_dit_cache num_layers
     mem_eff_save fused_optimizer_groups blockwise_fused_optimizers diffusers_xformers
     attn_mode vae_chunk_size vae_disable_cache vae_tiling qwen_image_vae_2d unsloth_offload_checkpointing
-    dit_dtype text_encoder_dtype llm_adapter_lr
+    dit_dtype text_encoder_dtype llm_adapter_lr offload_inactive_dit vae_cache_cpu force_v2_1_time_embedding
 """
 DIFFERENT = {
     "min_bucket_reso max_bucket_reso bucket_reso_steps": "buckets are 11 shapes from 1:2 to 2:1",
@@ -70,7 +71,7 @@ DIFFERENT = {
     "no_resize_control control_resolution": "a reference has about the area of its result",
     "turbo_dit": "the samples are of the base that is trained",
     "network_args.use_cp network_args.use_tucker": "a convolution gets a plain LoRA",
-    "llm_adapter_path t5_tokenizer_path": "it comes from the base's file or its pipeline",
+    "llm_adapter_path t5_tokenizer_path t5": "it comes from the base's file or its pipeline",
     "noise_offset_random_strength": "the offset always has its full strength",
     "save_last_n_epochs save_last_n_steps save_last_n_epochs_state save_last_n_steps_state": "all saves are kept",
     "save_n_epoch_ratio": "saves follow --export_epochs",
@@ -87,6 +88,7 @@ REFUSED = {
     "validation_split": "every photo would be trained on. To hold some out, put them in --validation_data_dir",
     "initial_epoch initial_step skip_until_initial_step resume_from_huggingface": "it would start at --init_step",
     "self_attn_lr cross_attn_lr mlp_lr mod_lr": "all layers would have one rate",
+    "video_directory video_jsonl_file one_frame": "only photos are trained on",
     "debug_dataset output_config show_timesteps": "the job would train. --dry_run shows what it would do",
     "network_multiplier dataset_class controlnet_model_name_or_path custom_attributes block_lr train_inpainting "
     "multiple_target remove_first_image_from_target": WITHOUT,

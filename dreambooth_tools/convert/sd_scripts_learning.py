@@ -9,6 +9,7 @@ from dreambooth_tools.convert import common_rules as common
 from dreambooth_tools.convert.sd_scripts_data import MUSUBI
 from dreambooth_tools.convert.sd_scripts_keys import TABLE
 from dreambooth_tools.convert.translation import Translation, as_list, is_alike
+from dreambooth_tools.models.published import expert_named
 from dreambooth_tools.training.optimizers import parse_optimizer_args
 from dreambooth_tools.training.schedules import SCHEDULES
 from dreambooth_tools.utils.basics import KIB
@@ -16,7 +17,7 @@ from dreambooth_tools.utils.errors import as_user_error
 from dreambooth_tools.utils.files import read_text
 from dreambooth_tools.utils.flags import REAL
 
-PLAIN_MODULES = r"(musubi_tuner\.)?networks\.lora(_(flux(_[23])?|sd3|qwen_image(_21)?|zimage|krea2|anima))?"
+PLAIN_MODULES = r"(musubi_tuner\.)?networks\.lora(_(flux(_[23])?|sd3|qwen_image(_21)?|zimage|krea2|anima|wan))?"
 PLAIN_MODULES += r"|lycoris\.kohya|locon\.locon_kohya"
 OUTSIDE_BLOCKS = r"conv_in|conv_out|time_embedding\.linear_[12]"  # of a UNet, which LyCORIS adapts too
 HIGHEST_RANK = 4096  # a LoKr is given a higher one to keep its factors whole
@@ -338,8 +339,29 @@ def flow_times(job: Translation) -> None:
         set_times_by_sampling(way, job)
 
 
-@TABLE.rule("min_timestep max_timestep", "The same. Under musubi-tuner's `sigma`, they count from pure noise")
+def set_experts(job: Translation) -> None:
+    """It trains two if it is given two. One alone is told by its range of times, or else by its file's name."""
+    boundary = 1000 * job.source.index["boundary_ratio"]
+    by_name = expert_named(job.source.name) if job.source.is_single_file else None
+    if job.chosen("high_noise_model"):
+        job.set("experts", "both", "dit_high_noise")
+        job.differ("dit_high_noise", "the experts take turns, and each has half of the steps")
+    elif job.number("min_timestep", 0) >= boundary or job.number("max_timestep", 1000) <= boundary:
+        job.set("experts", "high" if job.number("min_timestep", 0) >= boundary else "low", "min_timestep")
+    elif by_name:
+        job.set("experts", by_name, "dit")
+        job.differ("dit", "the expert trains on its own timesteps alone")
+    if job.number("timestep_boundary", boundary) not in (boundary, boundary / 1000):
+        job.deviate("timestep_boundary", f"the experts would meet at {boundary:g}")
+
+
+@TABLE.rule(
+    "min_timestep max_timestep timestep_boundary",
+    "The same. Under musubi-tuner's `sigma`, they count from pure noise. For Wan 2.2, they tell `--experts`",
+)
 def time_range(job: Translation) -> None:
+    if job.is_whole and job.family.other_denoisers:
+        set_experts(job)
     if job.trainer != MUSUBI or job.word("timestep_sampling") not in ("", "sigma"):
         job.take("min_timestep", "min_timestep")
         job.take("max_timestep", "max_timestep")

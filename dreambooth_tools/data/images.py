@@ -86,6 +86,13 @@ def decode(photo: Photo, side: int) -> tuple[Image.Image, Size]:
     return image, full_size
 
 
+def is_animated(path: Path) -> bool:
+    """A camera's JPEG or TIFF may hold several pictures too, which are no frames."""
+    with suppress(OSError, Image.DecompressionBombError), Image.open(path) as image:
+        return image.format in ("GIF", "WEBP", "PNG", "AVIF") and getattr(image, "is_animated", False)
+    return False
+
+
 def to_8_bit_grey(image: Image.Image) -> Image.Image:
     """Scale a 16-bit or floating-point image. `convert` would clip it."""
     values = np.asarray(image, dtype=np.float32)

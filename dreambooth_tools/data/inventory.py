@@ -1,6 +1,7 @@
 """The role of each file in a folder of photos, by the strongest evidence that there is."""
 
 import difflib
+import mimetypes
 import os
 import re
 from collections import Counter
@@ -23,7 +24,7 @@ from dreambooth_tools.data.captions import (
     sidecars_of,
     texts_of,
 )
-from dreambooth_tools.data.images import Photo, likeness_to_a_mask
+from dreambooth_tools.data.images import Photo, is_animated, likeness_to_a_mask
 from dreambooth_tools.data.listing import (
     COUNTED_FOLDER,
     all_files,
@@ -195,6 +196,8 @@ class Inventory:
         is_ours = is_sheet if self.options.keep_doubtful_pictures else is_our_picture
         if is_from_a_run(path, self.folder, self.flag) or is_ours(path):
             return Role("left out", "made by this trainer")
+        if self.options.leaves_out_clips and is_animated(path):
+            return Role("left out", "animated, and only photos are trained on")
         return mask_role(path, self.stems)
 
     def by_structure(self, path: Path) -> Role | None:
@@ -288,6 +291,10 @@ class Inventory:
         options = self.options
         unused = {path.parent for path in self.having("left out")} - {path.parent for path in texts} - {self.folder}
         others = [path for path in self.having("other") if path.parent not in unused]
+        clips = [path for path in others if (mimetypes.guess_type(path.name)[0] or "").startswith("video/")]
+        others = [path for path in others if path not in clips]
+        if clips:
+            note(f"left out: {counted(clips, 'clip')}, since only photos are trained on", clips)
         raw = [path for path in others if path.suffix.lower() in UNREAD_PHOTO_SUFFIXES]
         stems = "\n".join(path.stem for path in self.pictures)
         unread = [path for path in raw if not mentions(stems, path.stem)]  # IMG_1-Edit.jpg was made of IMG_1.NEF
@@ -303,7 +310,7 @@ class Inventory:
             remedy = f"Add --caption_extension {unread[0].suffix}"
             doubt(options, "These look like captions, and would go unused", unread, remedy, "train without them")
 
-        owned = {path_key(path) for picture in self.pictures for path in sidecars_of(picture, options)}
+        owned = {path_key(path) for picture in (*self.pictures, *clips) for path in sidecars_of(picture, options)}
         strays = [path for path in self.having("caption") if path not in self.metadata and path.parent not in unused]
         strays = [path for path in strays if path_key(path) not in owned]
         lost = self.lost_captions(strays, uncaptioned) if uncaptioned else []

@@ -44,6 +44,12 @@ class Placement:
                 self.swappers[name].release()
             move_model(getattr(self.pipe, name), "cpu")
 
+    def park(self, name: str, is_parked: bool = True) -> None:
+        """Keep a component's frozen tensors in main memory, whatever is moved around them, or let them go again."""
+        model = getattr(self.pipe, name)
+        for tensor in (*model.parameters(), *model.buffers()):
+            vars(tensor)["is_parked"] = is_parked
+
     def replace(self, components: dict[str, Any]) -> None:
         register = getattr(self.pipe, "register_components", None) or self.pipe.register_modules  # modular, or not
         register(**components)

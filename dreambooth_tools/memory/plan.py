@@ -258,6 +258,7 @@ class MemoryPlan:
         self.live_encoders = live_encoders
         self.place: Callable[[], None] = lambda: None  # brings to the device what has to stay there
         self.step: StepNeeds | None = None
+        self.is_switching = False
         self.choose({})
 
     @property
@@ -296,6 +297,28 @@ class MemoryPlan:
         self.set_checkpointing(self.options_with(changes))
         if self.swapper:
             self.swapper.narrow_to(self.denoiser_plan(changes))
+
+    def switch_denoiser(self, name: str) -> None:
+        """Put another denoiser of the same shape in the present one's place, under the same options."""
+        placement = self.placement
+        present = placement.denoiser_name
+        if name != present:
+            if present in placement.swappers:
+                placement.swappers.pop(present).close()
+            self.is_switching = self.is_switching or present in placement.on_device
+            placement.offload([present])
+            placement.park(present)
+            placement.park(name, is_parked=False)
+            placement.denoiser_name = name
+            self.denoiser = getattr(placement.pipe, name)
+        if self.is_switching:  # still, if the device ran out of memory the last time
+            self.set_swapping()
+            if self.step:
+                self.set_checkpointing(self.options_with(self.relaxed))
+            if self.swapper:
+                self.swapper.narrow_to(self.denoiser_plan(self.relaxed))
+            placement.to_device([name])
+            self.is_switching = False
 
     def reset(self) -> None:
         """Go back to the user's options, with the base in main memory and nothing swapping."""

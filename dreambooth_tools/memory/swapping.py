@@ -64,7 +64,8 @@ def move_model(model: nn.Module, device: torch.device | str, trained_too: bool =
     layer: Any
     for layer in model.modules():
         for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
-            if getattr(tensor, "is_swapped", False) or (tensor.requires_grad and not trained_too):
+            stays = not trained_too if tensor.requires_grad else getattr(tensor, "is_parked", False)
+            if stays or getattr(tensor, "is_swapped", False):
                 continue
             if torch.device(device).type == "cpu":
                 tensor.data = mapped_or_itself(tensor).to(device)

@@ -24,7 +24,14 @@ from dreambooth_tools.models.part_files import convert_newer_vae
 from dreambooth_tools.models.quantization import check_quantization, quantization_config, quantizing_to_int8
 from dreambooth_tools.models.scaled_weights import decoded
 from dreambooth_tools.models.source import ModelSource
-from dreambooth_tools.models.weight_files import BASE_FLAG, denoiser_tensors, open_weights, share_of
+from dreambooth_tools.models.weight_files import (
+    BASE_FLAG,
+    check_is_a_base,
+    denoiser_tensors,
+    inspect_file,
+    open_weights,
+    share_of,
+)
 from dreambooth_tools.utils import patches
 from dreambooth_tools.utils.basics import TEXT_PARTS, Tensors
 from dreambooth_tools.utils.console import format_first_few, note, say
@@ -50,6 +57,8 @@ def check_loading(source: ModelSource, device: torch.device) -> None:
         source.encoder_tensors(name)
     if source.is_single_file:
         source.family.config_in_file(source.file.tensors)
+        for file in set(source.denoiser_files.values()) - {source.name}:
+            check_is_a_base(file, inspect_file(file, options).tensors)
     if source.repository != source.origin:
         BaseFiles(source, None).explain_failure()
     if options.enable_xformers_memory_efficient_attention:
@@ -169,7 +178,7 @@ def load_pipeline(source: ModelSource, dtype: torch.dtype, ready: dict[str, Any]
 
     options = source.options
     family = source.family
-    vae_dtype = torch.float32 if dtype == torch.float16 else dtype  # SDXL's overflows in fp16
+    vae_dtype = torch.float32 if dtype == torch.float16 or family.has_fp32_vae else dtype  # SDXL's overflows in fp16
     dtypes = {"default": dtype, "vae": vae_dtype}
     if dtype == torch.float16 and options.stores_int8:
         dtypes |= dict.fromkeys(BaseFiles(source, options.variant).large_bf16_encoders(), torch.bfloat16)
@@ -191,15 +200,16 @@ def load_pipeline(source: ModelSource, dtype: torch.dtype, ready: dict[str, Any]
         quantization.llm_int8_enable_fp32_cpu_offload = True  # or diffusers refuses a model that rests in main memory
     keywords = source.hub_keywords
     if source.is_single_file:
-        for name in source.components_in_file:
+        files = dict.fromkeys(source.components_in_file, source.name) | source.denoiser_files
+        for name, file in files.items():
             settings: dict[str, Any] = {"torch_dtype": dtypes.get(name, dtype)}
-            if quantization and name == family.denoiser_name:
+            if quantization and name in source.denoiser_files:
                 settings["quantization_config"] = quantization
             if name == family.denoiser_name:
                 settings |= family.config_in_file(source.file.tensors)
             if name not in components:
                 with patches.quantizing_in_main_memory():
-                    components[name] = load_from_file(name, source.name, BASE_FLAG, source, **settings)
+                    components[name] = load_from_file(name, file, BASE_FLAG, source, **settings)
         others = [
             name for name in source.component_names if name.startswith(("vae", *TEXT_PARTS)) and name not in components
         ]
@@ -208,7 +218,7 @@ def load_pipeline(source: ModelSource, dtype: torch.dtype, ready: dict[str, Any]
     else:
         keywords["variant"] = options.variant or None
         if quantization:
-            mapping = {family.denoiser_name: quantization}
+            mapping = dict.fromkeys(family.denoiser_names(), quantization)
             keywords["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=mapping)
 
     keywords |= family.left_out | components | {patches.dtype_keyword(): dtypes}
@@ -226,7 +236,7 @@ def load_base(name: str, dtype: torch.dtype, **flags: Any) -> Any:
     """diffusers' pipeline, from files that diffusers cannot read. The keywords are the trainer's flags."""
     source = ModelSource(ModelOptions(pretrained_model_name_or_path=name, **flags), BUILT_IN_FAMILIES)
     pipe = load_pipeline(source, dtype, {})
-    if getattr(pipe, "vae", None):
+    if getattr(pipe, "vae", None) and not source.family.has_fp32_vae:
         nn.Module.to(pipe.vae, dtype)
     return pipe
 
@@ -354,5 +364,6 @@ def load_family(
     settle_prediction(family)
     if source.options.enable_xformers_memory_efficient_attention:
         with as_user_error(f"Cannot use {XFORMERS_FLAG}", "Remove it; torch's is as lean."):
-            family.denoiser.enable_xformers_memory_efficient_attention()
+            for denoiser in family.denoisers:
+                denoiser.enable_xformers_memory_efficient_attention()
     return family

@@ -20,6 +20,7 @@ from dreambooth_tools.models.source import ModelSource
 from dreambooth_tools.models.weight_files import (
     WeightFile,
     denoiser_tensors,
+    inspect_file,
     inspect_local,
     inspect_remote,
     share_of,
@@ -69,6 +70,8 @@ class BaseFiles:
             self.scaled += 0 if file.is_the_base else count_scaled(file.tensors)
         if source.is_single_file:
             self.add_single_file(source.file)
+            for name in self.family.other_denoisers:
+                self.add_other_expert(name)
         self.add_pipeline_files(None if source.is_single_file else variant)
 
     def add_single_file(self, file: WeightFile) -> None:
@@ -79,6 +82,13 @@ class BaseFiles:
             self.copied = patches.count_copied_weights(self.source.blank_denoiser, self.components[denoiser])
         for component in others:
             self.components.setdefault(component, share_of(component, file.tensors))
+
+    def add_other_expert(self, name: str) -> None:
+        (path,) = set(self.source.denoiser_files.values()) - {self.source.name}
+        file = inspect_file(path, self.source.options)
+        self.files.append(file)
+        self.components[name] = denoiser_tensors(file.tensors)
+        self.scaled += count_scaled(file.tensors)
 
     def add_pipeline_files(self, variant: str | None) -> None:
         source = self.source
@@ -145,8 +155,9 @@ class BaseFiles:
         for component in self.components.keys() - uncast:
             for key, tensor in self.components[component].items():
                 keeps_fp32 = dtype == torch.float16 and (component == "vae" or ".wo." in key)  # T5 keeps that layer so
+                keeps_fp32 = keeps_fp32 or (component == "vae" and self.family.has_fp32_vae)
                 wanted = torch.float32 if keeps_fp32 else dtype
-                if quantization and component == self.family.denoiser_name and tensor.ndim == 2:
+                if quantization and component in self.family.denoiser_names() and tensor.ndim == 2:
                     total += tensor.numel() * QUANTIZED_BYTES[quantization]
                 elif tensor.dtype == SCALED:
                     total += tensor.numel() * wanted.itemsize if wanted != dtype else 0
@@ -308,8 +319,7 @@ def check_machine(source: ModelSource, device: torch.device, generates: bool = F
     if device.type == "cpu" and sum(file.size for file in files.files) > GIB:
         warn(f"This model is about to train on the CPU, which takes hours or days. {why_no_gpu()}")
     if is_cached:
-        name = source.family.denoiser_name
-        files.components = {name: files.components.get(name, {})}
+        files.components = {name: files.components.get(name, {}) for name in source.family.denoiser_names()}
     dtype = source.options.dtype
     class_image_dtype = source.options.class_image_dtype
     check_main_memory(files, device, dtype)

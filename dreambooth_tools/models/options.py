@@ -10,6 +10,7 @@ from dreambooth_tools.utils.flags import Conditions, path_text, section, unless
 from dreambooth_tools.utils.hub import HubOptions, names_a_file
 
 VAE_OPTION = "pretrained_vae_model_name_or_path"
+EXPERTS = {"high": "transformer", "low": "transformer_2"}  # Wan 2.2's components
 INT8 = ("int8_weight_only", "int8")  # the choices of --quantize that need no bitsandbytes
 
 LOCAL_MODEL: Conditions = {"on a local model": lambda args: Path(args.pretrained_model_name_or_path).exists()}
@@ -36,7 +37,7 @@ class ModelOptions(HubOptions):
     clip_g: str | None = model_flag(path_text, None, "A .safetensors file in place of the base model's CLIP-G.")
     t5xxl: str | None = model_flag(path_text, None, "A .safetensors file in place of the base model's T5.")
     text_encoder: str | None = model_flag(
-        path_text, None, "A .safetensors file in place of the base model's language model, such as Qwen3."
+        path_text, None, "A .safetensors file in place of the base model's language model, such as Qwen3 or UMT5."
     )
     find_parts: bool = model_flag(
         bool,
@@ -44,6 +45,18 @@ class ModelOptions(HubOptions):
         "For a base in a ComfyUI models folder, take the text encoders and the VAE that lie there.",
         idle=NO_SINGLE_FILE,
         resume="accept",
+    )
+    high_noise_model: str | None = model_flag(
+        path_text,
+        None,
+        "Wan 2.2's other file, if the base is its low-noise one. Default: the one beside it, by their names.",
+        idle=NO_SINGLE_FILE,
+    )
+    experts: str | None = model_flag(
+        ["both", "high", "low"],
+        None,
+        "Which of Wan 2.2's experts train: that of high noise, of low noise, or both. Default: both.",
+        resume="refuse",
     )
     prediction_type: str | None = model_flag(
         ["epsilon", "v_prediction"], None, "What the base model predicts. Default: as its files or its output tell."

@@ -5,6 +5,7 @@ Its tensors tell its architecture, but not a base from its Turbo: that takes the
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from dreambooth_tools.models.weight_files import MARK_OF_2511, denoiser_tensors
 from dreambooth_tools.utils.basics import Tensors
@@ -12,6 +13,7 @@ from dreambooth_tools.utils.errors import UserError
 from dreambooth_tools.utils.hub import model_names
 
 DE_DISTILLED = r"(?<![a-z])(de|un)[-_ .]?(turbo|distil)"  # in the name of a model whose distillation was undone
+EXPERT = r"(?<![a-z])(high|low)(?=noise|[^a-z]|$)"
 BFL = "black-forest-labs"
 SD3 = "stabilityai/stable-diffusion-3"
 DISTILLED_FLUX3 = f"{BFL}/flux-3-image-klein"
@@ -50,6 +52,36 @@ def qwen_models(stored: Tensors) -> dict[str, str]:
     return {"layered": "Qwen/Qwen-Image-Layered"} | edits | {"original|qwen.?image": "Qwen/Qwen-Image"}
 
 
+def wan_models(tensors: Tensors) -> dict[str, str]:
+    width, channels, *_ = tensors["patch_embedding.weight"].shape
+    if channels not in (16, 48) or has("img_emb|vace_|condition_embedder.image", tensors):
+        problem = "The base is a Wan that starts from a picture or a video, and cannot learn from photos"
+        raise UserError(f"{problem}. Train on the text-to-video model of its size, whose LoRAs load there too.")
+    sizes = {1536: "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", 3072: "Wan-AI/Wan2.2-TI2V-5B-Diffusers"}
+    if width in sizes:
+        return {"": sizes[width]}
+    return {
+        rf"a14b|2[._]?2|{EXPERT}": "Wan-AI/Wan2.2-T2V-A14B-Diffusers",
+        r"2[._]?1|t2[vi]-14b": "Wan-AI/Wan2.1-T2V-14B-Diffusers",
+    }
+
+
+def expert_named(path: str) -> str | None:
+    """High or low. Only its name tells the file of one of Wan 2.2's experts from the other's."""
+    named = {word.lower() for word in re.findall(EXPERT, Path(path).name, re.IGNORECASE)}
+    return named.pop() if len(named) == 1 else None
+
+
+def other_experts_file(path: str) -> str:
+    """The path or address that the other expert's file would have."""
+    others = {"high": "low", "low": "high"}
+    others |= {case(one): case(other) for one, other in others.items() for case in (str.upper, str.title)}
+    name = Path(path).name
+    return path.removesuffix(name) + re.sub(
+        EXPERT, lambda word: others.get(word[1], word[1]), name, flags=re.IGNORECASE
+    )
+
+
 def models_of(stored: Tensors) -> dict[str, str]:
     """The published transformers of a file's architecture, each under a pattern for the words that name it."""
     tensors = denoiser_tensors(stored)
@@ -71,6 +103,8 @@ def models_of(stored: Tensors) -> dict[str, str]:
         return {"": "lodestones/Chroma1-HD"}
     if has("double_stream_modulation_img", tensors):
         return flux2_models(tensors)
+    if has(r"patch_embedding\.weight", tensors):
+        return wan_models(tensors)
     if has("joint_blocks", tensors):
         return sd3_models(tensors)
     return flux_models(tensors) if has("double_blocks|single_transformer_blocks", tensors) else {}

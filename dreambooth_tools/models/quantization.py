@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dreambooth_tools.memory.checkpointing import repeated_blocks
 from dreambooth_tools.memory.int8 import WIDTH_MULTIPLE, multiplies_in_int8, quantize_layer
@@ -75,7 +75,7 @@ def layers_to_quantize(denoiser: nn.Module) -> dict[str, nn.Linear]:
 
 def int8_bytes(source: ModelSource) -> int:
     layers = layers_to_quantize(source.blank_denoiser)
-    return sum(layer.weight.numel() for layer in layers.values())
+    return len(source.family.denoiser_names()) * sum(layer.weight.numel() for layer in layers.values())
 
 
 @contextmanager
@@ -85,19 +85,23 @@ def quantizing_to_int8(source: ModelSource) -> Iterator[None]:
     options = source.options
     placeholder = source.blank_denoiser
     sizes = {f"{name}.weight": layer.weight.numel() for name, layer in layers_to_quantize(placeholder).items()}
-    places = dict(zip(sizes, temporary_weights(list(sizes.values()), torch.int8, options.cache_folder), strict=True))
+    places: dict[str, list[Tensor]] = {name: [] for name in sizes}  # one for each denoiser
+    for _ in source.family.denoiser_names():
+        weights = temporary_weights(list(sizes.values()), torch.int8, options.cache_folder)
+        for name, weight in zip(sizes, weights, strict=True):
+            places[name].append(weight)
 
     def quantize(model: nn.Module, name: str) -> None:
-        if type(model) is not type(placeholder) or name not in places:
+        if type(model) is not type(placeholder) or not places.get(name):
             return
         layer: Any = model.get_submodule(name.removesuffix(".weight"))
         quantize_layer(layer, device, options.int8_rotation, is_weight_only=options.quantize == "int8_weight_only")
-        layer.weight.data = places.pop(name).view(layer.weight.shape).copy_(layer.weight)
+        layer.weight.data = places[name].pop().view(layer.weight.shape).copy_(layer.weight)
         layer.scale = layer.scale.cpu()
 
     with patches.after_each_loaded_tensor(quantize):
         yield
-    if places:
+    if any(places.values()):
         raise RuntimeError("This version of diffusers cannot be quantized as it loads. Update dreambooth_tools.")
 
 

@@ -16,9 +16,15 @@ import torch
 from packaging.version import Version
 
 from dreambooth_tools.models.gated import GATED, stand_in
-from dreambooth_tools.models.options import ModelOptions
+from dreambooth_tools.models.options import EXPERTS, ModelOptions
 from dreambooth_tools.models.part_files import EncoderFile, own_share
-from dreambooth_tools.models.published import DISTILLED_FLUX3, models_of, published_model
+from dreambooth_tools.models.published import (
+    DISTILLED_FLUX3,
+    expert_named,
+    models_of,
+    other_experts_file,
+    published_model,
+)
 from dreambooth_tools.models.weight_files import (
     BASE_FLAG,
     COMPONENT_PREFIXES,
@@ -270,6 +276,20 @@ class ModelSource:
         return [denoiser, *(name for name in others if share_of(name, self.file.tensors))]
 
     @cached_property
+    def denoiser_files(self) -> dict[str, str]:
+        """Of a base in one file: that one, or for Wan 2.2 the file of each expert."""
+        if not self.family.other_denoisers:
+            return {self.family.denoiser_name: self.name}
+        expert = expert_named(self.name)
+        if self.options.high_noise_model and expert != "high":
+            return {EXPERTS["high"]: self.options.high_noise_model, EXPERTS["low"]: self.name}
+        other = other_experts_file(self.name)
+        if self.options.high_noise_model or not (expert and (hub_file(other) or Path(other).is_file())):
+            remedy = f"Give {BASE_FLAG} the low-noise one, and --high_noise_model the other."
+            raise UserError(f"Wan 2.2 is two files, and {self.name} does not lead to both. {remedy}")
+        return {name: self.name if each == expert else other for each, name in EXPERTS.items()}
+
+    @cached_property
     def encoder_files(self) -> dict[str, EncoderFile]:
         """By their components: the files that are given, or else the base's own if it holds one."""
         files = {}
@@ -313,8 +333,8 @@ class ModelSource:
     @cached_property
     def family(self) -> type[Family]:
         """Of two families for one pipeline, the later is taken."""
-        by_pipeline = {family.pipeline: family for family in self.families}
         name = self.pipeline_name()
+        by_pipeline = {each.pipeline: each for each in self.families if each.pipeline != name or each.fits(self)}
         if name not in by_pipeline:
             kind = f"an inpainting model ({name})" if re.search("Inpaint|Fill", name) else f"a {name}"
             raise UnknownFamily(
@@ -344,7 +364,7 @@ class ModelSource:
     def native_resolutions(self) -> list[int]:
         """The sizes in pixels that it was made for. A transformer's configs do not say, but its index may."""
         if self.family.denoiser_name != "unet":
-            return self.index.get("_resolutions", [512, 768, 1024])
+            return self.index.get("_resolutions") or self.family.native_resolutions(self.denoiser_config)
         side = self.denoiser_config["sample_size"]
         if "vae" not in self.index:
             return [side]

@@ -246,6 +246,10 @@ def weight_files(component: Path) -> list[Path]:
 
 def fingerprint_of_weights(path: Path, options: HubOptions) -> int:
     """Another VAE, such as one that suits fp16, makes no other base."""
-    folders = sorted(folder for pattern in ("unet", "transformer", "text_encoder*") for folder in path.glob(pattern))
+    folders = sorted(
+        folder
+        for pattern in ("unet", "transformer", "transformer_2", "text_encoder*")
+        for folder in path.glob(pattern)
+    )
     files = [path] if path.is_file() else [file for folder in folders for file in weight_files(folder)]
     return hash_of(sorted(repr(value) for file in files for value in sample_of_file(file, options)))

@@ -107,6 +107,11 @@ class Result:
         names = self.output.names
         return next((name for name in (names.kohya, names.lora) if name in self.files), None)
 
+    @property
+    def clips(self) -> list[str]:
+        name = self.output.clip_of(self.step)
+        return [name] if (self.output.path / name).is_file() else []
+
     def samples(self, step: int | None = None) -> list[dict[str, Any]]:
         """Those of one step, or of all, that are still in the folder samples."""
         records = [record for record in self.progress.validations if step in (None, record["step"])]
@@ -155,6 +160,10 @@ def comfyui_section(result: Result, has_named_copy: bool) -> list[str]:
     steps = (
         "Add a Load LoRA node after the base model's loader, choose the file at a strength of 1, and prompt as above."
     )
+    names = result.output.names
+    if names.second != names.lora:
+        name = f"{names.second} and {names.lora}"
+        steps = "Add a Load LoRA node after each expert's loader, with the file of its name at a strength of 1."
     return ["## Use it in ComfyUI", f"For {programs}, put {as_markdown(name)} into the folder of LoRAs. {steps}"]
 
 
@@ -211,7 +220,8 @@ def model_card(result: Result, has_named_copy: bool, repo_id: str | None = None)
     samples = result.samples(result.step)
     licence = licence_of(base, result.output.options)
     is_an_edit = DataOptions.of(Args(**options)).has_pairs
-    tags = ["image-to-image" if is_an_edit else "text-to-image", "diffusers", "dreambooth"]
+    medium = "video" if options.get("validation_frames") else "image"
+    tags = [f"{'image' if is_an_edit else 'text'}-to-{medium}", "diffusers", "dreambooth"]
     kind = "fine-tune"
     if not options["full_finetune"]:
         kind = "LoKr" if options.get("adapter") == "lokr" else "LoRA"
@@ -231,6 +241,7 @@ def model_card(result: Result, has_named_copy: bool, repo_id: str | None = None)
         f"# {as_markdown(name)}: a DreamBooth {kind} of {as_markdown(public_name(base))}",
         f"Trained for {result.progress.step} steps{photos}. The trigger {'prompts' if prompts[1:] else 'prompt'}:",
         *(code_block(prompt, "text") for prompt in prompts),
+        *(f"![a clip]({name})" for name in result.clips),
         " ".join(f"![sample]({sample['file']})" for sample in samples),
         *comfyui_section(result, has_named_copy),
         *diffusers_section(result, repo_id),

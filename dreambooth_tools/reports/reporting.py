@@ -14,6 +14,7 @@ from dreambooth_tools.reports.card import Result, model_card, programs_for_kohya
 from dreambooth_tools.reports.figures import draw_progress
 from dreambooth_tools.reports.sharing import push_to_hub
 from dreambooth_tools.reports.snippet import usage_snippet
+from dreambooth_tools.sampling.clips import as_short_clip, save_clip
 from dreambooth_tools.status import Status
 from dreambooth_tools.training.checkpoints import update_states
 from dreambooth_tools.training.exports import export_best, export_lora, export_named_copy, keep_step, write_best
@@ -68,6 +69,21 @@ def show_validation(run: Run, validation: Validation, record: dict[str, Any]) ->
     update_progress_picture(run, validation)
 
 
+def draw_clip(run: Run, validation: Validation) -> None:
+    """One, of the first prompt and with the result's weights, since it costs as much as all its frames and more."""
+    frames = run.sampling.validation_frames or 1
+    if frames == 1 or not validation.samples or run.sampling.skip_final_inference:
+        return
+    sample = as_short_clip(validation.samples[0], frames, run.family)
+    seed = validation.seeds_for(0)[0]
+    say(f"Generating a clip of {frames} frames")
+    run.model.eval()
+    with best_effort("Generating the clip"), run.weights.averaged(run.lock, run.best_weights()):
+        (strip,) = run.sampler.generate(sample, [seed])
+        with run.output.writing(run.output.clip_of(run.best_step or run.progress.step)) as temporary:
+            save_clip(temporary, strip, sample, run.family, sample.prompt)
+
+
 def write_reports(run: Run, validation: Validation) -> None:
     """Bring the result up to date with the last validation, and write progress.png and the model card."""
     if not run.accelerator.is_main_process:
@@ -79,16 +95,17 @@ def write_reports(run: Run, validation: Validation) -> None:
             export_lora(run)
         export_named_copy(run)
         update_progress_picture(run, validation)
-        with best_effort("Writing the model card"):
-            card = model_card(Result.of_run(run), has_named_copy=bool(run.output.named_copy))
-            run.output.write(run.output.model_card_path.name, card)
+    draw_clip(run, validation)
+    with run.lock, best_effort("Writing the model card"):
+        card = model_card(Result.of_run(run), has_named_copy=bool(run.output.named_copy))
+        run.output.write(run.output.model_card_path.name, card)
 
 
 def generating_command(run: Run) -> str | None:
     """The command that generates with the result, unless only the run's own program can load that."""
     names = run.output.names
     exported = set(run.model.exported_names)
-    is_plain_lora = names.lora in exported and exported <= {names.lora, names.kohya, names.config}
+    is_plain_lora = names.lora in exported and exported <= set(names) - {names.extra}
     if not is_plain_lora:
         return None
     words = ["dreambooth-generate"]
@@ -110,7 +127,10 @@ def say_how_to_use(run: Run) -> None:
     names = run.output.names
     folder = run.folder
     result = folder / names.lora if names.lora in run.model.exported_names else folder
-    say(f"\nDone. The result is {result}.")
+    other_expert = (
+        f" and {folder / names.second}" if names.second in set(run.model.exported_names) - {names.lora} else ""
+    )
+    say(f"\nDone. The result is {result}{other_expert}.")
     if run.plan.patience:
         say(why_it_ended(run.plan))
     if run.progress.best:
@@ -129,6 +149,9 @@ def say_how_to_use(run: Run) -> None:
         say(f"In Python:\n\n{textwrap.indent(usage_snippet(run, str(folder), str), '    ')}\n")
     if run.output.options.export_steps or run.output.options.export_epochs:
         say(f"The LoRAs of earlier steps: {run.folder / 'steps'}")
+    clip = folder / run.output.clip_of(run.best_step or run.progress.step)
+    if clip.exists():
+        say(f"A clip, which a browser plays: {clip}")
     sampled = [record for record in run.progress.validations if record["samples"]]
     content = "Before and after" if len(sampled) > 1 else "The loss curve"
     say(f"{content}: {run.folder / 'progress.png'}")
@@ -148,7 +171,7 @@ def finish_stopped_run(output: RunFolder) -> None:
     with output.locked():
         result = Result.stored_in(output)
         files = dict(result.files) if not output.options.full_finetune else {}
-        if result.file_for_comfyui and output.name_of_copy not in output.names:
+        if result.file_for_comfyui and output.name_of_copy not in output.names and not output.options.experts:
             files[output.name_of_copy] = files[result.file_for_comfyui]
         for path in (output.path / name for name in files):
             if path.exists() and not output.may_replace(path):

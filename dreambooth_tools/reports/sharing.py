@@ -96,6 +96,7 @@ def files_to_upload(result: Result) -> dict[str, Path]:
     if result.progress.best:
         files |= {f"best/{name}": output.path / "best" / name for name in result.files}
     files |= {sample["file"]: output.path / sample["file"] for sample in result.samples()}
+    files |= {name: output.path / name for name in result.clips}
     for name, folder in [(name, path) for name, path in files.items() if path.is_dir()]:
         files |= {f"{name}/{path.relative_to(folder).as_posix()}": path for path in sorted(folder.rglob("*"))}
     return {name: path for name, path in files.items() if path.is_file()}

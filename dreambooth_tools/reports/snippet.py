@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -40,7 +41,7 @@ def needs_our_loader(source: ModelSource) -> bool:
     """Whether diffusers cannot read some of the base's files as the run did."""
     has_vae_file = names_a_file(source.options.pretrained_vae_model_name_or_path or "")
     if source.is_single_file:
-        if count_scaled(source.file.tensors) or issubclass(source.family, Modular):
+        if count_scaled(source.file.tensors) or issubclass(source.family, Modular) or source.family.has_fp32_vae:
             return True
         has_vae_file = has_vae_file or "vae" in source.components_in_file
     return bool(source.encoder_files) or (has_vae_file and source.index["vae"][1] != "AutoencoderKL")
@@ -49,7 +50,7 @@ def needs_our_loader(source: ModelSource) -> bool:
 def loading_with_our_loader(source: ModelSource, dtype: torch.dtype, spell: SpellPath) -> list[str]:
     options = source.options
     paths = ["single_file_config", *source.family.encoder_flags.values(), VAE_OPTION, "tokenizer_name"]
-    paths.append("bnb_quantization_config_path")
+    paths += ["bnb_quantization_config_path", "high_noise_model"]
     flags = {name: spell(getattr(options, name)) for name in paths if getattr(options, name)}
     others = ["revision", "variant", "text_encoder_out_layers", *([] if options.stores_int8 else ["quantize"])]
     flags |= {name: getattr(options, name) for name in others if getattr(options, name)}
@@ -97,7 +98,7 @@ def loading_a_pipeline(run: Run, parts: list[str], dtype: torch.dtype, spell: Sp
     options: dict[str, object] = {
         key: repr(getattr(source.options, key)) for key in ("revision", "variant") if getattr(source.options, key)
     }
-    options["torch_dtype"] = dtype
+    options["torch_dtype"] = {"default": dtype, "vae": torch.float32} if family.has_fp32_vae else dtype
     quantization = quantization_config(source.options, family.dtype)
     settings = quantization.to_diff_dict() if quantization else {}
     settings = {key: value for key, value in settings.items() if not key.startswith("_")}
@@ -108,7 +109,7 @@ def loading_a_pipeline(run: Run, parts: list[str], dtype: torch.dtype, spell: Sp
     options |= {name: name for name in parts}
     if quantization:
         backend = f"bitsandbytes_{quantization_of(source.options)}"
-        arguments = f"{backend!r}, {settings}, {family.denoiser_name!r}"
+        arguments = f"{backend!r}, {settings}, {list(family.denoiser_names())}"
         lines.append(f"quantized = diffusers.PipelineQuantizationConfig({arguments})")
         options["quantization_config"] = "quantized"
     base = repr(spell(source.name))
@@ -201,6 +202,7 @@ def generating(run: Run, spell: SpellPath) -> list[str]:
     family = run.family
     settings = reference_settings(run.sampling.first_references)
     sample = parse_samples([settings], run.sampling, type(family), run.hooks.view_class)[0]
+    sample = replace(sample, frames=run.sampling.validation_frames or 1)
     options = {
         "height": sample.height,
         "width": sample.width,
@@ -228,6 +230,10 @@ def generating(run: Run, spell: SpellPath) -> list[str]:
         pictures = [f"diffusers.utils.load_image({name!r}).resize({size[::-1]})" for name, size in sizes.items()]
         lines.append(f"before = {pictures[0]}" if len(pictures) == 1 else f"before = [{', '.join(pictures)}]")
         arguments.append("image=before")
+    if family.frames_per_second:
+        lines.append(f"first, *rest = pipe({', '.join(arguments)}, output_type='pil').frames[0]")
+        timing = f"duration={round(1000 / family.frames_per_second)}, loop=0"
+        return [*lines, f"first.save('subject.webp', save_all=True, append_images=rest, {timing})"]
     lines.append(f"picture = pipe({', '.join(arguments)}).images[0]")
     lines.append("picture.save('subject.png')")
     return lines

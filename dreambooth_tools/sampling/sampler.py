@@ -35,6 +35,7 @@ A1111_SAMPLERS = {  # by our names, and by the classes of the models' own
     "euler": "Euler",
     "euler_a": "Euler a",
     "ddim": "DDIM",
+    "UniPCMultistepScheduler": "UniPC",
     "DDIMScheduler": "DDIM",
     "DDPMScheduler": "DDPM",
     "PNDMScheduler": "PLMS",
@@ -75,8 +76,8 @@ class Sampler:
         sampler = cls(family, Cache(family, encode_frozen, options=CacheOptions()), model)
         with plan.log.phase("encoding"):
             sampler.encode(samples)
-        components = [family.denoiser_name, *(model.encoder_names if model else [])]
-        plan.place = partial(family.placement.to_device, components)
+        live_encoders = model.encoder_names if model else []
+        plan.place = lambda: family.placement.to_device([family.placement.denoiser_name, *live_encoders])
 
         probe = partial(sampler.probe, max(samples, key=lambda sample: sample.height * sample.width), count)
         if plan.budget:
@@ -132,7 +133,7 @@ class Sampler:
     def draw_batch(self, sample: Sample, seeds: Sequence[int], first: int) -> list[Image.Image]:
         """As many pictures as are drawn at once, from the `first` of the seeds on."""
         family = self.family
-        size = 1 if family.generates_singly else family.memory.chosen.sample_batch_size
+        size = 1 if family.generates_singly or sample.frames > 1 else family.memory.chosen.sample_batch_size
         numbers = range(first, min(first + size, len(seeds)))
         with self.sampling(sample):
             texts = family.equalize_lengths(self.texts(sample))
@@ -161,7 +162,9 @@ class Sampler:
 
     def probe(self, sample: Sample, count: int) -> list[Image.Image]:
         """The first batch of `count` pictures, in all of its memory and at the cost of one step."""
-        with patches.repeating_first_output(self.family.denoiser):
+        with ExitStack() as stack:
+            for denoiser in self.family.denoisers:
+                stack.enter_context(patches.repeating_first_output(denoiser))
             return self.draw_batch(sample, range(count), first=0)
 
 

@@ -24,6 +24,7 @@ from dreambooth_tools.utils.flags import (
     SAMPLING_STEPS,
     SEED,
     Conditions,
+    number,
     path_text,
     section,
     together_with,
@@ -50,6 +51,7 @@ PROMPT_SETTINGS: dict[str, Callable[[str], Any]] = {
     "g": AMOUNT,
     "s": SAMPLING_STEPS,
 }
+FRAMES = number(int, "1 more than a multiple of 4, up to 241", lambda count: count % 4 == 1 and 1 <= count <= 241)
 NO_SAMPLES: Conditions = {"without --validation_prompt": lambda args: not SamplingOptions.of(args).generates_samples}
 NO_VALIDATION: Conditions = {"with nothing to validate": lambda args: not SamplingOptions.of(args).validates}
 NOTHING_TO_EDIT: Conditions = {
@@ -113,6 +115,11 @@ class SamplingOptions(SizeOptions):
     validation_guidance_scale: float = sample_flag(AMOUNT, None, "The samples' guidance. Default: the base model's.")
     validation_height: int | None = sample_flag(IMAGE_SIDE, None, "The samples' height. Default: --resolution.")
     validation_width: int | None = sample_flag(IMAGE_SIDE, None, "The samples' width. Default: --resolution.")
+    validation_frames: int | None = sample_flag(
+        FRAMES,
+        None,
+        "The frames of the clip that a run on Wan ends with: 5, 9, 13 and so on, or 1 for none. Default: 33.",
+    )
     validation_seed: int | None = sample_flag(SEED, None, "The seed of each prompt's first sample. Default: --seed.")
     validation_seed_walk: bool = sample_flag(bool, False, "Give each validation prompt seeds of its own.")
     validation_image: list[str] | None = section("Editing")(

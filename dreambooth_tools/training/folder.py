@@ -195,6 +195,13 @@ class RunFolder:
             with best_effort("Deleting an old checkpoint"):  # the next rotation tries again
                 remove(with_retries(folder.rename, temporary_name(folder)))
 
+    def sample_files(self) -> list[Path]:
+        return [*self.path.glob("samples/step-*.png"), *self.path.glob("samples/step-*-clip.webp")]
+
+    def clip_of(self, step: int) -> str:
+        """The name of the clip that a run on a video model ends with."""
+        return f"samples/step-{step:06d}-clip.webp"
+
     def exported_steps(self) -> dict[Path, int]:
         """The files in steps/, each with its step."""
         matches = {
@@ -278,7 +285,7 @@ class RunFolder:
         """The results that the options alone foretell. The trial export tells the rest."""
         if self.options.full_finetune:
             return ["model_index.json"]
-        files = [self.names.lora, self.names.config]
+        files = [*self.options.main_names.values(), self.names.config]
         if self.options.output_kohya_format:
             files.append(self.names.kohya)
         return [*files, *self.named_copy, *(f"best/{name}" for name in files if has_best)]
@@ -300,7 +307,7 @@ class RunFolder:
                     paths.append(path)
         subfolders = []
         if has_samples:
-            paths += folder.glob("samples/step-*.png")
+            paths += self.sample_files()
             subfolders.append(folder / "samples")
         if any(name.startswith("best/") for name in results):
             paths += images_in(folder.glob("best/*"))  # then it is somebody's choice of photos. Other files may stay
@@ -358,7 +365,7 @@ class RunFolder:
         own_samples = {folder / sample["file"] for record in records for sample in record["samples"]}
 
         paths = [path for step, path in states_in(folder) if step > self.start]
-        paths += [path for path in folder.glob("samples/step-*.png") if path not in own_samples]
+        paths += [path for path in self.sample_files() if path not in own_samples]
         paths += [path for path, step in self.exported_steps().items() if step > self.start]
         paths += [folder / name for name in sorted({*results, *self.names, self.name_of_copy})]
         paths = [path for path in paths if path.exists()]

@@ -101,6 +101,7 @@ class Passes(Iterator[Pass]):
 def next_step(run: Run, passes: Iterator[Pass]) -> Iterator[tuple[list[Example], LoadedImages]]:
     """The passes of one step. Their number varies, so accelerate is told it anew."""
     first = next(passes)
+    run.family.start_step(run.progress.step)
     run.accelerator.gradient_accumulation_steps = first.passes_in_step
     run.accelerator.step = 0
     for each in itertools.chain([first], itertools.islice(passes, first.passes_in_step - 1)):

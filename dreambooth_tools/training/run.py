@@ -123,10 +123,16 @@ class Run:
         """This step's export."""
         return self.hooks.export_files(self.model, self.weights.exported(), self.progress.step)
 
+    def best_weights(self) -> Tensors:
+        """Those of the best step, for the layers' present strengths. Empty if the run has no best."""
+        best = self.progress.best
+        if not (best and self.weights.best):
+            return {}
+        return self.model.adapter.as_they_were(self.weights.best, best.get("adapter_scales", {}))
+
     def best_files(self) -> dict[str, bytes]:
         """The best step's export, or this step's if the run has no best."""
         best = self.progress.best
         if not (best and self.weights.best):
             return self.current_files()
-        weights = self.model.adapter.as_they_were(self.weights.best, best.get("adapter_scales", {}))
-        return self.hooks.export_files(self.model, weights, best["step"])
+        return self.hooks.export_files(self.model, self.best_weights(), best["step"])

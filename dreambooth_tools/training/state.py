@@ -89,12 +89,13 @@ class Weights:
         self.best = {name: value.to("cpu", copy=True) for name, value in self.exported().items()}
 
     @contextmanager
-    def averaged(self, lock: Any) -> Iterator[None]:
-        """Let the model run on the average, if there is one."""
+    def averaged(self, lock: Any, instead: Tensors | None = None) -> Iterator[None]:
+        """Let the model run on the average, if there is one, or on other weights `instead`."""
+        weights = instead or self.average
         with lock:
-            self.set_aside = self.live() if self.average else {}
-            for name, value in self.average.items():
-                self.parameters[name].data = value
+            self.set_aside = self.live() if weights else {}
+            for name, value in weights.items():
+                self.parameters[name].data = value.to(self.parameters[name].device)
         try:
             yield
         finally:

@@ -166,7 +166,7 @@ def prepare_model(run: Run) -> nn.Module:
     model = run.model
     # A layer may get no gradient: SDXL never reads its first encoder's last layer, for one.
     has_usual_layers = all(layer.endswith(run.family.targets) for layer in model.adapter.layers)
-    has_usual_layers = has_usual_layers and not run.family.reference_stream
+    has_usual_layers = has_usual_layers and not (run.family.reference_stream or run.family.other_denoisers)
     is_usual = has_usual_layers and model.is_only_lora() and not (model.encoder_names or has_edited_layer(model))
     run.accelerator.ddp_handler.find_unused_parameters = not is_usual
 

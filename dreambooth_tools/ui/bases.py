@@ -72,5 +72,7 @@ BASES = [
     Base("Anima", "circlestone-labs/Anima-Base-v1.0-Diffusers", 8, 12),
     Base("Qwen-Image 2.1", "Qwen/Qwen-Image-2.1", 8, 32),
     Base("FLUX.3 klein", "black-forest-labs/flux-3-image-klein-base", 8, 32),
+    Base("Wan 2.1 1.3B, for video", "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", 8, 32),
+    Base("Wan 2.2 A14B, for video", "Wan-AI/Wan2.2-T2V-A14B-Diffusers", 12, 96),
     Base("Stable Diffusion 3.5 Medium", "stabilityai/stable-diffusion-3.5-medium", 8, 32),
 ]

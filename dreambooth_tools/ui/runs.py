@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from dreambooth_tools.sampling.clips import text_of_clip
 from dreambooth_tools.status import LOCK_FILE, STATUS_FILE, Status, is_held
 from dreambooth_tools.training.folder import RunFolder, states_in
 from dreambooth_tools.ui.jobs import Job, Queue, error_in, progress_in, run_folders
@@ -140,9 +141,9 @@ class RunView:
     def samples(self) -> dict[int, list[tuple[Path, str]]]:
         """Each with its prompt, the latest step first."""
         found: dict[int, list[tuple[Path, str]]] = {}
-        for path in sorted(self.folder.glob("samples/step-*.png")):
-            if match := re.match(r"step-(\d+)-", path.name):
-                found.setdefault(int(match[1]), []).append((path, read_png_text(path).get("prompt", "")))
+        for path in sorted(self.folder.glob("samples/step-*")):
+            if match := re.fullmatch(r"step-(\d+)-.*\.(png|webp)", path.name):
+                found.setdefault(int(match[1]), []).append((path, prompt_of(path)))
         return dict(sorted(found.items(), reverse=True))
 
     def metrics(self) -> list[dict[str, Any]]:
@@ -151,6 +152,15 @@ class RunView:
             for line in file:  # the last may be half written
                 lines.append(json.loads(line))
         return lines
+
+
+def prompt_of(path: Path) -> str:
+    """That of a generated picture or clip."""
+    if path.suffix == ".png":
+        return read_png_text(path).get("prompt", "")
+    with suppress(OSError):
+        return re.split(" <lora:|\n", text_of_clip(path))[0]
+    return ""
 
 
 def find_runs(root: Path, queue: Queue) -> dict[str, RunView]:

@@ -9,11 +9,10 @@ from typing import Any
 from dreambooth_tools.status import STOP_FILE
 from dreambooth_tools.ui.jobs import Queue, error_in, progress_in, warnings_in
 from dreambooth_tools.ui.layout import BEST, Layout
-from dreambooth_tools.ui.runs import RunView
+from dreambooth_tools.ui.runs import RunView, prompt_of
 from dreambooth_tools.ui.shown import CURVES, Shelf, curve, html
 from dreambooth_tools.ui.workspace import COMPARISON, GENERATED, Workspace
 from dreambooth_tools.utils.errors import UserError
-from dreambooth_tools.utils.files import read_png_text
 
 PHOTOS_ON_A_PAGE = 20
 PICTURES_SHOWN = 12
@@ -103,17 +102,22 @@ class Screens:
         names = run.output.names
         file = files.get(names.kohya, files[names.lora])
         stem = run.folder.name if step == self.step_of(run, BEST) else f"{run.folder.name}-{step:06d}"
-        address = self.shelf.whole(file, f"{stem}.safetensors")
+        offered = {f"{stem}.safetensors": file}
+        if run.output.options.experts:
+            main = {expert: files[name] for expert, name in run.output.options.main_names.items()}
+            offered = {
+                f"{stem}_{expert}_noise.safetensors": files.get(names.kohya, own) for expert, own in main.items()
+            }
+        links = [(self.shelf.whole(path, name), name, path.stat().st_size / 1e6) for name, path in offered.items()]
         other = self.shelf.whole(files[names.lora], names.lora) if names.kohya in files else ""
-        size = file.stat().st_size / 1e6
-        return html("download", address, f"{stem}.safetensors", size, run.config.get("instance_prompt"), other)
+        return html("download", links, run.config.get("instance_prompt"), other)
 
     def result_screen(self, run: RunView, chosen: object, runs: dict[str, RunView]) -> Screen:
         ui = self.ui
         first = f"The {'best' if run.best_step else 'latest'}, step {self.step_of(run, BEST)}"
         steps = [(first, BEST), *((f"Step {step}", str(step)) for step in reversed(run.kept_steps))]
-        paths = sorted(run.folder.glob(f"{GENERATED}/*.png"), reverse=True)[:PICTURES_SHOWN]
-        pictures = self.shelf.pictures([(path, read_png_text(path).get("prompt", "")) for path in paths])
+        paths = sorted(run.folder.glob(f"{GENERATED}/[0-9]*"), reverse=True)[:PICTURES_SHOWN]
+        pictures = self.shelf.pictures([(path, prompt_of(path)) for path in paths])
         sheet = self.shelf.whole(run.folder / COMPARISON)
         return {
             ui.result_title: filled(html("title", run)),

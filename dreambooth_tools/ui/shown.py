@@ -97,4 +97,7 @@ class Shelf:
     def pictures(self, prompts: Sequence[tuple[Path, str]]) -> list[dict[str, str]]:
         small = self.thumbnails([path for path, _ in prompts])
         pictures = [{"small": small[path], "whole": self.whole(path), "prompt": text} for path, text in prompts]
+        for picture in pictures:
+            if picture["whole"].endswith(".webp"):  # a clip, of which a thumbnail would be one frame
+                picture["small"] = picture["whole"]
         return [picture for picture in pictures if picture["small"] and picture["whole"]]

@@ -77,7 +77,8 @@ def test_the_docs_name_only_flags_that_exist():
     text = "".join(
         path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), ROOT / "CONTRIBUTING.md"]
     )
-    programs = [*ROOT.glob("*tools/*.py"), *ROOT.glob("examples/*.py"), ROOT / "conftest.py"]
+    programs = [*ROOT.glob("*tools/*.py"), *ROOT.glob("*tools/ui/server.py"), *ROOT.glob("examples/*.py")]
+    programs.append(ROOT / "conftest.py")
     tools = "".join(path.read_text() for path in programs)
     launchers = "quiet multi_gpu num_processes num_machines machine_rank main_process_ip main_process_port"
     known = {

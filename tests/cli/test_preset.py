@@ -141,9 +141,8 @@ def test_each_family_adapts_all_attention_and_feed_forward_layers(name, hub, tin
     assert not re.search("has no effect|Note:", capsys.readouterr().out)
     family = source_of(args).family
     denoiser = getattr(tiny.PIPELINES[name](), family.denoiser_name)
-    inside = (
-        r"\.(attn\d?|attention|ff|ff_context|feed_forward|(img|txt)_mlp)\.|^single.*\.proj_|attentions\.\d\.(to|add)_"
-    )
+    inside = r"\.(attn\d?|attention|ffn?|ff_context|feed_forward|(img|txt)_mlp)\.|^single.*\.proj_"
+    inside += r"|attentions\.\d\.(to|add)_"
     linear = [key for key, layer in denoiser.named_modules() if isinstance(layer, torch.nn.Linear)]
     assert set(trainer.find_targets(denoiser, args, family)) - {"proj_out"} == {
         key

@@ -100,7 +100,7 @@ def test_each_family_generates_as_its_run_did_from_the_run_and_from_the_file(nam
     run = train(tmp_path / "run", flags).folder
     sample = Image.open(run / "samples/step-000002-prompt-0-0.png")
     assert distance(*pictures(run, given), sample) <= 1
-    size = f"--steps 2 --width {sample.width} --height {sample.height}"
+    size = f"--steps 2 --width {sample.width} --height {sample.height}" + " --frames 1" * (name == "wan")
     assert distance(*pictures(run / LORA, given + base + size), sample) <= 1
 
 

@@ -161,7 +161,13 @@ def test_a_lokr_job_trains_a_lokr_that_is_of_full_rank_unless_it_says_otherwise(
     assert {value.shape for key, value in tensors.items() if key.endswith("to_q.lokr_w1")} == {(4, 4)}
 
 
-@pytest.mark.parametrize(("name", "count"), [("qwen21", 2 * 7), ("anima", 2 * 16), ("flux3", 6 * 6)])
+@pytest.mark.parametrize(("name", "count"), [("qwen21", 2 * 7), ("anima", 2 * 16), ("flux3", 6 * 6), ("wan", 2 * 10)])
 def test_the_newest_families_get_every_layer_of_their_blocks_and_no_adapter(name, count, job, tiny_model):
     run = run_words(job(model={"name_or_path": str(tiny_model(name)), "arch": name}, sample={"prompts": []}))
     assert len(run.model.adapter.layers) == count and run.args.training_adapter in (None, ["none"])
+
+
+def test_a_job_for_wan_22_names_its_experts_their_turns_and_its_clip(job, tiny_model):
+    model = {"name_or_path": str(tiny_model("wan22")), "model_kwargs": {"train_high_noise": False}}
+    args = trainer.parse_args(job(model=model, train={"switch_boundary_every": 5}, sample={"num_frames": 40}))
+    assert (args.experts, args.expert_steps, args.validation_frames) == ("low", 5, 37)

@@ -36,7 +36,7 @@ pytestmark = pytest.mark.usefixtures("no_plot", "on_cpu")
 CPU = torch.device("cpu")
 INT8 = " --quantize int8 "
 FAMILIES = ["sd", "sdxl", "sd3", "flux", "z_image", "qwen_image", "klein", "flux2", "chroma", "krea2"]
-FAMILIES += ["qwen21", "anima", "flux3"]
+FAMILIES += ["qwen21", "anima", "flux3", "wan"]
 
 
 def error(actual, expected):

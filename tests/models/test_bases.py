@@ -229,8 +229,7 @@ CLIP, FIRST = "cond_stage_model.transformer.x", "model.diffusion_model.input_blo
     [
         ("base.ckpt", [], "is a pickle.* a .safetensors file"),
         ("flux1-dev-Q4_K_S.gguf", [], "is GGUF.*--quantize"),
-        ("a.safetensors", ["img_in.weight", "img_in.scale_weight", "scaled_fp8"], "is scaled FP8.*bf16"),
-        ("a.safetensors", ["img_in.weight", "img_in.weight_scale"], "is scaled FP8"),
+        ("a.safetensors", ["img_in.weight", "img_in.weight_scale"], "in scaled blocks.*bf16"),
         ("a.safetensors", ["img_in.weight.quant_state.bitsandbytes__nf4"], "is quantized already"),
         ("a.safetensors", ["lora_unet_mid_block.lora_down.weight"], "is a LoRA.*--init_lora"),
         ("a.safetensors", ["decoder.conv_in.weight"], "is a VAE.*--pretrained_vae"),
@@ -238,7 +237,7 @@ CLIP, FIRST = "cond_stage_model.transformer.x", "model.diffusion_model.input_blo
         ("a.safetensors", [CLIP, "edm_mean"], "is an EDM model"),
         ("a.safetensors", ["conditioner.embedders.0.model.text_projection"], "refiner"),
         ("a.safetensors", [CLIP, FIRST], "9 channels .* inpainting"),
-        ("flux1-dev.sft", ["img_in.weight"], "transformer alone. Give --single_file_config"),
+        ("flux1-dev.sft", ["img_in.weight"], "no transformer that is known here. Give --single_file_config"),
         ("a.safetensors", None, "Git LFS pointer, download it again"),
     ],
 )

@@ -35,7 +35,7 @@ from dreambooth_tools.models.machine import BaseFiles
 from dreambooth_tools.models.published import published_model
 
 pytestmark = pytest.mark.usefixtures("no_plot", "on_cpu")
-WITH_A_LANGUAGE_MODEL = ("z_image", "qwen_image", "klein", "flux2", "krea2", "qwen21", "anima", "flux3")
+WITH_A_LANGUAGE_MODEL = ("z_image", "qwen_image", "klein", "flux2", "krea2", "qwen21", "anima", "flux3", "wan")
 REGULAR_HADAMARD = torch.tensor([[1.0, 1, 1, -1], [1, 1, -1, 1], [1, -1, 1, 1], [-1, 1, 1, 1]])  # ConvRot's paper
 BASE = "--pretrained_model_name_or_path"
 
@@ -166,7 +166,8 @@ def test_a_base_in_comfyuis_folder_trains_as_its_pipeline_does(name, tiny_model,
     assert f"found: --text_encoder {models}/text_encoders/mine" in printed and f"{models}/vae/mine" in printed
     train(tmp_path / "folder", flags + f"{BASE} {tiny_model(name)}")
     assert_same(tmp_path / "files", tmp_path / "folder", 1e-7)
-    ours, theirs = (names_of_the_card(tmp_path / run, monkeypatch)["picture"] for run in ("files", "folder"))
+    printed = "first" if name == "wan" else "picture"
+    ours, theirs = (names_of_the_card(tmp_path / run, monkeypatch)[printed] for run in ("files", "folder"))
     assert ours.tobytes() == theirs.tobytes()
 
 
@@ -220,9 +221,9 @@ def test_an_encoder_in_shards_is_taken_whole(given, tmp_path):
 
 
 @pytest.mark.quick_cases(1)
-@pytest.mark.parametrize("name", ["anima", "flux3", "qwen21"])
+@pytest.mark.parametrize("name", ["anima", "flux3", "qwen21", "wan"])
 def test_the_file_names_the_layers_as_the_bases_own_file_does_and_bakes_into_it(name, tiny_model, tmp_path):
-    """ComfyUI's map for Anima and FLUX.3 is `diffusion_model.` and the name of each weight in its model."""
+    """ComfyUI's map for Anima, FLUX.3 and Wan is `diffusion_model.` and the name of each weight in its model."""
     file = save_comfyui_folder(name, stock(tiny_model(name)), tmp_path / "models")
     run = train(tmp_path / "run", f"{BASE} {tiny_model(name)} --preset subject --learning_rate 1e-2 " + SAMPLES)
     if name != "qwen21":  # for which it takes diffusers' names

@@ -42,6 +42,7 @@ from dreambooth_tools.models.families.qwen import Krea2, QwenImage
 from dreambooth_tools.models.families.qwen21 import QwenImage21
 from dreambooth_tools.models.families.sd3 import StableDiffusion3
 from dreambooth_tools.models.families.stable_diffusion import StableDiffusionXL
+from dreambooth_tools.models.families.wan import Wan
 from dreambooth_tools.models.families.z_image import ZImage
 from dreambooth_tools.utils.basics import DTYPES
 
@@ -95,7 +96,7 @@ def test_predict_equals_what_the_stock_pipeline_hands_its_scheduler(name, tiny_m
     elif name in FLATTENED:
         grid = HEIGHT // FLATTENED[name], WIDTH // FLATTENED[name]
         expected, noisy = (x.transpose(1, 2).reshape(1, -1, *grid) for x in (expected, noisy))
-    elif name == "anima":
+    elif name in ("anima", "wan"):
         expected, noisy = expected.squeeze(2), noisy.squeeze(2)
     # A longer prompt in the same batch must not change the answer.
     text = stack_text(
@@ -126,7 +127,7 @@ def test_the_stock_pipeline_turns_our_latents_back_into_the_vaes(name, tiny_mode
         latents = diffusers.FluxPipeline._pack_latents(latents, *latents.shape)
     elif name in FLATTENED:
         latents = latents.flatten(2).transpose(1, 2)
-    elif name == "anima":
+    elif name in ("anima", "wan"):
         latents = latents.unsqueeze(2)
     decode = pipe.vae.decode
     pipe.vae.decode = lambda z, **more: decoded.append(z) or decode(z, **more)
@@ -145,7 +146,7 @@ def test_the_loss_falls_and_each_exported_file_draws_what_the_live_model_drew(na
     before, after = (np.asarray(Image.open(path), dtype=float) for path in sorted(tmp_path.glob("samples/*")))
     assert np.abs(stock_picture(stock(tiny_model(name)), name) - before).max() <= 1
     assert np.abs(after - before).max() > 5
-    starts = {"diffusion_model"} if name in ("anima", "flux3") else set(run.model.trained_names)
+    starts = {"diffusion_model"} if name in ("anima", "flux3", "wan") else set(run.model.trained_names)
     assert {key.split(".")[0] for key in lora(tmp_path)} == starts
     # Several processes need a gradient for each default adapter of the denoiser.
     denoiser = run.optimizer.optimizers["denoiser"]
@@ -190,7 +191,7 @@ def test_t5_leaves_while_clip_trains(name, tiny_model, tmp_path):
 @families
 def test_the_stock_loader_takes_the_components_that_we_train(name, tiny_model):
     family = load(tiny_model(name))
-    loadable = set(family.pipe._lora_loadable_modules) - {"text_conditioner"}
+    loadable = set(family.pipe._lora_loadable_modules) - {"text_conditioner", "transformer_2"}
     loadable -= {"text_encoder"} if "deepfloyd" in name or name == "chroma" else set()
     assert {family.denoiser_name, *family.clip_names} == loadable
     assert family.spare_tokens(PROMPT) > 0 > family.spare_tokens("xq " * (90_000 if name == "qwen21" else 300))
@@ -226,6 +227,7 @@ def test_clip_skip_equals_an_encoder_cut_short(tiny_model):
         ("flux3", "--max_sequence_length 30", {"max_sequence_length": 30}),
         ("flux3", "--text_encoder_out_layers 1 2 3 4 5 6 7 8", {"text_encoder_out_layers": range(1, 9)}),
         ("anima", "--max_sequence_length 5", {"max_sequence_length": 5}),
+        ("wan", "--max_sequence_length 20", {"max_sequence_length": 20}),
         ("chroma", "--max_sequence_length 20", {"max_sequence_length": 20}),
         ("qwen_image", "--max_sequence_length 5", {"max_sequence_length": 5, "true_cfg_scale": 1}),
     ],
@@ -311,6 +313,7 @@ KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24,
         (QwenImage21, "QwenImage21Transformer2DModel", {}, 32 * 4),
         (Anima, "CosmosTransformer3DModel", {"num_attention_heads": 16}, 28 * 2 * 4),
         (Flux3, "Flux3Transformer2DModel", {}, (5 + 5 + 28) * 6),  # none for the references, without pairs
+        (Wan, "WanTransformer3DModel", {}, 40 * 2 * 4),
     ],
 )
 def test_default_targets_at_real_size(family, model, shape, layers):

@@ -52,7 +52,7 @@ ROWS = {"sd": "SD 1", "sdxl": "SDXL", "sd3": "SD 3", "flux": "FLUX.1", "z_image"
 ROWS |= {"qwen_image": "Qwen-Image", "deepfloyd": "DeepFloyd IF I ", "deepfloyd2": "DeepFloyd IF II"}
 ROWS |= {"flux2": "FLUX.2 dev", "chroma": "Chroma", "krea2": "Krea 2", "kontext": "FLUX.1 Kontext"}
 ROWS |= {"qwen_edit": "Qwen-Image-Edit ", "qwen_edit_plus": "Qwen-Image-Edit "}
-ROWS |= {"qwen21": "Qwen-Image 2.1", "anima": "Anima", "flux3": "FLUX.3"}
+ROWS |= {"qwen21": "Qwen-Image 2.1", "anima": "Anima", "flux3": "FLUX.3", "wan": "Wan 2.1"}
 
 
 def documented(name):

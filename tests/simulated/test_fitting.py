@@ -393,3 +393,29 @@ def test_the_benchmark_counts_a_step_of_sd15_within_its_target(capsys):
     simulated_tables.print_counts(["sd15"], DATA / "masks", {}, [])
     kernels, traffic = re.search(r"\| this trainer \| (\S+) \| (\S+) \| 1 \|", capsys.readouterr().out).groups()
     assert 1000 < int(kernels.replace(",", "")) < 0.75 * 2909 and float(traffic) < 0.65 * 17.2
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--blocks_to_swap 1 --swap_prefetch", "--quantize int8 --offload", "--gpu_memory_gb 1"]
+)
+def test_only_one_of_wans_experts_is_on_the_device_at_a_time(flags, tiny_model, tmp_path, monkeypatch):
+    seen = []
+
+    def watch(run):
+        experts = run.family.denoisers
+
+        def look(*_):
+            frozen = [[weight for weight in each.parameters() if not weight.requires_grad] for each in experts]
+            seen.append(tuple(any(not weight.is_cpu for weight in weights) for weights in frozen))
+
+        for expert in experts:
+            expert.blocks[-1].ffn.register_forward_hook(look)
+
+    common = f"--pretrained_model_name_or_path {tiny_model('wan22')} --resolution 16 --max_train_steps 4 " + SAMPLES
+    common += "--expert_steps 1 --validation_frames 5 --validation_inference_steps 4 --mixed_precision bf16 "
+    plain = train(tmp_path / "plain", common + "--quantize int8" * ("int8" in flags))
+    monkeypatch.setattr(trainer, "before_training", watch)
+    run = train(tmp_path / "run", common + flags)
+    assert set(seen) == {(True, False), (False, True)}
+    assert_same(run.folder, plain.folder)
+    assert len(list(tmp_path.glob("run/samples/*-clip.webp"))) == 1

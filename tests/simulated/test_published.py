@@ -38,6 +38,7 @@ def weights_downloaded(hub, repository):
 @each(REPOSITORIES, quick=["sd15"])
 def test_the_readmes_command(name, hub, tiny_model, per_step, tmp_path, monkeypatch, capsys, recwarn):
     repository = REPOSITORIES[name]
+    edits = repository.tiny in tiny.EDITORS.keys() - tiny.PIPELINES.keys()
     tiny_model(repository.tiny)  # which skips a family that this diffusers lacks
     hub.repos[repository.id] = hub_layouts.save(name, tmp_path / "repository")
     shutil.copytree(DATA / "subject", tmp_path / "photos", ignore=shutil.ignore_patterns("*.txt"))
@@ -45,7 +46,7 @@ def test_the_readmes_command(name, hub, tiny_model, per_step, tmp_path, monkeypa
     recwarn.clear()
     more = SHORT + f"--pretrained_model_name_or_path {repository.id} --resolution 32 --learning_rate 1e-2 "
     shutil.copytree(DATA / "second_subject", "before", ignore=shutil.ignore_patterns("*.txt"))
-    more += "--reference_dir before --validation_image photos/0.png " * (repository.tiny not in tiny.PIPELINES)
+    more += "--reference_dir before --validation_image photos/0.png " * (edits)
     more += "--validation_images photos/0.png " * (name == "deepfloyd2")
     if "Turbo" in repository.id:  # the Hub has its training adapter too
         train(tmp_path / "adapter", f"--pretrained_model_name_or_path {repository.id} --training_adapter none")
@@ -59,14 +60,15 @@ def test_the_readmes_command(name, hub, tiny_model, per_step, tmp_path, monkeypa
 
     output = capsys.readouterr().out
     assert "fitted into" in output and not re.search("has no effect|failed|left out: the scores", output)
-    assert run.family.denoiser.dtype == torch.bfloat16
-    if repository.tiny in tiny.PIPELINES:
-        assert len(run.progress.best["samples"]) == 4 and metrics("dog")[-1]["preservation_loss"] > 0
-        assert per_step("reads")[-1] == 1 or repository.tiny in ("flux", "qwen21")  # whose own forward reads
+    assert torch.bfloat16 in {weight.dtype for weight in run.family.denoiser.parameters()}
+    if not edits:
+        is_untrained = name == "wan22"  # the last step is the second expert's first
+        assert len(run.progress.best["samples"]) == 4 and (metrics("dog")[-1]["preservation_loss"] > 0) != is_untrained
+        assert per_step("reads")[-1] == 1 or repository.tiny in ("flux", "qwen21", "wan22")  # whose calls read
     assert not [str(warning.message) for warning in recwarn if "symlinks" in str(warning.message)]
     before, after = (np.asarray(Image.open(f"dog/samples/step-00000{step}-prompt-0-0.png")) for step in (0, 2))
     assert before.std() > 1 and after.std() > 1 and not np.array_equal(before, after)
-    assert (tmp_path / "dog" / "best" / LORA).exists() == (repository.tiny in tiny.PIPELINES)
+    assert (tmp_path / "dog" / "best" / run.output.names.lora).exists() == (not edits)
     weights = weights_downloaded(hub, repository)
     assert all(file.startswith("vae_1_0") for file in weights.intersection(repository.spare))  # diffusers takes that
     if repository.dtype == torch.float32:
@@ -74,7 +76,7 @@ def test_the_readmes_command(name, hub, tiny_model, per_step, tmp_path, monkeypa
         assert {".fp16" in file for file in weights} == {is_half}
 
     # The stock pipeline, from the same repository, takes the LoRA, and needs no other file.
-    if name in ("anima", "flux3"):
+    if name in ("anima", "flux3", "wan22"):
         exec(usage_snippet(run, "dog", str).partition("pipe.to(")[0], printed := {})
         stock = printed["pipe"]
     else:
@@ -82,7 +84,9 @@ def test_the_readmes_command(name, hub, tiny_model, per_step, tmp_path, monkeypa
         stock = diffusers.DiffusionPipeline.from_pretrained(repository.id, variant=run.args.variant, **left_out)
         stock.load_lora_weights("dog", weight_name=LORA)
     trained = [run.family.denoiser_name, *(() if run.family.flow_matching else run.family.clip_names)]
-    assert stock.get_list_adapters() == dict.fromkeys(trained, ["default_0"])
+    experts = {"transformer": ["high"], "transformer_2": ["low"]}
+    assert stock.get_list_adapters() == (experts if name == "wan22" else dict.fromkeys(trained, ["default_0"]))
+    assert len(list(tmp_path.glob("dog/samples/*-clip.webp"))) == name.startswith("wan")
     assert weights_downloaded(hub, repository) == weights
 
 

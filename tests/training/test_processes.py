@@ -59,7 +59,7 @@ def test_two_processes_equal_one_and_resume_as_one(name, memory_options, tiny_mo
     assert metrics(tmp_path / "two")[-1]["loss"] == pytest.approx(metrics(tmp_path / "one")[-1]["loss"], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["flux2", "chroma", "krea2", "qwen_edit_plus", "flux3"])
+@pytest.mark.parametrize("name", ["flux2", "chroma", "krea2", "qwen_edit_plus", "flux3", "wan22"])
 def test_two_processes_equal_one_on_the_later_families_and_on_pairs(name, tiny_model, tmp_path):
     flags = LINEAR + f"--pretrained_model_name_or_path {tiny_model(name)} --resolution 16 --max_train_steps 3 "
     flags += pairs() * (name in tiny.EDITORS)

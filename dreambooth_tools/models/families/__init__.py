@@ -9,6 +9,7 @@ from dreambooth_tools.models.families.qwen import Krea2, QwenImage, QwenImageEdi
 from dreambooth_tools.models.families.qwen21 import QwenImage21
 from dreambooth_tools.models.families.sd3 import StableDiffusion3
 from dreambooth_tools.models.families.stable_diffusion import StableDiffusion, StableDiffusionXL
+from dreambooth_tools.models.families.wan import Wan, Wan5B, Wan22
 from dreambooth_tools.models.families.z_image import ZImage
 
 BUILT_IN_FAMILIES: tuple[type[Family], ...] = (
@@ -30,4 +31,7 @@ BUILT_IN_FAMILIES: tuple[type[Family], ...] = (
     QwenImage21,
     Anima,
     Flux3,
+    Wan22,
+    Wan5B,
+    Wan,
 )

@@ -58,6 +58,9 @@ class Family:
     pipeline: ClassVar[str]  # the class named in model_index.json
     flow_matching: ClassVar[bool] = True
     denoiser_name: ClassVar[str] = "transformer"
+    other_denoisers: ClassVar[tuple[str, ...]] = ()  # of the same shape, each for timesteps of its own
+    frames_per_second: ClassVar[int] = 0  # of a model that makes videos
+    has_fp32_vae: ClassVar[bool] = False  # whatever the precision of the rest
     multiple: ClassVar[int] = 16  # of each side of a picture
     works_in_fp16: ClassVar[bool] = True
     left_out: ClassVar[dict[str, Any]] = {}  # safety checkers and watermarks would spoil the class images
@@ -136,6 +139,37 @@ class Family:
             with suppress(ValueError):  # it bears only on a loss that decodes, and some VAEs have none
                 model.enable_gradient_checkpointing()
             model.decode = partial(self.decode_latents, model.decode)
+
+    # ---- Which model it is
+
+    @classmethod
+    def fits(cls, source: ModelSource) -> bool:
+        """Whether a base of its pipeline is of this family, where several share one."""
+        return True
+
+    @classmethod
+    def native_resolutions(cls, config: dict[str, Any]) -> list[int]:
+        """The sizes in pixels that a transformer of this config was made for."""
+        return [512, 768, 1024]
+
+    @classmethod
+    def denoiser_names(cls) -> tuple[str, ...]:
+        return (cls.denoiser_name, *cls.other_denoisers)
+
+    @classmethod
+    def trained_denoisers(cls, args: Args) -> list[str]:
+        return [cls.denoiser_name]
+
+    @property
+    def denoisers(self) -> list[Any]:
+        return [self.denoiser, *(getattr(self.pipe, name) for name in self.other_denoisers)]
+
+    def start_step(self, step: int) -> None:
+        """Called before each step of training, counted from 0."""
+
+    def time_in_step(self, time_at: Callable[[float], float], quantile: float) -> float:
+        """An example's time. `time_at` is the objective's, for a uniform number."""
+        return time_at(quantile)
 
     # ---- Checks
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dreambooth_tools.data.views import View
 from dreambooth_tools.utils.basics import T, Tensors
-from dreambooth_tools.utils.flags import AMOUNT, WHOLE, Options, section, up_to
+from dreambooth_tools.utils.flags import AMOUNT, COUNT, WHOLE, Options, section, up_to
 
 QKVO = ("to_q", "to_k", "to_v", "to_out.0")
 TEXT_STREAM = ("add_q_proj", "add_k_proj", "add_v_proj", "to_add_out")
@@ -64,6 +64,9 @@ class FamilyOptions(Options):
     vae_encode_mode: str = family_flag(
         ["mode", "sample"], "mode", "Whether FLUX.1 Kontext trains on the VAE's mode or on a sample."
     )
+    expert_steps: int = family_flag(
+        COUNT, 10, "The steps of one of Wan 2.2's experts before the other takes its place on the GPU."
+    )
     tokenizer_max_length: int | None = None
     text_encoder_use_attention_mask: bool = False
     train_text_encoder: bool = False
@@ -85,10 +88,11 @@ class Sample:
     width: int
     seed: int | None = None  # of the first, if it is not the flags'
     references: tuple[View, ...] = ()  # the pictures that it edits
+    frames: int = 1  # more make a clip
 
     def record(self) -> dict[str, Any]:
         """The settings as JSON would hold them."""
-        settings = {name: value for name, value in vars(self).items() if name != "references"}
+        settings = {name: value for name, value in vars(self).items() if name not in ("references", "frames")}
         return settings | by_reference([view.photo.name for view in self.references])
 
 

@@ -89,7 +89,7 @@ class OneFrame(Family):
             for half in (self.pipe.vae.encoder, self.pipe.vae.decoder):
                 half.register_forward_pre_hook(self.keep_nothing, with_kwargs=True)
 
-    def keep_nothing(self, _: nn.Module, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def keep_nothing(self, half: nn.Module, inputs: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The VAE would keep each convolution's input for the next frame, which is half of its memory."""
         return inputs, options | {"feat_cache": Forgetful(options["feat_cache"])}
 
