@@ -6,10 +6,12 @@ import shlex
 import shutil
 import subprocess
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from compare_demo import lay_out_photos, train
 from demo_judge import SECOND_PROMPT, STYLE_PROMPT, draw, judge, judge_style, judge_two, subject_share
+from demo_motion import base_motion, judge_clips
 from mock_hub import TOKEN, mock_hub, online
 from PIL import Image
 from runs import DATA, KOHYA, LAUNCHER, LORA, PROMPT, PYTHON, ROOT, SAMPLES, SCRIPT, launch, step_of
@@ -55,6 +57,18 @@ def test_one_run_learns_two_subjects_and_keeps_them_apart(tmp_path):
     shares = judge_two(tmp_path)
     assert min(shares[PROMPT][0], shares[SECOND_PROMPT][1]) >= 65
     assert max(shares[PROMPT][1], shares[SECOND_PROMPT][0]) <= 5
+
+
+@pytest.mark.evaluation
+def test_from_five_stills_the_subject_is_in_the_clips_and_still_moves(tmp_path):
+    usual = base_motion()
+    shares = []
+    for seed in range(3):
+        flags = ["--config", "data/video_demo.yaml", "--seed", str(seed), "--output_dir", tmp_path / str(seed)]
+        subprocess.run([*LAUNCHER, SCRIPT, *flags], cwd=ROOT, check=True)
+        shares.append(judge_clips(tmp_path / str(seed), usual))
+    subject, leak, motion = map(fmean, zip(*shares, strict=True))
+    assert subject >= 90 and leak <= 5 and motion >= 80, shares
 
 
 @pytest.mark.oldest

@@ -114,8 +114,29 @@ def preservation_loss(model: nn.Module, objective: Objective, batch: Batch) -> T
     return losses
 
 
+def motion_loss(model: nn.Module, objective: Objective, batch: Batch) -> Tensor:
+    """How far the LoRA alters the amount of change from frame to frame. What it is that moves, it is free to learn.
+
+    The batch is of the base's own clips, as (batch, channels, frames, height, width), under the photos' prompts.
+    """
+    noisy, _, _ = objective.add_noise(batch.latents, batch.noise, batch.time)
+
+    def predicted_motion() -> Tensor:
+        clips = objective.predict_clean(noisy, model(noisy, batch.time, batch.text, batch.examples), batch.time)
+        return (clips.diff(dim=2).square().mean(dim=1) + 1e-6).sqrt()
+
+    with torch.no_grad(), lora_strength(model, 0):
+        base_motion = predicted_motion()
+    lost = base_motion - predicted_motion()
+    losses = mean_of_each(F.leaky_relu(lost, 0.3) ** 2)  # a gain counts less, since the subject may have more contrast
+    batch.metrics["motion_loss"] = losses
+    return losses
+
+
 def pass_losses(model: nn.Module, objective: Objective, batch: Batch) -> Tensor:
     """Each example's loss. Those that preserve the class have a pass of their own, or come last in the photos'."""
+    if batch.examples[0].clip is not None:
+        return motion_loss(model, objective, batch)
     count = sum(not example.preserves_class for example in batch.examples)
     if count == len(batch.examples):
         return compute_loss(model, objective, batch)
@@ -215,7 +236,9 @@ def build_run(job: Job) -> Run:
     workload = find_workload(family, batches, dataset.all_prompts(), may_change=job.plan.may_end_early)
     building.describe_prompts(workload.examples, job)
     cache = Cache(family, encode_prompt, encode_extras)
-    fill_cache(cache, workload, job.validation.held_out, job.validation.samples, precompute_prompts)
+    clips = training.plan_clips(photos, family)  # for motion preservation. Trial passes need only their shape
+    cache.clips = [family.blank_clip(clip) for clip in clips]
+    fill_cache(cache, workload, job.validation.held_out, job.validation.samples + clips, precompute_prompts)
 
     run = building.make_run(job, model, dataset, objective, cache)
     utils.say_notes()
@@ -223,6 +246,7 @@ def build_run(job: Job) -> Run:
     if job.checkpoint:
         load_checkpoint(job.checkpoint, run)
     training.try_sampling(run, job.validation, trial_pass)
+    training.generate_clips(run, clips)
     return run
 
 
@@ -409,11 +433,18 @@ def build_parser() -> Parser:
         excludes=["full_finetune"],
     )
     add(
+        "--motion_preservation_weight",
+        AMOUNT,
+        0.0,
+        "Keep a video model's motion, on a few short clips that the base generates, at this weight. Try 10.",
+        excludes=["full_finetune"],
+    )
+    add(
         "--output_preservation_interval",
         up_to(100),
         1,
-        "Run output preservation on every Nth step only, at N times the weight.",
-        idle=flags.without("output_preservation_weight"),
+        "Run output and motion preservation on every Nth step only, at N times the weight.",
+        idle=flags.NO_PRESERVATION,
     )
     add(
         "--with_prior_preservation",
@@ -700,6 +731,13 @@ class DreamBoothDataset:
         weight = self.args.output_preservation_weight * self.args.output_preservation_interval
         return replace(example, prompt=prompt, weight=weight, preserves_class=True)
 
+    def motion_example(self, example: Example) -> Example:
+        """One of the base's clips under a photo's prompt. It stands for the whole batch, since a clip costs much."""
+        args = self.args
+        seed = hash_of(example.seed, "clip")
+        weight = args.motion_preservation_weight * args.output_preservation_interval * args.train_batch_size
+        return replace(example, seed=seed, weight=weight, clip=seed % args.motion_clips)
+
     def batch(self, position: int, preserves_class: bool = True, is_final: bool = False) -> list[Example]:
         """The batch that starts at a position: photos from one bucket, each with an image of its class."""
         batch_size = self.args.train_batch_size
@@ -729,6 +767,8 @@ class DreamBoothDataset:
             examples = [example for example in examples if example.is_class == is_class_turn] or examples
         if self.args.output_preservation_weight and preserves_class:
             examples += [self.preservation_example(example) for example in examples if not example.is_class]
+        if self.args.motion_preservation_weight and preserves_class and not examples[0].is_class:
+            examples.append(self.motion_example(examples[0]))
         return examples
 
     def remaining_batches(

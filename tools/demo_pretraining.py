@@ -1,4 +1,4 @@
-"""What the pretraining of both miniatures shares: the scenes, the loop and the VAE."""
+"""What the pretraining of the miniatures shares: the scenes, the loop and the VAE."""
 
 import random
 from collections.abc import Callable, Iterable, Sequence

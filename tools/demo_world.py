@@ -8,6 +8,8 @@ from PIL import Image, ImageDraw, ImageFilter
 
 SIZE = 32
 LARGE_SIZE = 48  # which only the transformer knows
+FRAMES = 9
+TRAVEL = (0.25, 0.35)  # how far an object moves in a clip, as a share of the side
 OVERSAMPLE = 4  # drawn larger and reduced, for smooth edges
 SHAPES = ("ball", "box", "cone")
 MARKS = ("stripe", "dot")
@@ -67,14 +69,17 @@ def silhouette(shape: str, x: float, y: float, radius: float, side: int) -> Imag
     return mask
 
 
-def draw(thing: Thing, place: str, rng: random.Random, size: int = SIZE) -> tuple[Image.Image, Image.Image]:
-    """A picture of the object at a random size and spot, and the object's mask."""
+def draw(
+    thing: Thing, place: str, rng: random.Random, size: int = SIZE, shift: float = 0.0
+) -> tuple[Image.Image, Image.Image]:
+    """A picture of the object at a random size and spot, moved right by a share of the side, and the object's mask."""
     side = size * OVERSAMPLE
     sky, ground = PLACES[place]
     scene = Image.new("RGB", (side, side), sky)
     ImageDraw.Draw(scene).rectangle((0, side * rng.uniform(0.5, 0.65), side, side), fill=ground)
 
     x, y, radius = side * rng.uniform(0.4, 0.6), side * rng.uniform(0.46, 0.58), side * rng.uniform(0.25, 0.32)
+    x += side * shift
     paint = Image.new("RGB", (side, side), COLOURS[thing.colour])
     pen, ink = ImageDraw.Draw(paint), COLOURS[thing.mark_colour]
     if thing.mark == "stripe":
@@ -84,6 +89,14 @@ def draw(thing: Thing, place: str, rng: random.Random, size: int = SIZE) -> tupl
     mask = silhouette(thing.shape, x, y, radius, side)
     scene.paste(paint, mask=mask)
     return scene.reduce(OVERSAMPLE), mask.reduce(OVERSAMPLE)
+
+
+def draw_clip(thing: Thing, place: str, rng: random.Random) -> list[Image.Image]:
+    """The object crosses the scene at a steady speed, to the left or to the right."""
+    distance = rng.choice([-1, 1]) * rng.uniform(*TRAVEL)
+    seed = rng.random()
+    shifts = [distance * (frame / (FRAMES - 1) - 0.5) for frame in range(FRAMES)]
+    return [draw(thing, place, random.Random(seed), shift=shift)[0] for shift in shifts]
 
 
 def caption(thing: Thing, place: str, rng: random.Random, filler_share: float = 0.0) -> str:

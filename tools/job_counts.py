@@ -33,7 +33,7 @@ from simulated_device import METER  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 import train_dreambooth_lora as trainer  # noqa: E402
-from dreambooth_tools.sampling.clips import as_short_clip
+from dreambooth_tools.sampling.clips import as_short_clip  # noqa: E402
 from dreambooth_tools.training.passes import kind_of  # noqa: E402
 from dreambooth_tools.training.state import Progress  # noqa: E402
 from dreambooth_tools.training.steps import SaveOnSignal  # noqa: E402
@@ -126,9 +126,9 @@ class StepCounts:
 
 
 @torch.no_grad()
-def count_pictures(run: trainer.Run, sample: trainer.Sample, count: int) -> Counter[str]:
+def count_pictures(run: trainer.Run, sample: trainer.Sample, count: int, decodes: bool = True) -> Counter[str]:
     """The denoiser runs once for a batch, and counts as often as the pipeline calls it."""
-    calls = []
+    calls: list[Any] = []
 
     def counting_calls(forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
@@ -144,7 +144,7 @@ def count_pictures(run: trainer.Run, sample: trainer.Sample, count: int) -> Coun
         for denoiser in run.family.denoisers:
             stack.enter_context(patches.repeating_first_output(denoiser))
             stack.enter_context(mock.patch.object(denoiser, "forward", counting_calls(denoiser.forward)))
-        pictures = run.sampler.draw_batch(sample, seeds=range(count), first=0)
+        pictures = run.sampler.draw_batch(sample, range(count), 0) if decodes else run.sampler.draw_latents(sample, 0)
     repeats = sum(not call["operations"] for call in calls)
     return times(counts() + times(calls[0], repeats), math.ceil(count / len(pictures)))
 
@@ -201,10 +201,12 @@ def count_job(run: trainer.Run, validation: trainer.Validation, signals: SaveOnS
 
     frames = run.sampling.validation_frames or 1
     clip = count_pictures(run, as_short_clip(sample, frames, run.family), 1) if frames > 1 else Counter()
+    base_clips = trainer.training.plan_clips(run.dataset.photos, run.family)
+    for_motion = count_pictures(run, base_clips[0], len(base_clips), decodes=False) if base_clips else Counter()
 
     def whole_job() -> dict[str, int]:
         samples = times(one_validation, sum(validation.is_due(step) for step in range(run.plan.steps + 1))) + clip
-        return steps.of_all_steps(run) + samples + Counter(operations_of_samples=samples["operations"])
+        return steps.of_all_steps(run) + for_motion + samples + Counter(operations_of_samples=samples["operations"])
 
     figures: dict[str, Any] = {"in full": whole_job()}
     follow_real_curve(run, validation)

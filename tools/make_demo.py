@@ -1,7 +1,7 @@
-"""Make the demo's files in data/: pretrain the two miniature pipelines, and draw the pictures that they learn.
+"""Make the demo's files in data/: pretrain the three miniature pipelines, and draw the pictures that they learn.
 
-python tools/make_demo.py            # everything, in about 45 minutes on two cores
-python tools/make_demo.py pictures   # or unet, or transformer
+python tools/make_demo.py            # everything, in about 70 minutes on two cores
+python tools/make_demo.py pictures   # or unet, transformer or wan
 """
 
 import argparse
@@ -10,12 +10,13 @@ from pathlib import Path
 
 import demo_transformer
 import demo_unet
+import demo_wan
 import demo_world as world
 import torch
 from diffusers import AutoencoderKL
 
 SEED = 0
-PARTS = ("pictures", "unet", "transformer")
+PARTS = ("pictures", "unet", "transformer", "wan")
 
 
 def draw_subject(data: Path, rng: random.Random) -> None:
@@ -72,6 +73,9 @@ def main() -> None:
         torch.manual_seed(SEED)
         vae = AutoencoderKL.from_pretrained(args.output_dir / "base" / "vae")
         demo_transformer.pretrain(vae, random.Random(SEED)).save_pretrained(args.output_dir / "flow_base")
+    if "wan" in parts:
+        torch.manual_seed(SEED)
+        demo_wan.pretrain(random.Random(SEED)).save_pretrained(args.output_dir / "video_base")
 
 
 if __name__ == "__main__":

@@ -178,7 +178,7 @@ def read_whole_lora(file: Path, flag: str, source: ModelSource, options: Adapter
     if not source.family.other_denoisers:
         return read_lora(file, flag, source, options)
     other = Path(other_experts_file(str(file)))
-    tensors = {}
+    tensors: Tensors = {}
     for path in unique([file, *([other] if other.is_file() else [])]):
         own = read_lora(path, flag, source, options)
         expert = read_header(path).get(EXPERT_KEY) or expert_named(path.name)

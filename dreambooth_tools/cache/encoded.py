@@ -75,6 +75,7 @@ class Cache:
         self.on_disk: set[CacheKey] = set()
         self.still_needed: list[str] = []  # the encoders that the steps need, since some of their work is not cached
         self.largest_examples: list[Example] = []  # of each size, the one that takes the most memory; small to large
+        self.clips: list[Tensor] = []  # the latents of the base's own, for motion preservation
 
     def __contains__(self, key: CacheKey) -> bool:
         return key in self.entries or key in self.on_disk
@@ -203,6 +204,10 @@ class Cache:
         references = [batched(column, "mean") for column in zip(*(view.references for view in views), strict=True)]
         text = family.batch_text([texts[prompt] for prompt in prompts]) | by_reference(references)
         encoded = {name: batched(views, name) for name in entry(views[0])}
+        clips = [to_device(self.clips[each.clip], family.device) for each in examples if each.clip is not None]
+        if clips:
+            mean = torch.cat(clips)
+            encoded |= {"mean": mean, "std": torch.zeros_like(mean), "mask": torch.ones_like(mean[:, :1])}
         return encoded, text | {name: value for name, value in encoded.items() if name not in OWN_NAMES}
 
 

@@ -144,6 +144,11 @@ NO_CLASS_IMAGES: Conditions = {
         not (args.with_prior_preservation or args.reg_data_dir)
     )
 }
+NO_PRESERVATION: Conditions = {
+    "without --output_preservation_weight or --motion_preservation_weight": lambda args: (
+        not LoopOptions.of(args).preserves
+    )
+}
 NO_USE_FOR_CLASS: Conditions = {
     "without --with_prior_preservation, --output_preservation_weight or a score that reads it": lambda args: (
         not (

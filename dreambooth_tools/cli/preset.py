@@ -39,6 +39,7 @@ PRESET_RANK = 16
 EXPORTS = 8  # every second one is validated
 STOPPING_CHECKS = 10  # the validations of a run that may stop early, if it does not
 LOW_NOISE_SHARE = 0.35
+MOTION_WEIGHT = 10.0
 PRESERVATION_INTERVAL = 4
 DRAFT_STEPS = 15
 PACE = ("export_steps", "validation_steps", "validation_epochs")
@@ -190,6 +191,9 @@ class Preset:
             values["guidance_scale"] = 1.0
         if all(subject.class_prompt and not subject.classes for subject in self.subjects):
             values["output_preservation_weight"] = 1.0
+        if "motion_preservation_weight" in self.family.flags:
+            values["motion_preservation_weight"] = MOTION_WEIGHT
+        if values.keys() & {"output_preservation_weight", "motion_preservation_weight"}:
             values["output_preservation_interval"] = self.by_length["output_preservation_interval"]
         return values
 

@@ -196,3 +196,8 @@ class Example:
     weight: float = 1.0
     is_class: bool = False
     preserves_class: bool = False  # then it repeats a photo's example under the class's prompt
+    clip: int | None = None  # then it keeps the motion, and this clip of the base's takes the photo's place
+
+    @property
+    def preserves(self) -> bool:
+        return self.preserves_class or self.clip is not None

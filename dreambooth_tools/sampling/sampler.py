@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from PIL import Image, PngImagePlugin
+from torch import Tensor
 
 from dreambooth_tools.adapters.adapter import lora_strength
 from dreambooth_tools.adapters.model import TrainedModel
@@ -134,7 +135,17 @@ class Sampler:
         """As many pictures as are drawn at once, from the `first` of the seeds on."""
         family = self.family
         size = 1 if family.generates_singly or sample.frames > 1 else family.memory.chosen.sample_batch_size
-        numbers = range(first, min(first + size, len(seeds)))
+        with self.ready_to_draw(sample, seeds, range(first, min(first + size, len(seeds)))) as settings:
+            return family.draw(settings, sample)
+
+    def draw_latents(self, sample: Sample, seed: int) -> Tensor:
+        with self.ready_to_draw(sample, [seed], range(1)) as settings:
+            return self.family.draw_latents(settings, sample)
+
+    @contextmanager
+    def ready_to_draw(self, sample: Sample, seeds: Sequence[int], numbers: range) -> Iterator[dict[str, Any]]:
+        """Yields the pipeline's arguments for some of the seeds."""
+        family = self.family
         with self.sampling(sample):
             texts = family.equalize_lengths(self.texts(sample))
             text, negative = (repeat_text(each, len(numbers), family) for each in texts)
@@ -150,7 +161,7 @@ class Sampler:
             problem = f"Cannot generate {sample.width} x {sample.height} px in {sample.steps} steps of {sampler}"
             remedy = "Change that with --validation_width, --validation_inference_steps or their like."
             with as_user_error(problem, remedy), editing as references:
-                return family.draw(settings | references, sample)
+                yield settings | references
 
     def generate(self, sample: Sample, seeds: Sequence[int]) -> Iterator[Image.Image]:
         """A picture for each seed. A batch that finds no room is drawn again with more frugal options."""

@@ -3,6 +3,7 @@
 from dreambooth_tools.training.checkpoints import CHECKPOINT_FORMAT, load_checkpoint, read_checkpoint, write_state
 from dreambooth_tools.training.exports import export_result, export_step, take_over_folder
 from dreambooth_tools.training.losses import LossOptions, mean_of_each, per_example
+from dreambooth_tools.training.motion import generate_clips, plan_clips
 from dreambooth_tools.training.passes import Pass, Passes, in_one_forward_pass, next_step
 from dreambooth_tools.training.run import Hooks, Run
 from dreambooth_tools.training.schedules import Plan

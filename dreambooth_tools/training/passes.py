@@ -23,7 +23,7 @@ class StepKind(NamedTuple):
     """What the time and the memory of a step depend on."""
 
     largest: Example  # the cache's largest example of about that size
-    preserves_class: bool
+    preserves: bool
 
 
 @dataclass
@@ -46,19 +46,20 @@ def kind_of(batch: list[Example], run: Run) -> StepKind:
     area = batch[0].view.pixel_count
     sizes = run.cache.largest_examples or batch[:1]
     largest = next((each for each in sizes if each.view.pixel_count >= area), sizes[-1])
-    return StepKind(largest, batch[-1].preserves_class)
+    return StepKind(largest, batch[-1].preserves)
 
 
 def split_into_passes(batch: list[Example], options: MemoryOptions) -> list[list[Example]]:
     """Output preservation has passes of its own, so that it takes no more memory, unless it joins the photos'."""
     splits = options.batch_splits
-    own = [example for example in batch if not example.preserves_class]
+    own = [example for example in batch if not example.preserves]
     preserving = [example for example in batch if example.preserves_class]
     if options.joint_preservation:
         passes = [own[first::splits] + preserving[first::splits] for first in range(splits)]
     else:
         passes = [examples[first::splits] for examples in (own, preserving) for first in range(splits)]
-    return [examples for examples in passes if examples]
+    clips = [example for example in batch if example.clip is not None]
+    return [examples for examples in (*passes, clips) if examples]
 
 
 def plan_passes(run: Run, batches: Iterator[list[Example]]) -> Iterator[Pass]:

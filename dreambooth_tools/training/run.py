@@ -17,15 +17,18 @@ from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.families.modular import Modular
 from dreambooth_tools.models.source import MODULAR_INDEX
 from dreambooth_tools.sampling.sampler import Sampler
-from dreambooth_tools.sampling.samples import SamplingOptions
+from dreambooth_tools.sampling.samples import FRAMES, SamplingOptions
 from dreambooth_tools.training.folder import RunFolder
 from dreambooth_tools.training.joint import JointOptimizer
 from dreambooth_tools.training.schedules import Plan
 from dreambooth_tools.training.state import Findings, Identity, Progress, Weights
 from dreambooth_tools.utils.basics import Tensors
 from dreambooth_tools.utils.console import format_first_few
-from dreambooth_tools.utils.flags import COUNT, FRACTION, Options, section
+from dreambooth_tools.utils.flags import COUNT, FRACTION, Conditions, Options, section, up_to, without
 from dreambooth_tools.utils.parser import Args
+
+motion_flag = section("Keeping the class", idle=without("motion_preservation_weight"))
+NO_MOTION: Conditions = {"1 makes clips without motion. Give 5 or more": lambda args: args.motion_clip_frames == 1}
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,18 @@ class LoopOptions(Options):
         FRACTION, 0.0, "Sample and export a moving average (EMA) of the weights, with this decay."
     )
     logging_steps: int = section("Output", resume="accept")(COUNT, 10, "Log the metrics every so many steps.")
+    motion_clips: int = motion_flag(up_to(1000), 4, "How many clips the base generates for motion preservation.")
+    motion_clip_frames: int = motion_flag(FRAMES, 17, "The frames of each: 5, 9, 13 and so on.", refused=NO_MOTION)
     train_batch_size: int = 4
     gradient_accumulation_steps: int = 1
     output_preservation_weight: float = 0.0
     output_preservation_interval: int = 1
+    motion_preservation_weight: float = 0.0
     lora_dropout: float = 0.0
+
+    @property
+    def preserves(self) -> bool:
+        return bool(self.output_preservation_weight or self.motion_preservation_weight)
 
 
 @dataclass(frozen=True)

@@ -223,7 +223,7 @@ class StepLog:
             mean = torch.as_tensor(value, device=losses.device).detach().float().mean()
             self.terms.setdefault(name, []).append(mean)
         total = (losses * batch.weight).sum()
-        own = slice(sum(not example.preserves_class for example in batch.examples))
+        own = slice(sum(not example.preserves for example in batch.examples))
         instance = torch.where(batch.is_class[own], 0, losses[own]).sum()
         prior = torch.where(batch.is_class[own], losses[own], 0).sum()
         self.losses.append(torch.stack([total, instance, prior]))
@@ -236,7 +236,7 @@ class StepLog:
         run = self.run
         total, instance, prior = torch.stack(self.losses).mean(dim=0)
         values = {"loss": total}
-        if run.dataset.class_photos or run.options.output_preservation_weight:
+        if run.dataset.class_photos or run.options.preserves:
             values["instance_loss"] = instance
         if run.dataset.class_photos:
             values["prior_loss"] = prior

@@ -58,7 +58,7 @@ def reserving_optimizer_memory(run: Run, extra_copies: int = 0) -> Iterator[None
 
 def largest_kind(run: Run) -> StepKind:
     examples = run.cache.largest_examples or run.dataset.batch(0)[:1]
-    return StepKind(examples[-1], preserves_class=bool(run.options.output_preservation_weight))
+    return StepKind(examples[-1], run.options.preserves)
 
 
 def probe_step(run: Run, backward_pass: BackwardPass, kind: StepKind, whole: bool = False) -> None:
@@ -68,11 +68,13 @@ def probe_step(run: Run, backward_pass: BackwardPass, kind: StepKind, whole: boo
     batch = [kind.largest] * options.train_batch_size
     if any(photo.subject.classes for photo in run.dataset.photos):
         batch += [replace(kind.largest, is_class=True)] * options.train_batch_size
-    if kind.preserves_class:
+    if kind.preserves and options.output_preservation_weight:
         batch += [replace(kind.largest, preserves_class=True)] * options.train_batch_size
+    if kind.preserves and options.motion_preservation_weight:
+        batch.append(replace(kind.largest, clip=0))
     passes = split_into_passes(batch, memory)
     if not whole:
-        passes = list({examples[0].preserves_class: examples for examples in reversed(passes)}.values())
+        passes = list({(each[0].preserves_class, each[0].clip): each for each in reversed(passes)}.values())
     holds_gradients = options.gradient_accumulation_steps * memory.batch_splits > 1  # those of the earlier passes
     with reserving_optimizer_memory(run, extra_copies=int(holds_gradients)):
         try:
@@ -127,11 +129,11 @@ def fit_size(run: Run, backward_pass: BackwardPass, example: Example, options: l
     """Choose the options of the steps of one size, with and without preservation."""
     plan = run.family.memory
 
-    def relax(preserves_class: bool, **start: Any) -> Changes | None:
-        probe = partial(probe_step, run, backward_pass, StepKind(example, preserves_class))
+    def relax(preserves: bool, **start: Any) -> Changes | None:
+        probe = partial(probe_step, run, backward_pass, StepKind(example, preserves))
         return StepSearch(plan, probe).relax(options, start)
 
-    preserves = bool(run.options.output_preservation_weight)
+    preserves = run.options.preserves
     always_preserves = preserves and run.options.output_preservation_interval == 1
     apart = relax(always_preserves) or {}
     plan.by_kind[StepKind(example, always_preserves)] = apart
@@ -301,7 +303,7 @@ def dry_run(run: Run, validation: Validation, backward_pass: BackwardPass) -> No
     for kind, changes in plan.by_kind.items():
         if changes:
             height, width = kind.largest.view.size
-            step = f"{width} x {height} px{', preserving the class' if kind.preserves_class else ''}"
+            step = f"{width} x {height} px{', with preservation' if kind.preserves else ''}"
             say(f"A step at {step} has: {plan.options_with(changes).as_flags()}")
     steps = run.plan.steps - run.progress.step
     length = timedelta(seconds=round(steps * seconds))

@@ -160,7 +160,7 @@ def test_a_base_in_comfyuis_folder_trains_as_its_pipeline_does(name, tiny_model,
     save_tensors(comfy_encoder(stock(tiny_model("chroma")).text_encoder), models / "clip" / "t5.safetensors")
     save_tensors({"other": torch.zeros(4)}, models / "vae" / "other.safetensors")
     (models / "text_encoders" / "downloading.safetensors").write_text("cut short")
-    flags = SAMPLES + "--training_adapter none --num_validation_images 1 "
+    flags = SAMPLES + "--training_adapter none --num_validation_images 1 " + "--validation_frames 5 " * (name == "wan")
     train(tmp_path / "files", flags + on(file, configs))
     printed = capsys.readouterr().out
     assert f"found: --text_encoder {models}/text_encoders/mine" in printed and f"{models}/vae/mine" in printed

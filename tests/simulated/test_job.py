@@ -138,9 +138,7 @@ def test_small_steps_swap_less_within_the_budget_and_the_count_foresees_the_copi
         run = miniature_job(tmp_path / "fitted", flags)
     assert METER.highest <= 0.0062 * GIB
     assert_same(tmp_path / "plain", tmp_path / "fitted", 1e-6)
-    by_kind = {
-        (kind.largest.view.size[0], kind.preserves_class): own for kind, own in run.family.memory.by_kind.items()
-    }
+    by_kind = {(kind.largest.view.size[0], kind.preserves): own for kind, own in run.family.memory.by_kind.items()}
     assert by_kind[16, False]["blocks_to_swap"] < by_kind[48, False].get(
         "blocks_to_swap", run.family.memory.chosen.blocks_to_swap
     )

@@ -403,6 +403,14 @@ class Family:
             raise self.not_finite(sample)
         return numpy_to_pil(pixels)
 
+    def draw_latents(self, settings: dict[str, Any], sample: Sample) -> Tensor:
+        """The same without the VAE, as training has them. Only a video model needs it."""
+        raise NotImplementedError
+
+    def blank_clip(self, sample: Sample) -> Tensor:
+        """Zeros in the shape of those."""
+        raise NotImplementedError
+
     def not_finite(self, sample: Sample) -> UserError:
         remedy = "Check the base, its VAE and the guidance; if training has begun, lower --learning_rate."
         if self.dtype == torch.float16:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from dreambooth_tools.data.views import View
@@ -18,6 +19,7 @@ from dreambooth_tools.utils.errors import UserError
 from dreambooth_tools.utils.parser import Args
 
 SMALLEST_WIDTH = 1536  # of the model of 1.3 billion weights, which was made for 480p
+MOTION_FLAGS = ("motion_preservation_weight", "motion_clips", "motion_clip_frames")
 WAN_NAMES: Rules = (
     (r"attn1", "self_attn"),
     (r"attn2", "cross_attn"),
@@ -45,7 +47,7 @@ class Wan(OneFrame):
     fork_alpha = None
     blocks = "blocks"
     preset_targets = FEED_FORWARD
-    flags = Family.flags | {"text_encoder", "validation_frames"}
+    flags = Family.flags | {"text_encoder", "validation_frames", *MOTION_FLAGS}
     defaults: ClassVar[dict[str, Any]] = {"validation_frames": 33}
     encoder_flags = LANGUAGE_MODEL
     original_names = WAN_NAMES
@@ -75,7 +77,7 @@ class Wan(OneFrame):
         return self.denoiser
 
     def predict(self, noisy: Tensor, time: Tensor, text: Tensors, views: Sequence[View]) -> Tensor:
-        """`noisy` may have an axis of frames before its height, for a loss of your own."""
+        """`noisy` may have an axis of frames before its height."""
         clips = noisy if noisy.ndim == 5 else noisy.unsqueeze(2)
         return self.denoiser_at(time)(clips, 1000 * time, text["prompt_embeds"]).sample.view_as(noisy)
 
@@ -93,6 +95,17 @@ class Wan(OneFrame):
         finally:
             self.frames = 1
         return clips.reshape(len(clips), -1, *clips.shape[-2:])
+
+    def draw_latents(self, settings: dict[str, Any], sample: Sample) -> Tensor:
+        latents = self.pipe(**settings, output_type="latent").frames
+        if not latents.isfinite().all():
+            raise self.not_finite(sample)
+        return latents
+
+    def blank_clip(self, sample: Sample) -> Tensor:
+        frames = 1 + sample.frames // self.pipe.vae_scale_factor_temporal
+        sides = [side // self.pipe.vae_scale_factor_spatial for side in (sample.height, sample.width)]
+        return torch.zeros(1, self.denoiser.config.in_channels, frames, *sides)
 
     def spare_tokens(self, prompt: str) -> int:
         return self.options.max_sequence_length - count_tokens(self.pipe.tokenizer, prompt)
