@@ -195,8 +195,9 @@ def test_the_installed_commands_train_and_compare_which_needs_no_script(tmp_path
         assert result.returncode == 0 and printed in result.stdout, result.stderr
 
 
-def test_the_base_is_small():
-    assert sum(path.stat().st_size for path in DATA.rglob("*")) < 15e6
+@pytest.mark.parametrize(("folder", "limit"), [("", 25e6), ("video_base", 10e6)])
+def test_the_miniatures_are_small(folder, limit):
+    assert 0 < sum(path.stat().st_size for path in (DATA / folder).rglob("*")) < limit
 
 
 @pytest.mark.evaluation

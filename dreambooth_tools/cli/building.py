@@ -357,9 +357,7 @@ def describe_prompts(examples: Sequence[Example], job: Job) -> None:
     prompts: dict[str, str] = {}
     for example in sorted(examples, key=lambda each: each.prompt == each.view.photo.subject.class_prompt):
         photo = example.view.photo
-        if example.clip is not None:
-            prompts.setdefault("keeping the motion", example.prompt)
-        elif example.preserves_class:
+        if example.preserves_class:
             prompts.setdefault("keeping the class", example.prompt)
         elif example.is_class:
             prompts.setdefault("a class image", example.prompt)

@@ -280,7 +280,7 @@ class DataOptions(SizeOptions):
     output_dir: str | None = None
     disk_cache_dir: str | None = None
 
-    # These two are no flags.
+    # These are no flags.
     leaves_out_clips: bool = False  # whether an animation is a clip, as to a video model, and not its first frame
     declines_class_images: bool = False  # whether the user has given --no_with_prior_preservation
     generator_key: str | None = None  # names the model that generates class images

@@ -58,7 +58,7 @@ def test_help_all_lists_every_flag_and_help_a_programs_own(monkeypatch, capsys):
 
 def test_what_a_package_takes_of_anothers_flags_has_their_names_and_defaults():
     defaults = trainer.build_parser().defaults
-    no_flags = {"declines_class_images", "generator_key"}
+    no_flags = {"declines_class_images", "generator_key", "leaves_out_clips"}
     for_side_commands = {"resolution", "seed", "pretrained_model_name_or_path", "output_dir", "report_to"}
     for each in (field for kind in LIBRARY_OPTIONS for field in fields(kind) if field.name not in no_flags):
         assert each.default == defaults[each.name] or each.name in for_side_commands, each.name

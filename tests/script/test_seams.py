@@ -120,7 +120,7 @@ def test_an_export_that_would_be_empty_fails_before_the_first_step(change, tmp_p
 
 
 def test_a_typo_in_a_copy_of_the_script_shows_its_traceback(tmp_path, monkeypatch):
-    right, typo = "names.config: json.dumps(", "names.config: json.dumps(step and step.typo or "
+    right, typo = "[names.config] = json.dumps(", "[names.config] = json.dumps(step and step.typo or "
     assert SCRIPT.read_text().count(right) == 1
     monkeypatch.setattr("sys.argv", ["script", *words(tmp_path)])
     with pytest.raises(AttributeError, match="typo"):
