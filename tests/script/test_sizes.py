@@ -77,7 +77,12 @@ def test_the_auto_shift_is_the_one_that_the_pipeline_samples_with(name, tiny_mod
     monkeypatch.setattr(trainer, "uniform", lambda *_: 0.5)  # in place of a random time, the pipeline's middle one
     flags = f"--pretrained_model_name_or_path {tiny_model(name)} --weighting_scheme none --timestep_shift auto"
     sides = (32, 64) if name == "qwen21" else (16, 32)
-    at_several(tmp_path, flags + f" --resolutions {sides[0]},{sides[1]} --max_train_steps 10 --train_batch_size 1")
+    (photos := tmp_path / "photos").mkdir()
+    Image.open(DATA / "subject" / "0.png").resize((64, 64)).save(photos / "0.png")
+    flags += f" --instance_data_dir {photos}"
+    at_several(
+        tmp_path / "out", flags + f" --resolutions {sides[0]},{sides[1]} --max_train_steps 10 --train_batch_size 1"
+    )
     pipe = stock(tiny_model(name))
     assert set(times) == set(sides)
     for side, time in times.items():

@@ -108,7 +108,7 @@ def assert_resumes_exactly(tmp_path):
     train(tmp_path / "b", FLAGS + f"--max_train_steps {last}")
     assert_same(tmp_path / "a", tmp_path / "b")
     assert [line["step"] for line in metrics(tmp_path / "a")] == list(range(1, last + 1))
-    assert [path.name for path in tmp_path.glob("a/.*")] == [manifest.NAME]
+    assert {path.name for path in tmp_path.glob("a/.*")} == {manifest.NAME, ".status.json"}
 
 
 @pytest.mark.slow
