@@ -153,9 +153,10 @@ def test_the_loss_falls_and_each_exported_file_draws_what_the_live_model_drew(na
     assert len(denoiser.state) == len(denoiser.param_groups[0]["params"])
     assert (tmp_path / KOHYA).exists() == (name in ("sd", "sdxl"))
     # Given as a dict, a file comes without its header, which is how ComfyUI reads it.
-    for source in (*tmp_path.glob("*.safetensors"), load_file(tmp_path / LORA)):
+    files = [(tmp_path, file.name) for file in tmp_path.glob("*.safetensors")]
+    for source, weight_name in (*files, (load_file(tmp_path / LORA), None)):
         pipe = stock(tiny_model(name))
-        pipe.load_lora_weights(source)
+        pipe.load_lora_weights(source, weight_name=weight_name)
         assert np.abs(stock_picture(pipe, name) - after).max() <= 1
 
 

@@ -31,7 +31,7 @@ class Modular(Family):
 
         blocks = getattr(diffusers, getattr(diffusers, cls.pipeline).default_blocks_name)()
         for name in names:
-            blocks.sub_blocks.pop(name)
+            blocks.sub_blocks.pop(name, None)  # a pipeline that takes no picture has no vae_encoder
         return blocks
 
     @classmethod
