@@ -147,7 +147,7 @@ class Layout:
         self.download = part()
         self.prompt = gr.Textbox(label="Try a prompt", info="[trigger] stands for your subject.", max_lines=1)
         self.strength = gr.Slider(0, 1.5, 1, step=0.05, label="Strength of the LoRA", buttons=[])
-        self.draw = gr.Button("Draw two pictures", size="md")
+        self.draw = gr.Button("Try the prompt", size="md")
         self.result_said = part()
         self.generating = part()
         self.generated = part("generated")

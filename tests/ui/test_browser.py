@@ -191,7 +191,7 @@ def test_from_a_zip_to_a_lora_that_the_stock_pipeline_loads(site, open_tab, tmp_
     page.get_by_role("option", name="Step 3", exact=True).click()
     expect(page.get_by_role("link", name="Download my ball-000003.safetensors")).to_be_visible()
     page.get_by_label("Try a prompt").fill(f"-h [trigger] {MARKUP}")
-    press(page, "Draw two pictures")
+    press(page, "Try the prompt")
     expect(page.locator(".generated li span")).to_have_text([f"-h sks ball {MARKUP}"] * 2)
     assert page.title() == other.title() == "DreamBooth LoRA trainer"
 
