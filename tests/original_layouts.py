@@ -233,6 +233,15 @@ def original_flux3(pipe):
     return renamed(state, "", rules)
 
 
+def fused_flux3(pipe):
+    """As in the files for ComfyUI, where a block has one weight for query, key and value, and names its kernel."""
+    state = original_flux3(pipe)
+    for block in [key.removesuffix("q_proj.weight") for key in state if key.endswith("q_proj.weight")]:
+        state[f"{block}qkv.weight"] = torch.cat([state.pop(f"{block}{letter}_proj.weight") for letter in "qkv"])
+        state[f"{block}comfy_attention.config"] = torch.zeros(35, dtype=torch.uint8)
+    return state
+
+
 def original_wan(transformer):
     rules = [
         ("attn1", "self_attn"),

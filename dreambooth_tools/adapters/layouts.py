@@ -75,6 +75,9 @@ def index_of(name: str, model: Any, family: type[Family]) -> dict[str, list[Targ
             swaps = isinstance(model.get_submodule(layer.rpartition(".")[0]), AdaLayerNormContinuous)
             path = family.original_name(layer, model).replace(".", "_")
             original[path].append(Target(target.key, target.shape, swaps))
+            fused_path = re.sub(r"(?<=\d_)[qkv]_proj$", "qkv", path)  # FLUX.3's files have these apart or as one
+            if fused_path != path:
+                original[fused_path].append(target)
     return original | own
 
 

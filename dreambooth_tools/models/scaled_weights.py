@@ -18,7 +18,7 @@ from dreambooth_tools.utils.basics import Tensors
 from dreambooth_tools.utils.errors import UserError, as_user_error
 
 SCALE = r"\.(scale_weight|weight_scale)$"
-NO_WEIGHT = rf"{SCALE}|(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant)$"
+NO_WEIGHT = rf"{SCALE}|(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant|comfy_attention\.config)$"
 FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
 USUAL_ROTATION = 256
 SCALED = torch.int8  # the type that `described` gives a weight which has yet to be decoded

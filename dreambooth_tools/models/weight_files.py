@@ -35,6 +35,7 @@ STORED_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat
 STORED_TYPES |= {"F8_E5M2": torch.float8_e5m2, "I8": torch.int8}
 MISREAD_FILES = {  # a tensor's name that gives away a kind of file, and what to say of that
     r"\.(absmax|qweight)$|\.quant_state\.": f"is quantized already (NF4 or SVDQuant). {USE_8_BITS}",
+    r"\._weight_qdata$": f"is quantized already, by torchao. {USE_8_BITS}",
     r"^edm_": "is an EDM model, which is not supported. Choose another base",
     r"^conditioner\.embedders\.0\.model\.": "is an SDXL refiner. Train on the SDXL base",
 }
@@ -131,6 +132,16 @@ def denoiser_prefix(tensors: Tensors) -> str:
     return next((each for each in (DENOISER_PREFIX, "diffusion_model.", "net.") if under(each, tensors)), "")
 
 
+def with_projections_apart(tensors: Tensors) -> Tensors:
+    """ComfyUI's FLUX.3 may have a block's query, key and value in one weight, which diffusers does not take apart."""
+    apart = dict(tensors)
+    for key in tensors:
+        if key.endswith(".qkv.weight"):
+            for letter, rows in zip("qkv", apart.pop(key).chunk(3), strict=True):
+                apart[key.replace(".qkv.", f".{letter}_proj.")] = rows
+    return apart
+
+
 def denoiser_tensors(tensors: Tensors) -> Tensors:
     """The denoiser's share of a file, under the names that diffusers' converter for it expects."""
     others = (MARK_OF_2511, CONDITIONER_PREFIX, "repa_projectors.")  # the last served FLUX.3's pretraining alone
@@ -138,7 +149,8 @@ def denoiser_tensors(tensors: Tensors) -> Tensors:
     is_original_unet = "input_blocks.0.0.weight" in own
     if is_original_unet:
         return {DENOISER_PREFIX + key: value for key, value in own.items()}
-    return own
+    is_fused_flux3 = "txt_mode_blocks.0.qkv.weight" in own
+    return with_projections_apart(own) if is_fused_flux3 else own
 
 
 def share_of(component: str, tensors: Tensors) -> Tensors:

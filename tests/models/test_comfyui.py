@@ -8,7 +8,7 @@ import hub_layouts
 import pytest
 import real_shapes
 import torch
-from original_layouts import comfy_encoder, comfy_files, in_one_file, save_comfyui_folder, save_tensors
+from original_layouts import comfy_encoder, comfy_files, fused_flux3, in_one_file, save_comfyui_folder, save_tensors
 from runs import (
     LORA,
     PROMPT,
@@ -109,6 +109,23 @@ def test_each_format_loads_as_the_weights_that_it_stands_for(kind, tiny_model, t
     assert_same_weights(ours, expected, atol=1e-6, rtol=0)
     with pytest.raises(AssertionError):
         assert_same_weights(ours, stock(base), atol=1e-6, rtol=0)
+
+
+def test_flux3_loads_from_the_int8_file_whose_projections_are_fused(tiny_model, tmp_path):
+    base = tiny_model("flux3")
+    stored, _, meant = quantized(fused_flux3(stock(base)), "rotated int8")
+    file = save_tensors(stored, tmp_path / "int8.safetensors")
+    attention = load_base(str(file), torch.float32, single_file_config=str(base)).transformer.txt_mode_blocks[0].attn
+    loaded = torch.cat([attention.to_q.weight, attention.to_k.weight, attention.to_v.weight])
+    assert stored["txt_mode_blocks.0.qkv.weight"].dtype == torch.int8
+    torch.testing.assert_close(loaded, meant["txt_mode_blocks.0.qkv.weight"], atol=1e-6, rtol=0)
+
+
+def test_torchaos_weights_are_refused_by_name(tiny_model, tmp_path, no_model):
+    layer = {"_weight_qdata": torch.zeros(4, 4, dtype=torch.float8_e4m3fn), "_weight_scale": torch.ones(4, 1)}
+    file = save_tensors({f"layers.0.{key}": value for key, value in layer.items()}, tmp_path / "a.safetensors")
+    with pytest.raises(trainer.UserError, match="is quantized already, by torchao. Give the model's bf16"):
+        train(tmp_path / "out", on(file, tiny_model("z_image")))
 
 
 @pytest.mark.parametrize(
@@ -241,6 +258,22 @@ def test_the_file_names_the_layers_as_the_bases_own_file_does_and_bakes_into_it(
     pipe.fuse_lora()
     pipe.unload_lora_weights()
     assert_same_weights(load_base(str(baked), torch.float32, single_file_config=str(tiny_model(name))), pipe)
+
+
+def test_a_fused_flux3_trains_as_its_pipeline_does_and_takes_the_lora_baked_in(tiny_model, tmp_path):
+    base = tiny_model("flux3")
+    pipe = stock(base)
+    file = save_tensors(fused_flux3(pipe), tmp_path / "fused.safetensors")
+    train(tmp_path / "file", on(file, base) + "--learning_rate 1e-2")
+    train(tmp_path / "folder", f"{BASE} {base} --learning_rate 1e-2")
+    assert_same(tmp_path / "file", tmp_path / "folder", 1e-7)
+
+    baked = tmp_path / "baked.safetensors"
+    lora_command.main(lora_command.parse_args(f"bake {tmp_path / 'file'} --output {baked} {on(file, base)}".split()))
+    pipe.load_lora_weights(load_file(tmp_path / "file" / LORA))
+    pipe.fuse_lora()
+    pipe.unload_lora_weights()
+    torch.testing.assert_close(load_file(baked), fused_flux3(pipe))
 
 
 def test_layers_that_diffusers_reads_under_no_original_name_give_two_files(tiny_model, tmp_path):
