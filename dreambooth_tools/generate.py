@@ -140,7 +140,7 @@ def choose_sample(options: argparse.Namespace, job: SamplingJob) -> Sample:
     text = texts[0] + reference_settings(job.options.validation_image or [])
     (sample,) = parse_samples([text], job.options, job.family, View)
     check_sides([sample], job.family)
-    return replace(sample, frames=job.options.validation_frames or 1)
+    return replace(sample, frames=job.options.frames)
 
 
 def hash_for_a1111(file: Path) -> str:

@@ -101,17 +101,13 @@ def comfy_z_image(state):
     return renamed(state, "", [(r"all_(\w+)\.2-1", r"\1"), ("to_out.0", "out"), (r"norm_([qk])\.", r"\1_norm.")])
 
 
-def wan_vae(vae):
-    """Qwen-Image's VAE, which is Wan's."""
-    level = vae.config.num_res_blocks + 2
+def with_wan_names(vae, rules_of_levels):
     places = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
     rules = [
         (r"\.(norm1|conv1|norm2|conv2)\.", lambda m: f".residual.{places[m[1]]}."),
         (r"mid_block.resnets.(\d)", lambda m: f"middle.{2 * int(m[1])}"),
         ("mid_block.attentions.0", "middle.1"),
-        ("down_blocks", "downsamples"),
-        (r"up_blocks.(\d).resnets.(\d)", lambda m: f"upsamples.{level * int(m[1]) + int(m[2])}"),
-        (r"up_blocks.(\d).upsamplers.0", lambda m: f"upsamples.{level * int(m[1]) + level - 1}"),
+        *rules_of_levels,
         ("conv_shortcut", "shortcut"),
         ("norm_out", "head.0"),
         ("conv_out", "head.2"),
@@ -119,6 +115,17 @@ def wan_vae(vae):
         ("post_quant_conv", "conv2"),
     ]
     return renamed(vae.state_dict(), "", rules)
+
+
+def wan_vae(vae):
+    """Qwen-Image's VAE, which is Wan's."""
+    level = vae.config.num_res_blocks + 2
+    rules = [
+        ("down_blocks", "downsamples"),
+        (r"up_blocks.(\d).resnets.(\d)", lambda m: f"upsamples.{level * int(m[1]) + int(m[2])}"),
+        (r"up_blocks.(\d).upsamplers.0", lambda m: f"upsamples.{level * int(m[1]) + level - 1}"),
+    ]
+    return with_wan_names(vae, rules)
 
 
 def flux_shapes():
@@ -154,21 +161,12 @@ def in_one_file(name, path):
 def wan22_vae(vae):
     """Qwen-Image 2.1's, whose levels hold their blocks. Its convolutions are stored with an axis of time."""
     count = vae.config.num_res_blocks
-    places = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
     rules = [
-        (r"\.(norm1|conv1|norm2|conv2)\.", lambda m: f".residual.{places[m[1]]}."),
-        (r"mid_block.resnets.(\d)", lambda m: f"middle.{2 * int(m[1])}"),
-        ("mid_block.attentions.0", "middle.1"),
         (r"(up|down)_blocks.(\d).resnets", r"\1samples.\2.\1samples"),
         (r"down_blocks.(\d).downsampler", rf"downsamples.\1.downsamples.{count}"),
         (r"up_blocks.(\d).upsampler", rf"upsamples.\1.upsamples.{count + 1}"),
-        ("conv_shortcut", "shortcut"),
-        ("norm_out", "head.0"),
-        ("conv_out", "head.2"),
-        ("conv_in|^quant_conv", "conv1"),
-        ("post_quant_conv", "conv2"),
     ]
-    state = renamed(vae.state_dict(), "", rules)
+    state = with_wan_names(vae, rules)
     return {
         key: value.unsqueeze(2) if value.ndim == 4 and "residual" in key else value for key, value in state.items()
     }

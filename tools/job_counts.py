@@ -199,7 +199,7 @@ def count_job(run: trainer.Run, validation: trainer.Validation, signals: SaveOnS
     sample = validation.samples[0]
     one_validation = times(count_pictures(run, sample, run.args.num_validation_images), len(validation.samples))
 
-    frames = run.sampling.validation_frames or 1
+    frames = run.sampling.frames
     clip = count_pictures(run, as_short_clip(sample, frames, run.family), 1) if frames > 1 else Counter()
     base_clips = trainer.training.plan_clips(run.dataset.photos, run.family)
     for_motion = count_pictures(run, base_clips[0], len(base_clips), decodes=False) if base_clips else Counter()

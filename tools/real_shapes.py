@@ -343,8 +343,14 @@ BUILDERS: tuple[Callable[..., Any], ...] = (
     kontext,
     qwen_edit,
     deepfloyd,
+    qwen21,
+    anima,
+    flux3,
+    wan_small,
+    wan,
+    wan_5b,
+    wan22,
 )
-BUILDERS += (qwen21, anima, flux3, wan_small, wan, wan_5b, wan22)
 PIPELINES: dict[str, Callable[..., Any]] = {build.__name__: build for build in BUILDERS} | {"z_image_turbo": z_image}
 # The parts that are not published in bf16. Of SD 1.5 and SDXL these are the fp16 variants, which the preset takes.
 STORED_AS = {

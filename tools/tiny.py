@@ -346,7 +346,6 @@ def sana() -> Any:
     )
 
 
-NEWEST = (qwen21, anima, flux3, wan)
 PIPELINES: dict[str, Callable[[], Any]] = {
     build.__name__: build
     for build in (
@@ -362,7 +361,10 @@ PIPELINES: dict[str, Callable[[], Any]] = {
         flux2,
         chroma,
         krea2,
-        *NEWEST,
+        qwen21,
+        anima,
+        flux3,
+        wan,
     )
 }
 EDITORS: dict[str, Callable[[], Any]] = {

@@ -73,14 +73,9 @@ def attached_code(name: str, family: Family) -> int:
     )
 
 
-def tokenizer_names(family: Family) -> list[str]:
-    parts = {name: part for name, part in family.pipe.components.items() if part is not None}
-    return [name for name in parts if "tokenizer" in name or name == "processor"]
-
-
 def record_encoders(family: Family) -> None:
     """Note what the encoders hold, before any hook has seen them."""
-    for name in (*family.encoder_names, *tokenizer_names(family), *family.vae_names):
+    for name in (*family.encoder_names, *family.tokenizer_names, *family.vae_names):
         if name not in family.live_encoders():
             family.as_loaded[name] = digest_of(name, family), attached_code(name, family)
 
@@ -199,7 +194,7 @@ class DiskCache:
             (options.max_sequence_length, options.text_encoder_out_layers),
             {name: model_version(file.path, "", ["*"], files) for name, file in family.source.encoder_files.items()},
             family.live_encoders(),
-            edits_of([*family.encoder_names, *tokenizer_names(family)], family),
+            edits_of([*family.encoder_names, *family.tokenizer_names], family),
             source_code(family, encode_prompt, *(getattr(family, method, None) for method in TEXT_METHODS)),
         )
         self.image_version = hash_of(

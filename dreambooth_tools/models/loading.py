@@ -104,8 +104,7 @@ def load_from_file(component: str, file: str, flag: str, source: ModelSource, **
 
     dtype = options["torch_dtype"]
     tensors, header = open_weights(file, flag, source.options)
-    folder = source.options.cache_folder if source.options.decodes_to_disk else None
-    tensors = decoded(share_of(component, tensors) or tensors, header, file, dtype, folder)
+    tensors = decoded(share_of(component, tensors) or tensors, header, file, dtype, source.options.decoding_folder)
     model_class, config = source.class_and_config_folder(component)
     remedy = f"Check that the file is whole, and that {source.origin} is of the same family and size."
     with as_user_error(f"The {component} in {file} did not load whole", remedy):

@@ -299,7 +299,7 @@ def check_disk(files: BaseFiles) -> None:
     free = shutil.disk_usage(existing).free
     needed = files.bytes_to_download()
     quantized = local_processes() * int8_bytes(files.source) if options.stores_int8 else 0
-    if options.decodes_to_disk:
+    if options.decoding_folder:
         quantized += local_processes() * files.scaled * options.dtype.itemsize
     if needed + quantized > free:
         problem = f"{files.source.name} has {needed / GIB:.3g} GiB yet to download"

@@ -99,9 +99,9 @@ class ModelOptions(HubOptions):
         return self.quantize in INT8
 
     @property
-    def decodes_to_disk(self) -> bool:
-        """Whether scaled weights are decoded into a temporary file, since quantizing is meant to spare main memory."""
-        return bool(self.quantize or self.bnb_quantization_config_path)
+    def decoding_folder(self) -> Path | None:
+        """Where scaled weights are decoded into a temporary file, if quantizing is meant to spare main memory."""
+        return self.cache_folder if self.quantize or self.bnb_quantization_config_path else None
 
     @property
     def compute_dtype(self) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from dreambooth_tools.utils.errors import UserError, as_user_error
 # What ComfyUI, and one version of transformers or another, put before the name of an encoder's tensor.
 WRAPPERS = r"^((text_encoders|cond_stage_model)\.\w+\.)?(transformer\.)?((text_|language_)?model\.)*"
 UNREAD = ("vision_tower.", "multi_modal_projector.")  # Mistral's. FLUX.2 shows it no picture
+TIED_TO = {"encoder.embed_tokens.weight": "shared.weight", "lm_head.weight": "embed_tokens.weight"}
 QWEN_EYES = "visual."  # only these tell Qwen3-VL from Qwen3
 
 
@@ -54,7 +56,7 @@ class EncoderFile:
     def open(cls, path: str, flag: str, component: str, options: ModelOptions) -> Self:
         return cls(path, flag, component, described(*open_shards(path, flag, options), f"--{flag} {path}"))
 
-    @property
+    @cached_property
     def depth(self) -> int:
         """The layers of a language model. ComfyUI's Mistral ends with the last that FLUX.2 reads."""
         numbers = (re.match(r"layers\.(\d+)", name) for name in bare_names(self.tensors))
@@ -69,9 +71,7 @@ class EncoderFile:
         missing = []
         for key, blank in state.items():
             name = re.sub(WRAPPERS, "", key)
-            name = {"encoder.embed_tokens.weight": "shared.weight", "lm_head.weight": "embed_tokens.weight"}.get(
-                name, name
-            )
+            name = TIED_TO.get(name, name)
             layer = re.match(r"layers\.(\d+)", name)
             is_past_the_end = is_cut_short and (int(layer[1]) >= self.depth if layer else name == "norm.weight")
             found = stored.get(name, blank if is_past_the_end or name.startswith(UNREAD) else None)
@@ -95,8 +95,7 @@ class EncoderFile:
         return tensors
 
     def load(self, placeholder: Any, deepest_read: int | None, dtype: torch.dtype, options: ModelOptions) -> Any:
-        folder = options.cache_folder if options.decodes_to_disk else None
-        stored = decoded(*open_shards(self.path, self.flag, options), self.path, dtype, folder)
+        stored = decoded(*open_shards(self.path, self.flag, options), self.path, dtype, options.decoding_folder)
         tensors = self.for_model(placeholder, stored, deepest_read)
         with as_user_error(f"Cannot load --{self.flag}", "Remove it, to take the base's own encoder."):
             return type(placeholder).from_pretrained(None, config=placeholder.config, state_dict=tensors, dtype=dtype)

@@ -389,7 +389,7 @@ class ModelSource:
             return [header[key] for key in ("modelspec.title", "modelspec.architecture", "name") if key in header]
         denoiser = self.family.denoiser_name
         places = [
-            ("model_index.json", r'"_name_or_path": *"([^"]+)'),
+            (INDEX, r'"_name_or_path": *"([^"]+)'),
             (f"{denoiser}/config.json", rf'"_name_or_path": *"([^"]+?)(?:/{denoiser})?"'),
             ("README.md", r"""(?m)^base_model:[-\s"']*([^\s"']+)"""),
             ("README.md", r"(?m)^# (.+)"),  # the first of each counts, since a card names its siblings further down

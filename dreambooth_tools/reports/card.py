@@ -76,7 +76,7 @@ class Result:
         prepare_card(run)  # with the notes since
         files = {name: run.folder / name for name in run.result_names}
         facts = CardFacts(**run.findings.card)
-        return cls(run.output, vars(run.args), run.progress, facts, run.best_step or run.progress.step, files)
+        return cls(run.output, vars(run.args), run.progress, facts, run.result_step, files)
 
     @classmethod
     def stored_in(cls, output: RunFolder, step: int | None = None) -> Self:

@@ -71,7 +71,7 @@ def show_validation(run: Run, validation: Validation, record: dict[str, Any]) ->
 
 def draw_clip(run: Run, validation: Validation) -> None:
     """One, of the first prompt and with the result's weights, since it costs as much as all its frames and more."""
-    frames = run.sampling.validation_frames or 1
+    frames = run.sampling.frames
     if frames == 1 or not validation.samples or run.sampling.skip_final_inference:
         return
     sample = as_short_clip(validation.samples[0], frames, run.family)
@@ -80,7 +80,7 @@ def draw_clip(run: Run, validation: Validation) -> None:
     run.model.eval()
     with best_effort("Generating the clip"), run.weights.averaged(run.lock, run.best_weights()):
         (strip,) = run.sampler.generate(sample, [seed])
-        with run.output.writing(run.output.clip_of(run.best_step or run.progress.step)) as temporary:
+        with run.output.writing(run.output.clip_of(run.result_step)) as temporary:
             save_clip(temporary, strip, sample, run.family, sample.prompt)
 
 
@@ -149,7 +149,7 @@ def say_how_to_use(run: Run) -> None:
         say(f"In Python:\n\n{textwrap.indent(usage_snippet(run, str(folder), str), '    ')}\n")
     if run.output.options.export_steps or run.output.options.export_epochs:
         say(f"The LoRAs of earlier steps: {run.folder / 'steps'}")
-    clip = folder / run.output.clip_of(run.best_step or run.progress.step)
+    clip = folder / run.output.clip_of(run.result_step)
     if clip.exists():
         say(f"A clip, which a browser plays: {clip}")
     sampled = [record for record in run.progress.validations if record["samples"]]

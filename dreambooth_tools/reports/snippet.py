@@ -202,7 +202,7 @@ def generating(run: Run, spell: SpellPath) -> list[str]:
     family = run.family
     settings = reference_settings(run.sampling.first_references)
     sample = parse_samples([settings], run.sampling, type(family), run.hooks.view_class)[0]
-    sample = replace(sample, frames=run.sampling.validation_frames or 1)
+    sample = replace(sample, frames=run.sampling.frames)
     options = {
         "height": sample.height,
         "width": sample.width,

@@ -144,6 +144,11 @@ class SamplingOptions(SizeOptions):
         return bool(self.validation_prompt or samples_at_the_end)
 
     @property
+    def frames(self) -> int:
+        """Those of a clip, or 1 for a picture."""
+        return self.validation_frames or 1
+
+    @property
     def validates(self) -> bool:
         """Whether anything is validated while the run goes on."""
         return bool(self.validation_prompt or self.validation_data_dir)

@@ -83,7 +83,7 @@ def remove_local_paths(folder: Path) -> None:
     def without_paths(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return {key: value for key, value in pairs if not key.endswith(("name_or_path", "_file"))}
 
-    for path in [folder / "model_index.json", *folder.glob("*/*config.json")]:
+    for path in [folder / INDEX, *folder.glob("*/*config.json")]:
         config = json.loads(path.read_bytes(), object_pairs_hook=without_paths)
         path.write_bytes(json.dumps(config, indent=2).encode())
 
@@ -116,7 +116,7 @@ def export_pipeline(run: Run) -> None:
         if isinstance(run.family, Modular):
             add_ordinary_index(temporary)
         remove_local_paths(temporary)
-    for path in sorted(staging.iterdir(), key=lambda path: path.name == "model_index.json"):
+    for path in sorted(staging.iterdir(), key=lambda path: path.name == INDEX):
         manifest.add(run.folder, path.name, path)
         with_retries(path.rename, run.folder / path.name)
     remove(staging)
@@ -128,7 +128,7 @@ def export_result(run: Run) -> None:
     write_last_state(run)
     if not run.output.options.full_finetune:
         export_lora(run)
-    elif not (run.folder / "model_index.json").exists():  # or the run has ended before, and is only being uploaded
+    elif not (run.folder / INDEX).exists():  # or the run has ended before, and is only being uploaded
         with run.weights.averaged(run.lock):
             export_pipeline(run)
 

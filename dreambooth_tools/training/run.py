@@ -15,7 +15,7 @@ from dreambooth_tools.data.views import View
 from dreambooth_tools.memory.plan import Meter
 from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.families.modular import Modular
-from dreambooth_tools.models.source import MODULAR_INDEX
+from dreambooth_tools.models.source import INDEX, MODULAR_INDEX
 from dreambooth_tools.sampling.sampler import Sampler
 from dreambooth_tools.sampling.samples import FRAMES, SamplingOptions
 from dreambooth_tools.training.folder import RunFolder
@@ -109,6 +109,10 @@ class Run:
         return self.progress.best["step"] if self.progress.best and self.weights.best else None
 
     @property
+    def result_step(self) -> int:
+        return self.best_step or self.progress.step
+
+    @property
     def family(self) -> Family:
         """The base."""
         return self.model.family
@@ -125,9 +129,9 @@ class Run:
             return self.model.exported_names
         pipe = self.family.pipe
         if isinstance(self.family, Modular):
-            return [*pipe.pretrained_component_names, MODULAR_INDEX, "model_index.json"]
+            return [*pipe.pretrained_component_names, MODULAR_INDEX, INDEX]
         components = [name for name, part in pipe.components.items() if part is not None]
-        return [*components, "model_index.json"]
+        return [*components, INDEX]
 
     def current_files(self) -> dict[str, bytes]:
         """This step's export."""
@@ -142,7 +146,6 @@ class Run:
 
     def best_files(self) -> dict[str, bytes]:
         """The best step's export, or this step's if the run has no best."""
-        best = self.progress.best
-        if not (best and self.weights.best):
+        if self.best_step is None:
             return self.current_files()
-        return self.hooks.export_files(self.model, self.best_weights(), best["step"])
+        return self.hooks.export_files(self.model, self.best_weights(), self.best_step)

@@ -164,6 +164,11 @@ class Family:
     def denoisers(self) -> list[Any]:
         return [self.denoiser, *(getattr(self.pipe, name) for name in self.other_denoisers)]
 
+    @property
+    def tokenizer_names(self) -> list[str]:
+        present = [name for name, part in self.pipe.components.items() if part is not None]
+        return [name for name in present if "tokenizer" in name or name == "processor"]
+
     def start_step(self, step: int) -> None:
         """Called before each step of training, counted from 0."""
 
@@ -235,10 +240,10 @@ class Family:
 
     def check_base(self) -> None:
         """Refuse what only the loaded base can rule out."""
-        for name, part in self.pipe.components.items():
+        for name in self.tokenizer_names:
+            part = getattr(self.pipe, name)
             tokenizer = getattr(part, "tokenizer", part)  # a processor holds one
-            is_tokenizer = ("tokenizer" in name or name == "processor") and tokenizer is not None
-            if is_tokenizer and len(tokenizer) <= len(tokenizer.all_special_tokens):
+            if len(tokenizer) <= len(tokenizer.all_special_tokens):
                 remedy = "Restore its files in the base, or check --tokenizer_name."
                 raise UserError(f"The {name} has no vocabulary. {remedy}")
         if self.latents_per_patch:

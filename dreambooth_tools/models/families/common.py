@@ -130,9 +130,14 @@ def stack_text(texts: Sequence[Tensors]) -> Tensors:
     return batch
 
 
+def as_tokens(latents: Tensor) -> Tensor:
+    """(batch, channels, height, width) as a sequence, with a token for each place."""
+    return latents.flatten(2).transpose(1, 2)
+
+
 def pack(latents: Tensor) -> Tensor:
     """(batch, channels, height, width) as a sequence of 2 x 2 patches."""
-    return F.pixel_unshuffle(latents, 2).flatten(2).transpose(1, 2)
+    return as_tokens(F.pixel_unshuffle(latents, 2))
 
 
 def unpack(patches: Tensor, like: Tensor) -> Tensor:

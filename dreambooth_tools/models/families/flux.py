@@ -21,6 +21,7 @@ from dreambooth_tools.models.families.common import (
     Distillation,
     Rules,
     Sample,
+    as_tokens,
     count_chat_tokens,
     count_tokens,
     grid_ids,
@@ -253,7 +254,7 @@ class Flux2Klein(Family):
         rows, columns = noisy.shape[2:]
         pictures = pictures_of(noisy, text)
         output = self.denoiser(
-            hidden_states=joined([each.flatten(2).transpose(1, 2) for each in pictures]),
+            hidden_states=joined([as_tokens(each) for each in pictures]),
             timestep=time,
             guidance=torch.full_like(time, self.options.guidance_scale)
             if self.denoiser.config.guidance_embeds

@@ -6,7 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreambooth_tools.models.families.common import QKVO, Rules, Sample, count_tokens, grid_ids, joined, pictures_of
+from dreambooth_tools.models.families.common import (
+    QKVO,
+    Rules,
+    Sample,
+    as_tokens,
+    count_tokens,
+    grid_ids,
+    joined,
+    pictures_of,
+)
 from dreambooth_tools.models.families.flux import Flux2Klein
 from dreambooth_tools.models.families.modular import Modular
 from dreambooth_tools.models.families.unpadded import Unpadded, with_length
@@ -27,10 +36,6 @@ FLUX3_NAMES: Rules = (
     (r"^timestep_embedder.linear_2$", "time_in.out_layer"),
     (r"^proj_out$", "final_layer.image.linear"),
 )
-
-
-def as_tokens(latents: Tensor) -> Tensor:
-    return latents.flatten(2).transpose(1, 2)
 
 
 class Flux3(Modular, Unpadded, Flux2Klein):

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from dreambooth_tools.models.families.base import Family
 from dreambooth_tools.models.families.common import Sample
+
+ENCODING_BLOCKS = ("text_encoder", "vae_encoder")
 
 
 def without_progress_bars(blocks: Any) -> Any:
@@ -22,8 +24,6 @@ def without_progress_bars(blocks: Any) -> Any:
 
 class Modular(Family):
     """`pipe` has all the blocks but the unused ones. Pictures are drawn by those that follow the encoders."""
-
-    encoding_blocks: ClassVar[tuple[str, ...]] = ("text_encoder", "vae_encoder")
 
     @classmethod
     def blocks_without(cls, names: tuple[str, ...]) -> Any:
@@ -44,7 +44,7 @@ class Modular(Family):
 
     def drawing_blocks(self) -> Any:
         """They begin at the encoded prompts."""
-        return self.blocks_without(self.unused_parts + self.encoding_blocks)
+        return self.blocks_without(self.unused_parts + ENCODING_BLOCKS)
 
     def call_pipeline(self, settings: dict[str, Any]) -> np.ndarray:
         """The guidance is a component's setting here, and no argument."""

@@ -17,6 +17,7 @@ from dreambooth_tools.models.families.common import (
     LANGUAGE_MODEL,
     Distillation,
     Sample,
+    as_tokens,
     count_tokens,
     joined,
     pictures_of,
@@ -97,7 +98,7 @@ class QwenImage21(Unpadded, OneFrame):
         _, *references = pictures_of(noisy, text)
         pictures = [*references, noisy]
         output = self.denoiser(
-            hidden_states=joined([each.flatten(2).transpose(1, 2) for each in pictures]),
+            hidden_states=joined([as_tokens(each) for each in pictures]),
             timestep=time,
             encoder_hidden_states=text["prompt_embeds"],
             img_shapes=[[(1, *each.shape[2:]) for each in pictures]] * len(noisy),
