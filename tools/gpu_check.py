@@ -153,6 +153,18 @@ def each_family(edits: bool, limit: float, setting: Setting) -> Result:
     return passed, "; ".join([*failures, f"the LoRAs differ by {figures} (limit {limit:g})"])
 
 
+def wans_experts(setting: Setting) -> Result:
+    """A tiny Wan 2.2 against the CPU. Its experts change places at every step, swap blocks, and keep the motion."""
+    import tiny
+
+    tiny.save("wan22", base := Path(tempfile.mkdtemp(dir=setting.folder)))
+    flags = f"{THREE_STEPS} {SAMPLED} --pretrained_model_name_or_path {shlex.quote(str(base))} --expert_steps 1 "
+    flags += "--blocks_to_swap 1 --validation_frames 5 "
+    flags += "--motion_preservation_weight 10 --motion_clips 1 --motion_clip_frames 5"
+    with mock.patch("dreambooth_tools.training.motion.SIDE", 32):
+        return against_cpu(flags, 0.02, setting)
+
+
 def resumed(setting: Setting) -> Result:
     """A run that goes on from a checkpoint, against the unbroken one."""
     flags = SHORT_RUN + "--mixed_precision fp16 --checkpointing_steps 2 --ema_decay 0.5 "
@@ -288,6 +300,7 @@ PARTS: dict[str, Callable[[Setting], Result]] = {
     "preset": partial(against_cpu, f"{THREE_STEPS} {SAMPLED} --class_prompt ball --preset subject", 0.3),
     "families": partial(each_family, False, 0.1),
     "editing": partial(each_family, True, 0.1),
+    "experts": wans_experts,
     "int8": partial(against_plain, f"--quantize int8 --offload {SAMPLED}", 0.3),
     "int8-weights": partial(against_plain, f"--quantize int8_weight_only --offload {SAMPLED}", 0.3),
     "int8-swap": partial(against_plain, SWAPPED, 0.1, both="--quantize int8 --mixed_precision fp16"),

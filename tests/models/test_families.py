@@ -145,7 +145,7 @@ def test_the_loss_falls_and_each_exported_file_draws_what_the_live_model_drew(na
     assert metrics(tmp_path)[-1]["val_loss"] < metrics(tmp_path)[0]["val_loss"]
     before, after = (np.asarray(Image.open(path), dtype=float) for path in sorted(tmp_path.glob("samples/*")))
     assert np.abs(stock_picture(stock(tiny_model(name)), name) - before).max() <= 1
-    assert np.abs(after - before).max() > 3  # far more than the rounding that is allowed below
+    assert np.abs(after - before).max() > (3 if name == "qwen21" else 5)
     starts = {"diffusion_model"} if name in ("anima", "flux3", "wan") else set(run.model.trained_names)
     assert {key.split(".")[0] for key in lora(tmp_path)} == starts
     # Several processes need a gradient for each default adapter of the denoiser.

@@ -60,7 +60,8 @@ def test_the_readmes_command(name, hub, tiny_model, per_step, tmp_path, monkeypa
 
     output = capsys.readouterr().out
     assert "fitted into" in output and not re.search("has no effect|failed|left out: the scores", output)
-    assert torch.bfloat16 in {weight.dtype for weight in run.family.denoiser.parameters()}
+    denoiser = run.family.denoiser.patch_embedding.weight if name.startswith("wan") else run.family.denoiser
+    assert denoiser.dtype == torch.bfloat16  # Wan's first weight is one that diffusers keeps in fp32
     if not edits:
         is_untrained = name == "wan22"  # the last step is the second expert's first
         assert len(run.progress.best["samples"]) == 4 and (metrics("dog")[-1]["preservation_loss"] > 0) != is_untrained

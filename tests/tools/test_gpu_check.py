@@ -45,7 +45,7 @@ def test_every_part_passes_or_says_what_it_needs():
     result, parts = check(ROOT / "tools" / "gpu_check.py")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.startswith("Device: simulated device") and "s a step" not in result.stdout
-    assert len(parts) == 46
+    assert len(parts) == 47
     skipped = {name for name, (verdict, _) in parts.items() if verdict != "ok"}
     compiled = {"compile", "graphs", "int8-compile", "job-compiled", "job-int8-compiled"}
     prefetched = {"flux-prefetch", "prefetch-race", "job-prefetch-race"}

@@ -1,5 +1,6 @@
 """The page in a real browser, with its own server, worker and runs."""
 
+import io
 import os
 import re
 import shutil
@@ -307,3 +308,24 @@ def test_another_host_needs_the_password(site, open_tab):
         page.get_by_label("password").fill(given)
         press(page, "Login")
         expect(page.get_by_text(text)).to_be_visible()
+
+
+def test_a_run_on_wan_22_shows_its_clip_and_offers_a_file_for_each_expert(site, open_tab, tiny_model):
+    flags = f"--pretrained_model_name_or_path {tiny_model('wan22')} --validation_prompt sks --validation_frames 5 "
+    run = train(site.folder / "ball", flags + QUICK + "--learning_rate 3e-2").folder
+    site.start()
+    page = open_tab()
+    is_ready(page)
+    go_to(page, "All runs")
+    page.locator(".runs").get_by_role("button", name="ball").click()
+    pictures = page.locator(".step img")
+    expect(pictures).to_have_count(3)
+    shown = [page.request.get(address).body() for address in pictures.evaluate_all("all => all.map(each => each.src)")]
+    assert sorted(Image.open(io.BytesIO(content)).n_frames for content in shown) == [1, 1, 5]
+
+    press(page, "Next: the result")
+    for expert in ("high", "low"):
+        with page.expect_download() as download:
+            page.get_by_role("link", name=f"Download ball_{expert}_noise.safetensors").click()
+        trained = run / f"pytorch_lora_weights_{expert}_noise.safetensors"
+        assert download.value.path().read_bytes() == trained.read_bytes()
