@@ -474,7 +474,14 @@ def build_parser() -> Parser:
     )
 
     add = parser.section("What trains")
-    add("--rank", up_to(4096), 4, "The LoRA's rank, if the family has none.", idle=flags.NO_RANK, resume="refuse")
+    add(
+        "--rank",
+        up_to(4096),
+        4,
+        "The LoRA's rank (16 for Qwen-Image 2.1, 32 for Krea 2).",
+        idle=flags.NO_RANK,
+        resume="refuse",
+    )
     add("--lora_dropout", FRACTION, 0.0, "Dropout on the LoRA's input.", idle=flags.NO_LORA)
     add("--train_text_encoder", bool, False, "Train the CLIP text encoders too.", resume="refuse")
 

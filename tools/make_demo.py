@@ -1,6 +1,6 @@
 """Make the demo's files in data/: pretrain the three miniature pipelines, and draw the pictures that they learn.
 
-python tools/make_demo.py            # everything, in about 70 minutes on two cores
+python tools/make_demo.py            # everything
 python tools/make_demo.py pictures   # or unet, transformer or wan
 """
 
